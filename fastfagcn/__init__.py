@@ -1,0 +1,34 @@
+"""Fused sparse kernels for FAGCN and GNN-SATA.
+
+Names load on first use, so that the command line starts without torch and only `FAConv` needs PyG.
+"""
+
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "FAGCN": "nn.fagcn",
+    "Graph": "graph.graph",
+    "SparseFeatures": "nn.features",
+    "available_backends": "kernels.backends",
+    "edge_dot": "ops.sparse_products",
+    "fa_aggregate": "ops.fa_aggregate",
+    "fa_coefficients": "ops.fa_coefficients",
+    "frequency_filter": "ops.frequency_filter",
+    "row_sums": "ops.sparse_products",
+    "spmm": "ops.sparse_products",
+}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

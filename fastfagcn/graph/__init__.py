@@ -1,0 +1,1 @@
+"""Prepared graphs: adjacency in both directions, work schedule and visiting order."""

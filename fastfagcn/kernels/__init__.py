@@ -1,0 +1,1 @@
+"""Triton kernels and the launchers of the native ones. Nothing here knows of autograd."""
