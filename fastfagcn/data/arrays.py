@@ -1,0 +1,158 @@
+"""Checks that turn arrays from any source into a `Dataset`.
+
+Each takes `where`, the file and key to name in a message.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fastfagcn.data.dataset import MAX_COUNT, UNLABELLED, Split
+from fastfagcn.data.errors import DataError
+
+MAX_CLASSES = 1 << 20
+_BLOCK_VALUES = 1 << 22
+
+
+def row_blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Slices of a few million values each, with their first rows, to keep temporaries small."""
+    step = max(1, _BLOCK_VALUES // max(1, array[:1].size))
+    for start in range(0, len(array), step):
+        yield start, array[start : start + step]
+
+
+def as_count(where: str, value: Any) -> int:
+    value = np.asarray(value)
+    if value.size != 1 or value.dtype.kind not in "iu" or not 0 <= value.item() <= MAX_COUNT:
+        raise DataError(f"{where} must be one whole number from 0 to {MAX_COUNT}, got {value}")
+    return int(value.item())
+
+
+def as_indices(where: str, values: np.ndarray, limit: int, minimum: int = 0) -> np.ndarray:
+    """`values` as they are, once they are known to be whole numbers in [minimum, limit)."""
+    if values.size == 0:
+        return values
+    if values.dtype.kind not in "iub":
+        raise DataError(f"{where} must hold whole numbers, got {values.dtype}")
+    if values.min() < minimum or values.max() >= limit:
+        place = np.unravel_index(np.argmax((values < minimum) | (values >= limit)), values.shape)
+        raise DataError(
+            f"{where}[{', '.join(map(str, place))}] is {values[place]}, outside {minimum} to {limit - 1}"
+        )
+    return values
+
+
+def as_edge_index(where: str, edge_index: np.ndarray, num_nodes: int) -> np.ndarray:
+    if edge_index.ndim != 2 or len(edge_index) != 2 or edge_index.shape[1] > MAX_COUNT:
+        raise DataError(f"{where} must have shape (2, edges), with under 2**31 edges, got {edge_index.shape}")
+    return np.require(as_indices(where, edge_index, num_nodes), np.int32, "C")
+
+
+def as_csr(
+    where: str, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape: Sequence[int] | np.ndarray
+) -> sparse.csr_array:
+    """A CSR matrix whose structure is sound; SciPy's routines trust it."""
+    if np.shape(shape) != (2,):
+        raise DataError(f"{where}_shape must be two numbers, got {shape}")
+    rows, columns = (as_count(f"{where}_shape", size) for size in shape)
+    if indptr.shape != (rows + 1,) or data.ndim != 1 or data.shape != indices.shape:
+        raise DataError(
+            f"{where}: data {data.shape}, indices {indices.shape} and indptr {indptr.shape} "
+            f"do not describe a CSR matrix of {rows} rows"
+        )
+    _check_numeric(f"{where}_data", data)
+    as_indices(f"{where}_indices", indices, columns)
+    as_indices(f"{where}_indptr", indptr, len(data) + 1)
+    if indptr[0] != 0 or indptr[-1] != len(data) or (indptr[1:] < indptr[:-1]).any():
+        raise DataError(f"{where}_indptr must rise from 0 to {len(data)}")
+    return sparse.csr_array((_as_float32(data), indices, indptr), shape=(rows, columns))
+
+
+def as_features(where: str, x: np.ndarray | sparse.sparray, num_nodes: int) -> np.ndarray | sparse.csr_array:
+    """Finite float32 features; sparse ones as CSR with sorted, distinct columns."""
+    if x.ndim == 1:
+        x = x.reshape(-1, 1)
+    if x.ndim != 2 or x.shape[0] != num_nodes:
+        raise DataError(f"{where} must have one row for each of the {num_nodes} nodes, got shape {x.shape}")
+    _check_numeric(where, x)
+    if isinstance(x, np.ndarray):
+        x = np.ascontiguousarray(_as_float32(x))
+        for start, block in row_blocks(x):
+            if not np.isfinite(block).all():
+                row, column = np.argwhere(~np.isfinite(block))[0]
+                raise _not_finite(where, start + row, column, block[row, column])
+        return x
+    x = sparse.csr_array(_as_float32(x))
+    if not x.has_canonical_format:
+        x = x.copy()
+        x.sum_duplicates()
+    for entry in np.flatnonzero(~np.isfinite(x.data))[:1]:
+        raise _not_finite(where, x.indptr.searchsorted(entry, "right") - 1, x.indices[entry], x.data[entry])
+    return x
+
+
+def as_labels(where: str, y: np.ndarray, num_nodes: int, num_classes: int = MAX_CLASSES) -> np.ndarray:
+    """int64 classes. NaN, as in the Open Graph Benchmark, means unlabelled, like -1."""
+    if y.shape not in ((num_nodes,), (num_nodes, 1)):
+        raise DataError(f"{where} must hold one class for each of the {num_nodes} nodes, got shape {y.shape}")
+    y = y.reshape(num_nodes)
+    if y.dtype.kind == "f":
+        y = np.where(np.isnan(y), UNLABELLED, y)
+        for node in np.flatnonzero((y != np.rint(y)) | (np.abs(y) > MAX_COUNT))[:1]:
+            raise DataError(f"{where}[{node}] is {y[node]}, which is not a class")
+        y = y.astype(np.int64)
+    return as_indices(where, y, num_classes, UNLABELLED).astype(np.int64, copy=False)
+
+
+def as_names(where: str, names: np.ndarray, count: int | None = None) -> np.ndarray:
+    """Distinct texts, as an object array."""
+    if names.ndim != 1 or count not in (None, len(names)):
+        raise DataError(f"{where} must list {count or 'the'} names, got shape {names.shape}")
+    names = names.astype(str).astype(object)
+    seen: dict[str, int] = {}
+    for place, name in enumerate(names):
+        if seen.setdefault(name, place) != place:
+            raise DataError(f"{where}[{place}] repeats {name!r}, which is entry {seen[name]}")
+    return names
+
+
+def splits_from_masks(where: str, masks: Sequence[np.ndarray], num_nodes: int) -> list[Split]:
+    """Splits from training, validation and test masks of shape (n,), (splits, n) or (n, splits)."""
+    parts = []
+    for name, mask in zip(Split._fields, masks, strict=True):
+        if mask.ndim not in (1, 2) or num_nodes not in mask.shape:
+            raise DataError(f"{where}: the {name} mask has shape {mask.shape}, for {num_nodes} nodes")
+        _check_numeric(f"{where}: the {name} mask", mask)
+        if not np.isin(mask, (0, 1)).all():
+            raise DataError(f"{where}: the {name} mask holds values other than 0 and 1")
+        parts.append(np.atleast_2d(mask if mask.shape[-1] == num_nodes else mask.T))
+    if len({len(part) for part in parts} - {1}) > 1:
+        raise DataError(f"{where}: the masks hold different numbers of splits, {list(map(len, parts))}")
+    # Some data sets pair many training masks with one test mask.
+    splits = [Split(*map(np.flatnonzero, rows)) for rows in zip(*np.broadcast_arrays(*parts), strict=True)]
+    check_disjoint(where, splits, num_nodes)
+    return splits
+
+
+def check_disjoint(where: str, splits: Sequence[Split], num_nodes: int) -> None:
+    for number, split in enumerate(splits):
+        uses = np.bincount(np.concatenate(split), minlength=num_nodes)
+        if uses.max(initial=0) > 1:
+            raise DataError(f"{where}: node {uses.argmax()} is in two parts of split {number}")
+
+
+def _check_numeric(where: str, values: np.ndarray) -> None:
+    if values.dtype.kind not in "fiub":
+        raise DataError(f"{where} must hold real numbers, got {values.dtype}")
+
+
+def _as_float32(values: Any) -> Any:
+    # An overflow becomes infinite, and is then reported with its place.
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32, copy=False)
+
+
+def _not_finite(where: str, row: int, column: int, value: float) -> DataError:
+    return DataError(f"{where}[{row}, {column}] is {value}; features must be finite in float32")

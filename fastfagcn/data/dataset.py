@@ -1,0 +1,67 @@
+"""A graph with its features, labels and splits, as NumPy and SciPy values."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+UNLABELLED = -1
+MAX_COUNT = 2**31 - 1
+
+
+class Split(NamedTuple):
+    """The nodes to train, validate and test on, as int64 indices."""
+
+    train: np.ndarray
+    val: np.ndarray
+    test: np.ndarray
+
+
+@dataclass(eq=False)
+class Dataset:
+    """One graph of n nodes and E directed edges.
+
+    Attributes:
+        name: What reports call it.
+        edge_index: int32 `(2, E)`; row 0 holds the sources and row 1 the targets.
+        num_nodes: n.
+        x: float32 `(n, F)` features, dense or CSR, or None.
+        y: int64 `(n,)` classes, -1 for a node without a label, or None.
+        ids: The nodes' ids as text, or None if they are 0 to n - 1.
+        class_names: The name of each class; "0", "1", ... where the data gives none.
+        feature_names: The name of each feature column, or None.
+        splits: The splits that come with the data, if any.
+    """
+
+    name: str
+    edge_index: np.ndarray
+    num_nodes: int
+    x: np.ndarray | sparse.csr_array | None = None
+    y: np.ndarray | None = None
+    ids: np.ndarray | None = None
+    class_names: list[str] = field(default_factory=list)
+    feature_names: list[str] | None = None
+    splits: list[Split] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.y is not None and not self.class_names:
+            self.class_names = [str(label) for label in range(self.y.max(initial=UNLABELLED) + 1)]
+
+    @property
+    def num_edges(self) -> int:
+        return self.edge_index.shape[1]
+
+    @property
+    def num_features(self) -> int:
+        return 0 if self.x is None else self.x.shape[1]
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.class_names)
+
+    def __repr__(self) -> str:
+        return (
+            f"Dataset({self.name!r}, nodes={self.num_nodes}, edges={self.num_edges}, "
+            f"features={self.num_features}, classes={self.num_classes}, splits={len(self.splits)})"
+        )

@@ -1,0 +1,112 @@
+"""The three .npz layouts: PyG's key names, Platonov et al.'s and Shchur et al.'s."""
+
+from pathlib import Path
+
+import numpy as np
+from scipy import sparse
+
+from fastfagcn.data import arrays
+from fastfagcn.data.dataset import MAX_COUNT, Dataset, Split
+from fastfagcn.data.edges import both_directions
+from fastfagcn.data.errors import DataError, reading
+
+
+class Archive:
+    """The arrays of an .npz file, read one by one, so that pickled entries that nobody needs do no harm."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with reading(path):
+            self._file = np.lib.npyio.NpzFile(path, allow_pickle=False)
+
+    def __enter__(self) -> "Archive":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._file.files
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        if key not in self:
+            raise DataError(f"{self.path}: has no array {key!r}; it holds {self._file.files}")
+        with reading(self.place(key)):
+            try:
+                return np.asarray(self._file[key])
+            except ValueError as error:
+                if "allow_pickle" not in str(error):
+                    raise
+                raise DataError(
+                    f"{self.place(key)} holds pickled objects, which are never loaded; "
+                    "save it as numbers, or as text with .astype(str)"
+                ) from None
+
+    def place(self, key: str) -> str:
+        return f"{self.path}: {key}"
+
+    def first(self, *keys: str) -> str | None:
+        return next((key for key in keys if key in self), None)
+
+    def csr(self, prefix: str) -> sparse.csr_array:
+        parts = (self[f"{prefix}_{part}"] for part in ("data", "indices", "indptr", "shape"))
+        return arrays.as_csr(self.place(prefix), *parts)
+
+    def splits(self, num_nodes: int) -> list[Split]:
+        for ending in ("_mask", "_masks"):
+            keys = [part + ending for part in Split._fields]
+            if self.first(*keys):
+                return arrays.splits_from_masks(str(self.path), [self[key] for key in keys], num_nodes)
+        return []
+
+
+def read_npz(path: Path) -> Dataset:
+    with Archive(path) as archive:
+        x_key = archive.first("x", "node_features", "attr_matrix", "x_data", "attr_data")
+        y_key = archive.first("y", "node_labels", "labels")
+        x = y = ids = None
+        if x_key:
+            x = archive.csr(x_key.removesuffix("_data")) if x_key.endswith("_data") else archive[x_key]
+        if y_key:
+            y = archive[y_key]
+        rows = next((values.shape[0] for values in (x, y) if values is not None and values.ndim), None)
+        edge_index, num_nodes = _read_edges(archive, rows)
+
+        class_names = []
+        if "class_names" in archive:
+            class_names = list(arrays.as_names(archive.place("class_names"), archive["class_names"]))
+        if "node_names" in archive:
+            ids = arrays.as_names(archive.place("node_names"), archive["node_names"], num_nodes)
+        if x_key and x is not None:
+            x = arrays.as_features(archive.place(x_key.removesuffix("_data")), x, num_nodes)
+        if y_key and y is not None:
+            y = arrays.as_labels(archive.place(y_key), y, num_nodes, len(class_names) or arrays.MAX_CLASSES)
+        return Dataset(
+            path.stem, edge_index, num_nodes, x, y, ids, class_names, None, archive.splits(num_nodes)
+        )
+
+
+def _read_edges(archive: Archive, num_nodes: int | None) -> tuple[np.ndarray, int]:
+    key = archive.first("edges", "adj_data") if "edge_index" not in archive else None
+    if key == "adj_data":
+        return edges_of_adjacency(archive.place("adj"), archive.csr("adj"))
+    where = archive.place(key or "edge_index")
+    edge_index = archive["edges"].T if key else archive["edge_index"]
+    if "num_nodes" in archive:
+        num_nodes = arrays.as_count(archive.place("num_nodes"), archive["num_nodes"])
+    elif num_nodes is None:
+        num_nodes = int(arrays.as_indices(where, edge_index, MAX_COUNT).max()) + 1 if edge_index.size else 0
+    edge_index = arrays.as_edge_index(where + (".T" if key else ""), edge_index, num_nodes)
+    # Platonov et al. list an undirected edge once, and tell their directed graphs only by the file's name.
+    if key and "directed" not in archive.path.stem.split("_"):
+        edge_index = both_directions(edge_index, num_nodes)
+    return edge_index, num_nodes
+
+
+def edges_of_adjacency(where: str, adjacency: sparse.sparray) -> tuple[np.ndarray, int]:
+    """An edge i→j for each non-zero entry (i, j), and the number of nodes."""
+    rows, columns = adjacency.shape
+    if rows != columns:
+        raise DataError(f"{where}: an adjacency matrix must be square, got {rows} x {columns}")
+    num_nodes = arrays.as_count(f"{where}: the number of rows", rows)
+    return arrays.as_edge_index(where, np.stack(adjacency.nonzero()), num_nodes), num_nodes
