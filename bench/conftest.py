@@ -1,0 +1,221 @@
+"""Turns plans (see cases.py) into tests, and saves the outcome of each as it comes."""
+
+import gc
+import os
+import time
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench import graphs, results
+from bench.agreement import WrongAnswer
+from bench.cases import Case, Scope
+from bench.machine import describe_machine
+from bench.memory import cap_host_memory, is_out_of_memory
+from bench.options import add_run_options
+from bench.timing import synchronized_clock, time_call
+
+# A pool of compiler processes would start up in the background of the next measurements.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+SCOPE = pytest.StashKey[Scope]()
+MEASUREMENT = pytest.StashKey[dict]()
+
+
+def pytest_addoption(parser):
+    group = parser.getgroup("fastfagcn benchmarks")
+    add_run_options(group.addoption)
+    group.addoption("--compile-only", action="store_true", help="call each compiled peer once; save nothing")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "plan(function): lists the cases and contenders for a Scope")
+    option = config.option
+    device = option.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    if device == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device cuda: torch finds no GPU")
+    for name in option.on or ():
+        if not graphs.is_generated(name) and not graphs.file_of(name, option.data).exists():
+            raise pytest.UsageError(f"--on {name}: {graphs.file_of(name, option.data)} does not exist")
+    config.stash[SCOPE] = Scope(option.set, device, tuple(option.on or ()), tuple(option.width or ()))
+    option.out = option.out or results.new_path(device)
+    option.seconds = option.seconds or (0.06 if device == "cuda" else 0.2)
+
+
+def pytest_generate_tests(metafunc):
+    if marker := metafunc.definition.get_closest_marker("plan"):
+        plan = marker.args[0](metafunc.config.stash[SCOPE])
+        pairs = [(case, peer) for case, peers in plan for peer in peers]
+        metafunc.parametrize("case, peer", pairs, ids=[f"{c.group}: {c.label}: {peer}" for c, peer in pairs])
+
+
+# Before pytest-xdist reads the groups.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    wanted = [item for item in items if _is_wanted(item, config.option)]
+    config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+    # A graph is made once, and only one is held. The huge ones come last, as do the cases without a graph.
+    names = list(dict.fromkeys(_case_of(item).graph for item in wanted))
+    names.sort(key=lambda name: (not name, name in graphs.HUGE))
+    items[:] = sorted(wanted, key=lambda item: names.index(_case_of(item).graph))
+    for item in items:
+        item.add_marker(pytest.mark.benchmark(timer=synchronized_clock, disable_gc=True))
+        if config.option.compile_only and _case_of(item).graph in graphs.HUGE:
+            item.add_marker(pytest.mark.xdist_group(_case_of(item).graph))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """Running out of memory, while a contender is set up or called, is a result like any other."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            status = results.WRONG_ANSWER if isinstance(error, WrongAnswer) else results.FAILED
+            _save(item, results.Result(status, note=f"{type(error).__name__}: {error}"[:300]))
+            raise
+    else:
+        if measurement := item.stash.get(MEASUREMENT, None):
+            _save(item, results.Result(results.MEASURED, **measurement))
+        return
+    _save(item, results.Result(results.OUT_OF_MEMORY))
+    _release_memory()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _run(pytestconfig):
+    option, device = pytestconfig.option, pytestconfig.stash[SCOPE].device
+    if device == "cpu":
+        cap_host_memory(option.memory)
+    if _is_saving(pytestconfig):
+        machine = {**describe_machine(device), "date": time.strftime("%Y-%m-%d")}
+        results.append_line(option.out, {"machine": machine})
+    # Collections then skip the objects of all the imports.
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def scope(pytestconfig):
+    return pytestconfig.stash[SCOPE]
+
+
+@pytest.fixture(scope="session")
+def device(scope):
+    return scope.device
+
+
+@pytest.fixture(scope="session")
+def _shelf():
+    return {}
+
+
+@pytest.fixture
+def shared(case, _shelf):
+    """`shared(key, make)` calls `make` once for all the cases on one graph.
+
+    With a `version`, only the latest version of the key is kept.
+    """
+    if _shelf.get("graph") != case.graph:
+        _shelf.clear()
+        _release_memory()
+        _shelf["graph"] = case.graph
+
+    def get(key, make, version=None):
+        if key not in _shelf or _shelf[key][0] != version:
+            _shelf.pop(key, None)
+            _shelf[key] = (version, make())
+        return _shelf[key][1]
+
+    return get
+
+
+@pytest.fixture
+def graph_file(case, pytestconfig):
+    """The file of the case's graph, or None for a generated one."""
+    if graphs.is_generated(case.graph):
+        return None
+    path = graphs.file_of(case.graph, pytestconfig.option.data)
+    if not path.exists():
+        pytest.skip(f"there is no {path}; see --data")
+    return path
+
+
+@pytest.fixture
+def edges(case, device, graph_file, shared, pytestconfig):
+    """The case's graph on the device."""
+    return shared("edges", lambda: graphs.load_edges(case.graph, device, pytestconfig.option.data))
+
+
+@pytest.fixture
+def measure(request, benchmark, case, peer, device):
+    """`measure(call)` times `call()` and saves the result.
+
+    `check` gets the result of the first call, and raises if it is wrong (see agreement.py). `work` is what
+    one call does, as in `(1e6, "edges")`, and gives a rate. `patience` multiplies the time spent. `warm_ups`
+    counts the calls before timing, the checked one included. `on` is the device whose memory is watched.
+    """
+    option = request.config.option
+    benchmark.group = f"{case.group}: {case.label}"
+    # A contender that runs out of memory never reaches the timer, which is no cause for a warning.
+    benchmark.skipped = True
+    torch.manual_seed(0)
+
+    def run(call, *, check=None, work=(None, ""), patience=1, warm_ups=None, on=device):
+        if option.compile_only:
+            call()
+            return
+        seconds = patience * option.seconds
+        found = time_call(benchmark, call, check, peer=peer, device=on, seconds=seconds, warm_ups=warm_ups)
+        edges = request.node.funcargs.get("edges")
+        found.update(work=work[0], unit=work[1], edges=edges.edge_index.shape[1] if edges else None)
+        benchmark.extra_info.update(found)
+        request.node.stash[MEASUREMENT] = found
+
+    return run
+
+
+def _case_of(item) -> Case | None:
+    case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+    # pytest stands in a placeholder for the parameters of an empty plan.
+    return case if isinstance(case, Case) else None
+
+
+def _is_wanted(item, option) -> bool:
+    if (case := _case_of(item)) is None:
+        return False
+    peer = item.callspec.params["peer"]
+    return (
+        (not option.on or case.graph in option.on or case.group == "machine")
+        and (not option.compile_only or "compiled" in peer)
+        and _matches(case.group, option.group)
+        and _matches(Path(case.graph).name, option.graph)
+        and _matches(peer, option.peer)
+    )
+
+
+def _matches(name: str, patterns: list[str] | None) -> bool:
+    left_out = [pattern[1:] for pattern in patterns or () if pattern.startswith("!")]
+    kept = [pattern for pattern in patterns or () if not pattern.startswith("!")] or ["*"]
+    return any(fnmatchcase(name, p) for p in kept) and not any(fnmatchcase(name, p) for p in left_out)
+
+
+def _is_saving(config) -> bool:
+    return not config.option.compile_only and not config.option.benchmark_disable
+
+
+def _save(item, result: results.Result) -> None:
+    if _is_saving(item.config):
+        line = {
+            "case": asdict(_case_of(item)),
+            "peer": item.callspec.params["peer"],
+            "result": asdict(result),
+        }
+        results.append_line(item.config.option.out, line)
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

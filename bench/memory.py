@@ -1,0 +1,64 @@
+"""Peak memory of a call, and turning a lack of memory into an exception."""
+
+import ctypes
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+import torch
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CLEAR_REFS = Path("/proc/self/clear_refs")
+
+
+def peak_bytes(call: Callable[[], object], device: str) -> int | None:
+    """The most memory held during `call` beyond that held before; None where the system does not tell."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
+    libc = ctypes.CDLL(None) if _CLEAR_REFS.exists() else None
+    if not hasattr(libc, "malloc_trim"):
+        call()
+        return None
+    # Freed pages that malloc still holds would be used again without showing in the resident size.
+    libc.malloc_trim(0)
+    _CLEAR_REFS.write_text("5")
+    before = _resident_peak()
+    call()
+    return max(_resident_peak() - before, 0)
+
+
+def cap_host_memory(gibibytes: float | None) -> None:
+    """Make an allocation fail before the system would kill the process: by default at 80% of free memory."""
+    if sys.platform != "linux":
+        return
+    import resource
+
+    allowance = int(gibibytes * 2**30 if gibibytes else 0.8 * _available_bytes())
+    wanted = psutil.Process().memory_info().data + allowance
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    if soft == resource.RLIM_INFINITY or wanted < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (wanted, hard))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # Only torch's CUDA allocator has an exception type of its own for this.
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, Exception)
+        and bool(re.search(r"can't allocate memory|out of memory|bad_alloc|ALLOC_FAILED", str(error)))
+    )
+
+
+def _available_bytes() -> int:
+    available = psutil.virtual_memory().available
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
+        return min(available, int(limit) - psutil.Process().memory_info().rss)
+    return available
+
+
+def _resident_peak() -> int:
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])

@@ -1,0 +1,57 @@
+"""The options of a run, which `python -m bench` and `pytest bench` share."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from bench.cases import SETS
+
+
+def add_run_options(add: Callable[..., object]) -> None:
+    add(
+        "--set",
+        choices=SETS,
+        default="quick",
+        help="quick (default): generated graphs, a few minutes; standard: the published figures; full: all",
+    )
+    add(
+        "--on",
+        action="append",
+        metavar="GRAPH",
+        help="your own file, or a named graph, in place of the set's",
+    )
+    add("--width", type=widths, metavar="F,...", help="feature widths in place of the set's")
+    for name, what in (("group", "groups"), ("graph", "graphs"), ("peer", "contenders")):
+        add(
+            f"--{name}",
+            type=patterns,
+            metavar="NAME,...",
+            help=f"only these {what}; * matches anything, and a leading ! leaves out",
+        )
+    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
+    add("--out", type=Path, metavar="FILE", help="add to this file (default: a new one in results/)")
+    add(
+        "--data",
+        type=Path,
+        default=Path(os.environ.get("FASTFAGCN_DATA", Path(__file__).parents[2] / "shared" / "data")),
+        metavar="FOLDER",
+        help="the .npz files of the public graphs (default: $FASTFAGCN_DATA)",
+    )
+    add(
+        "--seconds",
+        type=float,
+        metavar="S",
+        help="time per measurement (default: 0.2 on a CPU, 0.06 on a GPU)",
+    )
+    add("--memory", type=float, metavar="GIB", help="cap for a CPU run (default: 80%% of what is free)")
+
+
+def patterns(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",")]
+
+
+def widths(text: str) -> list[int]:
+    values = [int(part) for part in text.split(",")]
+    if min(values) < 1:
+        raise ValueError(text)
+    return values
