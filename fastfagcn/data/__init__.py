@@ -3,5 +3,6 @@
 from fastfagcn.data.dataset import Dataset, Split
 from fastfagcn.data.errors import DataError
 from fastfagcn.data.loading import load_dataset
+from fastfagcn.data.prepared import save_dataset
 
-__all__ = ["DataError", "Dataset", "Split", "load_dataset"]
+__all__ = ["DataError", "Dataset", "Split", "load_dataset", "save_dataset"]

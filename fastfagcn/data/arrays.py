@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from fastfagcn.data.dataset import MAX_COUNT, UNLABELLED, Split
-from fastfagcn.data.errors import DataError
+from fastfagcn.data.errors import DataError, reading, shown
 
 MAX_CLASSES = 1 << 20
 _BLOCK_VALUES = 1 << 22
@@ -79,10 +79,8 @@ def as_features(where: str, x: np.ndarray | sparse.sparray, num_nodes: int) -> n
     _check_numeric(where, x)
     if isinstance(x, np.ndarray):
         x = np.ascontiguousarray(_as_float32(x))
-        for start, block in row_blocks(x):
-            if not np.isfinite(block).all():
-                row, column = np.argwhere(~np.isfinite(block))[0]
-                raise _not_finite(where, start + row, column, block[row, column])
+        for _ in feature_blocks(where, x):
+            pass
         return x
     x = sparse.csr_array(_as_float32(x))
     if not x.has_canonical_format:
@@ -91,6 +89,17 @@ def as_features(where: str, x: np.ndarray | sparse.sparray, num_nodes: int) -> n
     for entry in np.flatnonzero(~np.isfinite(x.data))[:1]:
         raise _not_finite(where, x.indptr.searchsorted(entry, "right") - 1, x.indices[entry], x.data[entry])
     return x
+
+
+def feature_blocks(where: str, x: np.ndarray) -> Iterator[np.ndarray]:
+    """Dense features as float32 blocks of rows, each checked to be finite."""
+    _check_numeric(where, x)
+    for start, block in row_blocks(x):
+        block = _as_float32(block)
+        if not np.isfinite(block).all():
+            row, column = np.argwhere(~np.isfinite(block))[0]
+            raise _not_finite(where, start + row, column, block[row, column])
+        yield block
 
 
 def as_labels(where: str, y: np.ndarray, num_nodes: int, num_classes: int = MAX_CLASSES) -> np.ndarray:
@@ -110,11 +119,13 @@ def as_names(where: str, names: np.ndarray, count: int | None = None) -> np.ndar
     """Distinct texts, as an object array."""
     if names.ndim != 1 or count not in (None, len(names)):
         raise DataError(f"{where} must list {count or 'the'} names, got shape {names.shape}")
-    names = names.astype(str).astype(object)
+    if names.dtype != object:
+        with reading(where):
+            names = names.astype(str).astype(object)
     seen: dict[str, int] = {}
     for place, name in enumerate(names):
         if seen.setdefault(name, place) != place:
-            raise DataError(f"{where}[{place}] repeats {name!r}, which is entry {seen[name]}")
+            raise DataError(f"{where}[{place}] repeats {shown(name)}, which is entry {seen[name]}")
     return names
 
 

@@ -2,7 +2,7 @@
 
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from lzma import LZMAError
 from tokenize import TokenError
@@ -37,3 +37,14 @@ def reading(source: object) -> Iterator[None]:
     except (OSError, *_DAMAGE) as error:
         reason = getattr(error, "strerror", None) or f"truncated, damaged or in another format ({error})"
         raise DataError(f"{source}: {reason}") from error
+
+
+def shown(text: object) -> str:
+    """A user's text for a message: quoted, on one line, and not too long."""
+    text = str(text)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def some_of(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(map(shown, names[:8])) + rest or "none"
