@@ -129,10 +129,16 @@ def as_names(where: str, names: np.ndarray, count: int | None = None) -> np.ndar
     return names
 
 
-def splits_from_masks(where: str, masks: Sequence[np.ndarray], num_nodes: int) -> list[Split]:
-    """Splits from training, validation and test masks of shape (n,), (splits, n) or (n, splits)."""
+def splits_from_masks(where: str, masks: Sequence[np.ndarray | None], num_nodes: int) -> list[Split]:
+    """Splits from training, validation and test masks of shape (n,), (splits, n) or (n, splits).
+
+    An absent mask selects no node, and a training mask alone is no split.
+    """
+    if all(mask is None for mask in masks[1:]):
+        return []
     parts = []
     for name, mask in zip(Split._fields, masks, strict=True):
+        mask = np.zeros(num_nodes, bool) if mask is None else mask
         if mask.ndim not in (1, 2) or num_nodes not in mask.shape:
             raise DataError(f"{where}: the {name} mask has shape {mask.shape}, for {num_nodes} nodes")
         _check_numeric(f"{where}: the {name} mask", mask)

@@ -53,11 +53,10 @@ class Archive:
         return arrays.as_csr(self.place(prefix), *parts)
 
     def splits(self, num_nodes: int) -> list[Split]:
-        for ending in ("_mask", "_masks"):
-            keys = [part + ending for part in Split._fields]
-            if self.first(*keys):
-                return arrays.splits_from_masks(str(self.path), [self[key] for key in keys], num_nodes)
-        return []
+        keys = (self.first(f"{part}_mask", f"{part}_masks") for part in Split._fields)
+        return arrays.splits_from_masks(
+            str(self.path), [self[key] if key else None for key in keys], num_nodes
+        )
 
 
 def read_npz(path: Path) -> Dataset:

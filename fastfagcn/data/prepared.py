@@ -132,7 +132,7 @@ def _read_manifest(path: Path) -> dict[str, Any]:
         raise DataError(f"{path}: was not written by save_dataset")
     if manifest.get("version") != VERSION:
         raise DataError(
-            f"{path}: has format version {shown(manifest.get('version'))}; this fastfagcn reads version {VERSION}"
+            f"{path}: has format version {shown(manifest.get('version'))}; only {VERSION} can be read"
         )
     for key, kind in _FIELDS.items():
         if key not in manifest or not isinstance(manifest[key], kind):

@@ -23,7 +23,7 @@ _NEEDS_QUOTES = '[,;\t"\r\n]'
 
 
 def check_table_path(path: str | Path) -> None:
-    """Raise `DataError` unless `path` can name a table, so that a command can fail before it does its work."""
+    """Raise `DataError` unless `path` can name a table, so that a command can fail early."""
     if Path(path).suffix.lower() not in (*_DELIMITERS, ".parquet"):
         raise DataError(f"{path}: a table's name must end in .csv, .tsv or .parquet")
     if Path(path).exists() and not Path(path).is_file():

@@ -1,0 +1,42 @@
+"""Reads an adjacency matrix in Matrix Market format."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import scipy.io
+from scipy import sparse
+
+from fastfagcn.data.arrays import as_count
+from fastfagcn.data.dataset import Dataset
+from fastfagcn.data.delimited import plain_name, read_text_bytes
+from fastfagcn.data.errors import DataError, reading
+from fastfagcn.data.ids import look_up
+from fastfagcn.data.node_table import Nodes
+from fastfagcn.data.npz import edges_of_adjacency
+from fastfagcn.data.table import first
+
+
+def read_matrix_market(path: Path, nodes: Nodes | None) -> Dataset:
+    """Entry (i, j) is an edge i→j. A node table may number the rows from 1, like the file, or from 0."""
+    # SciPy's parser can run past the end of a last line that has no line break.
+    content = read_text_bytes(path) + b"\n"
+    with reading(path):
+        rows, columns, entries, *_ = scipy.io.mminfo(io.BytesIO(content))
+        as_count(f"{path}: the size", max(rows, columns))
+        # SciPy allocates what the header announces before it reads a line.
+        if entries > len(content):
+            raise DataError(f"{path}: is truncated; it announces {entries} entries in {len(content)} bytes")
+        adjacency = sparse.coo_array(scipy.io.mmread(io.BytesIO(content)))
+    edge_index, num_nodes = edges_of_adjacency(str(path), adjacency)
+    name = plain_name(path).stem
+    if nodes is None:
+        return Dataset(name, edge_index, num_nodes)
+    if len(nodes.ids) != num_nodes:
+        raise DataError(f"{nodes.path}: has {len(nodes.ids)} nodes, but {path} has {num_nodes} rows")
+    start = 0 if look_up(pa.array(["0"]), nodes.ids)[0] >= 0 else 1
+    numbers = look_up(pa.array(np.arange(num_nodes) + start).cast(pa.string()), nodes.ids)
+    if (row := first(numbers < 0)) is not None:
+        raise DataError(f"{nodes.path}: has no id '{row + start}' for row {row + 1} of {path}")
+    return nodes.with_edges(name, numbers[edge_index])
