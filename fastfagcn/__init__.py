@@ -11,14 +11,21 @@ __version__ = "0.1.0"
 _HOMES = {
     "FAGCN": "nn.fagcn",
     "Graph": "graph.graph",
+    "Settings": "training.settings",
     "SparseFeatures": "nn.features",
     "available_backends": "kernels.backends",
     "edge_dot": "ops.sparse_products",
+    "explain": "training.explain",
     "fa_aggregate": "ops.fa_aggregate",
     "fa_coefficients": "ops.fa_coefficients",
     "frequency_filter": "ops.frequency_filter",
+    "info": "training.info",
+    "load_run": "training.trained",
+    "plot_explanation": "cli.plots",
+    "predict": "training.predict",
     "row_sums": "ops.sparse_products",
     "spmm": "ops.sparse_products",
+    "train": "training.train",
 }
 __all__ = sorted(_HOMES)
 

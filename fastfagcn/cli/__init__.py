@@ -1,0 +1,38 @@
+"""The command line. torch is imported only after the arguments are parsed, so that help is quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from fastfagcn.cli.parser import parse_arguments
+from fastfagcn.training.errors import DivergedError
+
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return the exit status."""
+    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
+    command = arguments.pop("command")
+    try:
+        from fastfagcn.cli.commands import COMMANDS
+
+        COMMANDS[command](**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would complain again as it flushes on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except (ValueError, MemoryError, DivergedError) as error:
+        return _fail(str(error) or "out of memory")
+    except KeyboardInterrupt:
+        _fail("interrupted" + ("; add --resume to continue" if command == "train" else ""))
+        return _INTERRUPTED
+    return 0
+
+
+def _fail(message: str) -> int:
+    print(f"fastfagcn: error: {message}", file=sys.stderr)
+    return 1

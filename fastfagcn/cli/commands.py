@@ -1,0 +1,98 @@
+"""Each command calls one public function, and prints or writes what it returns."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from fastfagcn.cli.progress import ProgressBar
+from fastfagcn.cli.text import describe_explanation, describe_info, describe_training, printable
+from fastfagcn.data import DataError, load_dataset, save_dataset
+from fastfagcn.data.atomic import replacing
+from fastfagcn.data.writing import check_table_path, write_table
+from fastfagcn.training import ranks
+from fastfagcn.training.explain import explain
+from fastfagcn.training.info import info
+from fastfagcn.training.predict import predict
+from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.train import train
+
+DEFAULT_RUNS_FOLDER = "runs"
+
+
+def info_command(as_json: bool = False, **arguments: Any) -> None:
+    facts = info(**arguments)
+    _show(json.dumps(facts) if as_json else describe_info(facts))
+
+
+def train_command(as_json: bool = False, **arguments: Any) -> None:
+    with closing(ProgressBar()) as progress:
+        result = train(out_under=DEFAULT_RUNS_FOLDER, progress=progress, **arguments)
+    text = f"{describe_training(result)}\nsaved in {printable(str(result.folder))}"
+    _show(json.dumps(result.as_dict()) if as_json else text)
+
+
+def predict_command(out: str, **arguments: Any) -> None:
+    check_table_path(out)
+    _protect_inputs([Path(out)], arguments)
+    table = predict(**arguments)
+    if ranks.is_main():
+        write_table(table, out)
+    _show(f"wrote {len(table):,} predictions to {printable(out)}")
+
+
+def explain_command(
+    out: str | None = None, suffix: str = "csv", as_json: bool = False, **arguments: Any
+) -> None:
+    # matplotlib is slow to import, and no other command needs it.
+    from fastfagcn.cli.plots import plot_explanation
+
+    folder = Path(arguments["folder"], "explain") if out is None else Path(out)
+    edges_path, added_path = folder / f"edge_weights.{suffix}", folder / f"added_edges.{suffix}"
+    _protect_inputs([edges_path, added_path], arguments)
+    explanation = explain(**arguments)
+    written = []
+    for path, table in ((edges_path, explanation.edges), (added_path, explanation.added)):
+        if table is not None:
+            write_table(table, path)
+            written.append(str(path))
+    for name, figure in plot_explanation(explanation).items():
+        with replacing(folder / f"{name}.png") as draft:
+            figure.savefig(draft, format="png")
+        written.append(str(folder / f"{name}.png"))
+    summary = explanation.summary()
+    text = "\n".join([describe_explanation(summary), *(f"wrote {printable(path)}" for path in written)])
+    _show(json.dumps({**summary, "files": written}) if as_json else text)
+
+
+def prepare_command(data: str, out: str, **arguments: Any) -> None:
+    dataset = load_dataset(data, **arguments)
+    save_dataset(dataset, out)
+    _show(f"wrote {dataset.num_nodes:,} nodes and {dataset.num_edges:,} edges to {printable(out)}")
+
+
+COMMANDS: dict[str, Any] = {
+    "info": info_command,
+    "train": train_command,
+    "predict": predict_command,
+    "explain": explain_command,
+    "prepare": prepare_command,
+}
+
+
+def _show(text: str) -> None:
+    if ranks.is_main():
+        print(text)
+
+
+def _protect_inputs(outputs: list[Path], arguments: dict[str, Any]) -> None:
+    """Refuse to write over the data, now or from training, or over a run's own history."""
+    folder = RunFolder(arguments["folder"])
+    source = folder.read_manifest().source
+    named = (arguments.get("data"), arguments.get("nodes"), source.data, source.nodes)
+    inputs = [Path(name) for name in named if name and Path(name).exists()]
+    inputs += [file for path in inputs if path.is_dir() for file in path.iterdir() if file.is_file()]
+    inputs += folder.path.glob("run-*/history.csv")
+    for path in outputs:
+        if path.exists() and any(map(path.samefile, inputs)):
+            raise DataError(f"{path}: is one of the inputs; choose another --out")

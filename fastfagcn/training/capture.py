@@ -1,0 +1,44 @@
+"""Replay of a whole training epoch as one CUDA graph."""
+
+import warnings
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+# The first call makes Adam's moments and compiles kernels; the second meets whatever is prepared on reuse.
+EAGER_CALLS = 2
+
+
+class Captured:
+    """A function of no arguments that runs eagerly at first, and from then on as a CUDA graph.
+
+    Every call does the function's work exactly once, so nothing has to be undone after warming up. The
+    returned tensor is overwritten by the next call.
+    """
+
+    def __init__(self, function: Callable[[], Tensor]) -> None:
+        self._function = function
+        self._stream = torch.cuda.Stream()
+        self._calls = 0
+        self._graph = torch.cuda.CUDAGraph()
+        self._output = torch.empty(0)
+
+    def __call__(self) -> Tensor:
+        self._calls += 1
+        if self._calls <= EAGER_CALLS:
+            return self._call_eagerly()
+        if self._calls == EAGER_CALLS + 1:
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._output = self._function()
+        self._graph.replay()
+        return self._output
+
+    def _call_eagerly(self) -> Tensor:
+        # Autograd and cuBLAS tie state to a stream, so warm up on the one that will be captured.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+            self._output = self._function()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return self._output

@@ -1,0 +1,134 @@
+"""What a model has learned about each edge: the function under `fastfagcn explain`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from fastfagcn.checks import check_count
+from fastfagcn.training import ranks
+from fastfagcn.training.full_graph import FullGraphEngine
+from fastfagcn.training.memory import advising_on_memory
+from fastfagcn.training.predict import node_ids
+from fastfagcn.training.trained import load_run
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Tables with a row for each directed edge of the graph as the model reads it.
+
+    Attributes:
+        name, model, metric, best_epoch: Of the data, and of the run that is explained.
+        edges: `source`, `target`, `source_class` and `target_class` (empty for a node with no label), then
+            for FAGCN `coefficient`, the mean of the signed gates `layer_1`, `layer_2`, ..., and for SATA
+            `kept_weight`, from 0 for a pruned edge to 1.
+        added: For SATA, the strongest edges that its last layer adds, with their `added_weight`.
+        classes_are_predicted: Whether predictions stand in for labels, as no edge joins two labelled nodes.
+        history: `epoch`, `train_loss`, `val_loss` and `val`.
+    """
+
+    name: str
+    model: str
+    metric: str
+    best_epoch: int
+    edges: pd.DataFrame
+    added: pd.DataFrame | None
+    classes_are_predicted: bool
+    history: pd.DataFrame
+
+    @property
+    def value_column(self) -> str:
+        return "coefficient" if self.model == "fagcn" else "kept_weight"
+
+    def class_map(self, classes: Sequence[str] | None = None) -> pd.DataFrame:
+        """The mean value of the edges into each class (rows) from each class (columns), or NaN."""
+        names = list(self.edges["target_class"].cat.categories if classes is None else classes)
+        edges = self.edges[self.edges["target_class"].isin(names) & self.edges["source_class"].isin(names)]
+        means = edges.groupby(["target_class", "source_class"], observed=True)[self.value_column].mean()
+        return means.unstack().reindex(index=names, columns=names)
+
+    def summary(self) -> dict[str, float | None]:
+        """Means over the edges between two nodes of known class; None where there are no such edges.
+
+        Homophily is the share of the edges' weight that lies within classes.
+        """
+        same, different = split_by_class(self.edges, self.value_column)
+        figures = {
+            "same_class_mean": _share(same.sum(dtype=float), len(same)),
+            "different_class_mean": _share(different.sum(dtype=float), len(different)),
+            "homophily": _share(len(same), len(same) + len(different)),
+        }
+        if self.added is not None:
+            kept = np.array([part.sum(dtype=float) for part in (same, different)])
+            added = np.array([part.sum(dtype=float) for part in split_by_class(self.added, "added_weight")])
+            for name, weights in (("kept", kept), ("added", added), ("after", kept + added)):
+                figures[f"homophily_{name}"] = _share(weights[0], weights.sum())
+        return figures
+
+
+def split_by_class(edges: pd.DataFrame, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """The column's values on edges within a class, and on edges between classes."""
+    sources, targets = (edges[f"{end}_class"].cat.codes.to_numpy() for end in ("source", "target"))
+    values, known = edges[column].to_numpy(), (sources >= 0) & (targets >= 0)
+    return values[known & (sources == targets)], values[known & (sources != targets)]
+
+
+def _share(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None
+
+
+def explain(
+    folder: str | Path,
+    data: Any = None,
+    *,
+    nodes: str | Path | None = None,
+    label: str | None = None,
+    run: int | None = None,
+    added: int = 10_000,
+    device: str | torch.device | None = None,
+) -> Explanation:
+    """Read the learned weight of every edge. `plot_explanation` draws the result.
+
+    The arguments are those of `predict`, and `added`: how many of the edges that SATA adds to list.
+    """
+    check_count("added", added)
+    device = ranks.choose_device(device)
+    trained = load_run(folder, run=run, device=device)
+    manifest, model = trained.manifest, trained.model
+    history = trained.folder.read_history(trained.run)
+    dataset = trained.open_data(data, nodes, label)
+    advice = "explain holds the whole graph; try --device cpu, or give it a part of the graph"
+    with ranks.working_on(device), advising_on_memory(device, advice), torch.no_grad():
+        engine = FullGraphEngine(dataset, manifest.settings, manifest.scaling, device)
+        graph = engine.graph_for(model)
+        classes, class_names = dataset.y, dataset.class_names
+        predicted = classes is None or not (classes >= 0)[dataset.edge_index].all(axis=0).any()
+        if classes is None or predicted:
+            classes, class_names = engine.logits(model).argmax(1).cpu().numpy(), manifest.class_names
+        ids, named_classes = pd.Index(node_ids(dataset)), pd.Categorical.from_codes(classes, class_names)
+
+        def table(edge_index: Tensor, **values: Tensor) -> pd.DataFrame:
+            ends = dict(zip(("source", "target"), edge_index.cpu().numpy(), strict=True))
+            columns = {end: ids[index] for end, index in ends.items()}
+            columns |= {f"{end}_class": named_classes[index] for end, index in ends.items()}
+            return pd.DataFrame(
+                columns | {name: value.float().cpu().numpy() for name, value in values.items()}
+            )
+
+        if manifest.settings.model == "fagcn":
+            gates = model.coefficients(engine.x, graph)
+            layers = {f"layer_{number}": gate for number, gate in enumerate(gates, start=1)}
+            tables = table(graph.edge_index, coefficient=gates.mean(0), **layers), None
+        else:
+            learned = model.learned_graph(engine.x, graph, num_added=added)
+            tables = (
+                table(learned.edge_index, kept_weight=learned.kept_weight),
+                table(learned.added_edge_index, added_weight=learned.added_weight),
+            )
+    kind = manifest.settings.model
+    return Explanation(dataset.name, kind, manifest.metric, trained.epoch, *tables, predicted, history)

@@ -1,0 +1,41 @@
+"""Facts about a data set and this machine: the function under `fastfagcn info`."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastfagcn.data.summary import summarize
+from fastfagcn.kernels.backends import available_backends, choose_backend
+from fastfagcn.training.memory import device_memory, estimate_memory
+from fastfagcn.training.ranks import choose_device
+from fastfagcn.training.settings import make_settings
+from fastfagcn.training.task import open_data
+
+
+def info(
+    data: Any = None,
+    *,
+    nodes: str | Path | None = None,
+    label: str | None = None,
+    preset: str | None = None,
+    device: str | torch.device | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Sizes, degrees, homophily and flaws of the graph, the backend, and the memory that training needs.
+
+    The arguments are those of `train`. The memory is an estimate for the full graph on one device.
+
+    >>> info()["nodes"]
+    2000
+    """
+    device, settings = choose_device(device), make_settings(options, preset)
+    dataset = open_data(data, nodes, label)
+    return {
+        **summarize(dataset),
+        "device": str(device),
+        "backend": choose_backend(None, device),
+        "available_backends": list(available_backends()),
+        "training_bytes": estimate_memory(dataset, settings),
+        "device_bytes": device_memory(device),
+    }

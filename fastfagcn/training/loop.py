@@ -1,0 +1,114 @@
+"""One run: epochs, the choice of the best one, early stopping, and the state that a checkpoint holds."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fastfagcn.training.capture import Captured
+from fastfagcn.training.errors import DivergedError
+from fastfagcn.training.optimizer import Optimizer
+from fastfagcn.training.protocol import Engine
+from fastfagcn.training.ranks import seed_epoch
+from fastfagcn.training.settings import Settings
+
+# Captured epochs are queued for about this long before the host waits for their results.
+BURST_SECONDS = 0.05
+# Small enough that the validation loss only breaks ties of the metric.
+TIE_BREAK = 1e-10
+
+
+class Epoch(NamedTuple):
+    train_loss: float
+    val_loss: float
+    val: float
+
+
+class Run:
+    """Trains a model through an engine. The best weights are kept on the device, without the host's help."""
+
+    def __init__(
+        self, engine: Engine, model: nn.Module, settings: Settings, seed: int, device: torch.device
+    ) -> None:
+        self.history: list[Epoch] = []
+        self.best_epoch = 0
+        self.settings, self._seed, self._device = settings, seed, device
+        self._optimizer = Optimizer(model, settings, device)
+        self._weights = model.state_dict()
+        self.best_weights = {name: value.clone() for name, value in self._weights.items()}
+        self._best_merit = torch.tensor(-math.inf, dtype=torch.float64, device=device)
+        self._engine = engine
+        self._captured = Captured(self._epoch) if engine.capturable else None
+        self._burst = 1
+
+    @property
+    def epochs_left(self) -> int:
+        """How many more epochs the run is sure to take."""
+        last = self.settings.epochs
+        if self.settings.patience:
+            last = min(last, self.best_epoch + self.settings.patience)
+        return max(last - len(self.history), 0)
+
+    def advance(self) -> None:
+        """Train for one epoch, or for several quick ones, never past the point of early stopping."""
+        started, count = time.perf_counter(), min(self._burst, self.epochs_left)
+        epoch: Callable[[], Tensor] = self._captured or self._epoch
+        rows = torch.empty(count, len(Epoch._fields) + 1, dtype=torch.float64, device=self._device)
+        for offset, row in enumerate(rows, start=1):
+            seed_epoch(self._device, self._seed, len(self.history) + offset)
+            row.copy_(epoch())
+        for *figures, improved in rows.tolist():
+            if not all(map(math.isfinite, figures)):
+                raise DivergedError(f"the loss became NaN or infinite in epoch {len(self.history) + 1}")
+            self.history.append(Epoch(*figures))
+            if improved:
+                self.best_epoch = len(self.history)
+        if self._captured:
+            self._burst = max(int(count * BURST_SECONDS / (time.perf_counter() - started)), 1)
+
+    def _epoch(self) -> Tensor:
+        loss = self._engine.train_epoch(self._optimizer)
+        figures = torch.cat([loss.double().view(1), self._engine.evaluate("val")])
+        _, val_loss, val = figures
+        merit = -val_loss if self.settings.select == "loss" else val.sub(val_loss, alpha=TIE_BREAK)
+        # NaN beats nothing and spreads through `maximum`, so no epoch wins once one has diverged.
+        merit = merit.masked_fill(~figures.sum().isfinite(), math.nan)
+        improved = merit > self._best_merit
+        torch.maximum(self._best_merit, merit, out=self._best_merit)
+        for name, best in self.best_weights.items():
+            torch.where(improved, self._weights[name], best, out=best)
+        return torch.cat([figures, improved.double().view(1)])
+
+    def release(self) -> None:
+        """Free the CUDA graph now: it refers back to this run, and must not be collected during a capture."""
+        self._captured = None
+
+    def _restored_in_place(self) -> dict[str, Tensor]:
+        return {
+            **{f"weights.{name}": value for name, value in self._weights.items()},
+            **{f"best.{name}": value for name, value in self.best_weights.items()},
+            "best_merit": self._best_merit,
+        }
+
+    def state(self) -> dict[str, Tensor]:
+        """All that the next epoch depends on."""
+        return {
+            **self._restored_in_place(),
+            **{f"optimizer.{name}": value for name, value in self._optimizer.state().items()},
+            "history": torch.tensor(self.history, dtype=torch.float64),
+            "best_epoch": torch.tensor(self.best_epoch),
+        }
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        """Continue from a `state()`, before the first `advance`."""
+        for name, tensor in self._restored_in_place().items():
+            tensor.copy_(state[name])
+        prefix = "optimizer."
+        self._optimizer.load_state(
+            {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
+        )
+        self.history = [Epoch(*figures) for figures in state["history"].tolist()]
+        self.best_epoch = int(state["best_epoch"])

@@ -1,0 +1,84 @@
+"""What a run folder records about its settings and its data."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+
+from fastfagcn.data import Dataset
+from fastfagcn.training.features import FeatureScaling
+from fastfagcn.training.settings import Settings
+
+_BLOCK_BYTES = 1 << 24
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to read the training data again. `kind` is "file", "name", "generated" or "memory"."""
+
+    kind: str
+    data: str | None = None
+    nodes: str | None = None
+    label: str | None = None
+
+    @classmethod
+    def of(cls, data: Any, nodes: Any, label: str | None) -> "Source":
+        if data is None:
+            return cls("generated")
+        if not isinstance(data, str | PathLike):
+            return cls("memory")
+        if not Path(data).exists():
+            return cls("name", str(data))
+        return cls("file", str(Path(data).absolute()), nodes and str(Path(nodes).absolute()), label)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """The contents of run.json. The checksums tell whether data is still what the model was trained on."""
+
+    settings: Settings
+    metric: str
+    name: str
+    source: Source
+    checksum: int
+    ids_checksum: int
+    num_nodes: int
+    num_features: int
+    class_names: list[str]
+    feature_names: list[str] | None
+    scaling: FeatureScaling
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "settings": self.settings.as_dict()}
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> "Manifest":
+        parts = {"settings": Settings, "source": Source, "scaling": FeatureScaling}
+        return cls(**{**values, **{key: kind(**values[key]) for key, kind in parts.items()}})
+
+
+def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
+    step = max(_BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
+    return (np.ascontiguousarray(array[start : start + step]) for start in range(0, len(array), step))
+
+
+def data_checksum(dataset: Dataset) -> int:
+    """A CRC of the edges, features, labels and splits, read in place."""
+    x = dataset.x
+    features = [x.indptr, x.indices, x.data] if isinstance(x, sparse.csr_array) else [x]
+    checksum = 0
+    for array in [*dataset.edge_index, *features, dataset.y, *sum(dataset.splits, ())]:
+        for block in () if array is None else _blocks(array):
+            checksum = zlib.crc32(block.data, checksum)
+    return checksum
+
+
+def ids_checksum(dataset: Dataset) -> int:
+    """A CRC of the nodes' ids, in order."""
+    ids = [str(dataset.num_nodes)] if dataset.ids is None else dataset.ids
+    return zlib.crc32("\n".join(ids).encode(errors="replace"))

@@ -1,0 +1,32 @@
+"""Loss and scores as tensors, with fixed shapes and no wait for the device, so that they can be captured."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    # On a GPU, the loss's own reduction runs in a single thread block.
+    return F.cross_entropy(logits.float(), labels, reduction="none").mean()
+
+
+def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
+    return (logits.argmax(1) == labels).double().mean()
+
+
+def roc_auc(logits: Tensor, labels: Tensor) -> Tensor:
+    """The chance that a node of class 1 scores above a node of class 0, with ties counted as half."""
+    margins = logits[:, 1].float() - logits[:, 0].float()
+    positive = labels == 1
+    negatives = margins.masked_fill(positive, torch.inf).sort().values
+    twice_beaten = torch.searchsorted(negatives, margins) + torch.searchsorted(negatives, margins, right=True)
+    positives = positive.sum()
+    return (twice_beaten * positive).sum().double() / (2 * positives * (len(labels) - positives))
+
+
+METRICS = {"accuracy": accuracy, "roc_auc": roc_auc}
+
+
+def loss_and_score(logits: Tensor, labels: Tensor, metric: str) -> Tensor:
+    """The mean loss and the metric of these nodes, as two float64 values."""
+    return torch.stack([mean_loss(logits, labels).double(), METRICS[metric](logits, labels)])

@@ -1,0 +1,64 @@
+"""Classes and probabilities for every node: the function under `fastfagcn predict`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fastfagcn.data import DataError, Dataset
+from fastfagcn.training import ranks
+from fastfagcn.training.engines import open_engine
+from fastfagcn.training.memory import advising_on_memory
+from fastfagcn.training.request import check_ranks
+from fastfagcn.training.settings import make_settings
+from fastfagcn.training.trained import load_run
+
+
+def node_ids(dataset: Dataset) -> np.ndarray:
+    return np.arange(dataset.num_nodes) if dataset.ids is None else dataset.ids
+
+
+def predict(
+    folder: str | Path,
+    data: Any = None,
+    *,
+    nodes: str | Path | None = None,
+    label: str | None = None,
+    run: int | None = None,
+    batch_size: int | None = None,
+    device: str | torch.device | None = None,
+) -> pd.DataFrame:
+    """A row for each node, with the columns `id`, `prediction`, and `p_NAME` for each class.
+
+    Args:
+        folder: A run folder that `train` wrote.
+        data, nodes, label: As for `train`; by default, the training data. Features are matched by
+            column name where both sides have names. Labels are not needed.
+        run: The run whose model to use; by default, the one with the best validation score.
+        batch_size: Compute FAGCN layer by layer, this many nodes at a time. The result is the same.
+        device: By default a GPU, if there is one.
+    """
+    device = ranks.choose_device(device)
+    with ranks.working_on(device), ranks.process_group(device):
+        trained = load_run(folder, run=run, device=device)
+        manifest, settings = trained.manifest, trained.manifest.settings
+        if batch_size is not None:
+            settings = make_settings({**settings.as_dict(), "batch_size": batch_size})
+        check_ranks(settings)
+        dataset = trained.open_data(data, nodes, label)
+        with (
+            advising_on_memory(device, "try --batch-size, or a smaller one"),
+            open_engine(dataset, settings, manifest.scaling, device) as engine,
+        ):
+            logits = engine.logits(trained.model).float()
+            classes, probabilities = logits.argmax(1).cpu().numpy(), logits.softmax(1).cpu().numpy()
+    if np.isnan(probabilities).any():
+        raise DataError(
+            f"{dataset.name}: the model's outputs overflow; are the features on the training scale?"
+        )
+    table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in manifest.class_names], copy=False)
+    table.insert(0, "id", node_ids(dataset))
+    table.insert(1, "prediction", pd.Series(manifest.class_names).array.take(classes))
+    return table

@@ -1,0 +1,102 @@
+"""This process's place under torchrun, its device and its random stream. Alone, it is rank 0 of 1."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from fastfagcn.training.errors import SettingsError
+
+T = TypeVar("T")
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
+
+
+def is_main() -> bool:
+    """Whether this is the one process that prints and saves."""
+    return rank() == 0
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """The named device; by default a GPU if there is one, and under torchrun this rank's own."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        device = None
+    if device is None or device.type not in ("cpu", "cuda"):
+        raise SettingsError(f"device must be cpu, cuda or cuda:N, got {name!r}")
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise SettingsError(f"device {name} is not available: torch finds no GPU; use --device cpu")
+    index = device.index
+    if index is None:
+        index = int(os.environ.get("LOCAL_RANK", 0)) if world_size() > 1 else torch.cuda.current_device()
+    if index >= torch.cuda.device_count():
+        raise SettingsError(f"device cuda:{index} does not exist: torch finds {torch.cuda.device_count()}")
+    return torch.device("cuda", index)
+
+
+@contextmanager
+def working_on(device: torch.device) -> Iterator[None]:
+    """Make the device current, and afterwards give the caller's random state back."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), torch.cuda.device(device if gpus else -1):
+        yield
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Join the other ranks, unless there are none or the caller has already joined them."""
+    if world_size() == 1 or dist.is_initialized():
+        yield
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def from_main(function: Callable[[], T]) -> T:
+    """Call the function on rank 0 alone, which may be the only one that sees the run folder.
+
+    Every rank gets its result, or its complaint about the input.
+    """
+    if world_size() == 1:
+        return function()
+    outcome: list[Any] = [None, None]
+    if is_main():
+        try:
+            outcome[0] = function()
+        except (ValueError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def seed_epoch(device: torch.device, seed: int, epoch: int) -> None:
+    """Start torch's generators on a stream that depends only on the seed, the epoch and the rank.
+
+    A checkpoint therefore needs no random state, and opens with any number of ranks. Epoch 0 draws the
+    first weights, which all ranks must share.
+    """
+    sequence = np.random.SeedSequence(seed, spawn_key=(epoch, rank() if epoch else 0))
+    stream = int(sequence.generate_state(1, np.uint64)[0] >> np.uint64(1))
+    torch.default_generator.manual_seed(stream)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(stream)

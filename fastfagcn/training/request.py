@@ -1,0 +1,96 @@
+"""Turns what the user asked for into data and a manifest, either new or those of the run to resume."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fastfagcn.data import Dataset
+from fastfagcn.training import ranks
+from fastfagcn.training.errors import RunFolderError, SettingsError
+from fastfagcn.training.features import fit_scaling
+from fastfagcn.training.manifest import Manifest, Source, data_checksum, ids_checksum
+from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.settings import Settings, make_settings, preset_settings
+from fastfagcn.training.task import choose_metric, features_of, open_data
+
+# These leave the epochs that are already done as they were.
+MAY_GROW = ("epochs", "runs")
+MAY_CHANGE = ("recompute",)
+
+
+@dataclass
+class Request:
+    """The arguments of `train` that say what to learn."""
+
+    data: Any
+    nodes: str | Path | None
+    label: str | None
+    preset: str | None
+    options: dict[str, Any]
+    resume: bool
+
+    def open(self, folder: RunFolder | None, dataset: Dataset | None = None) -> tuple[Dataset, Manifest]:
+        """Check the settings and the folder before the data, which may be slow to read."""
+        if folder is not None:
+            if self.resume and ranks.from_main(folder.has_run):
+                return self._reopen(folder, dataset)
+            ranks.from_main(folder.check_vacant)
+        settings = make_settings(self.options, self.preset)
+        check_ranks(settings)
+        dataset = dataset or open_data(self.data, self.nodes, self.label)
+        x = features_of(dataset)
+        return dataset, Manifest(
+            settings=settings,
+            metric=choose_metric(dataset, settings),
+            name=dataset.name,
+            source=Source.of(self.data, self.nodes, self.label),
+            checksum=ranks.from_main(lambda: data_checksum(dataset)),
+            ids_checksum=ids_checksum(dataset),
+            num_nodes=dataset.num_nodes,
+            num_features=dataset.num_features,
+            class_names=dataset.class_names,
+            feature_names=dataset.feature_names,
+            scaling=ranks.from_main(lambda: fit_scaling(x, settings.scaling)),
+        )
+
+    def _reopen(self, folder: RunFolder, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
+        manifest = ranks.from_main(folder.read_manifest)
+        settings = _resumed_settings(folder, manifest.settings, self.options, self.preset)
+        check_ranks(settings)
+        if self.data is None and self.nodes is None and self.label is None:
+            found = dataset or open_training_data(folder, manifest)
+        else:
+            found = dataset or open_data(self.data, self.nodes, self.label)
+            manifest = replace(manifest, source=Source.of(self.data, self.nodes, self.label))
+        if ranks.from_main(lambda: data_checksum(found)) != manifest.checksum:
+            raise RunFolderError(f"{found.name} is not the data that {folder.path} was trained on")
+        return found, replace(manifest, settings=settings)
+
+
+def check_ranks(settings: Settings) -> None:
+    if settings.model == "sata" and ranks.world_size() > 1:
+        raise SettingsError(
+            "sata compares all pairs of nodes, and cannot run under torchrun; use one process"
+        )
+
+
+def open_training_data(folder: RunFolder, manifest: Manifest) -> Dataset:
+    """Read the data from where training found it."""
+    source = manifest.source
+    if source.kind == "memory":
+        raise RunFolderError(f"{folder.path} was trained on data that is in no file: pass the data again")
+    return open_data(source.data, source.nodes, source.label)
+
+
+def _resumed_settings(
+    folder: RunFolder, saved: Settings, options: dict[str, Any], preset: str | None
+) -> Settings:
+    """The saved settings, provided that the options repeat them or only ask for more."""
+    asked = {**preset_settings(saved.model, preset), **options}
+    same_model = asked.get("model", saved.model) == saved.model
+    settings = make_settings({**saved.as_dict(), **asked} if same_model else options)
+    for name in asked if same_model else ["model"]:
+        old, new = getattr(saved, name), getattr(settings, name)
+        if not (new == old or name in MAY_CHANGE or (name in MAY_GROW and new > old)):
+            raise RunFolderError(f"{folder.path} was trained with {name} {old}, and cannot resume with {new}")
+    return settings

@@ -1,0 +1,89 @@
+"""What training reports, as it goes and at its end."""
+
+import statistics
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fastfagcn.training.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from fastfagcn.training.loop import Epoch, Run
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """One run. Epochs count from 1; `val` and `test` are fractions, both taken at the best epoch.
+
+    `test` is None if the split has no test nodes. `final_loss` is the training loss of the last epoch.
+    """
+
+    seed: int
+    epochs: int
+    best_epoch: int
+    val: float
+    test: float | None
+    final_loss: float
+    history: "list[Epoch]" = field(repr=False)
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """All runs, and the model of the one with the best validation score, in evaluation mode."""
+
+    name: str
+    settings: Settings = field(repr=False)
+    metric: str
+    runs: list[RunResult]
+    model: "nn.Module" = field(repr=False, compare=False)
+    device: str
+    folder: Path | None
+
+    @property
+    def val_mean(self) -> float:
+        return statistics.fmean(run.val for run in self.runs)
+
+    @property
+    def test_mean(self) -> float | None:
+        return statistics.fmean(self._test_scores) if self._test_scores else None
+
+    @property
+    def test_std(self) -> float | None:
+        """The population standard deviation, which is 0 for one run."""
+        return statistics.pstdev(self._test_scores) if self._test_scores else None
+
+    @property
+    def _test_scores(self) -> list[float]:
+        return [run.test for run in self.runs if run.test is not None]
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `fastfagcn train --json` prints and results.json holds."""
+        return {
+            "data": self.name,
+            "model": self.settings.model,
+            "device": self.device,
+            "metric": self.metric,
+            "val_mean": self.val_mean,
+            "test_mean": self.test_mean,
+            "test_std": self.test_std,
+            "runs": [
+                {key: value for key, value in vars(run).items() if key != "history"} for run in self.runs
+            ],
+            "settings": self.settings.as_dict(),
+            "out": self.folder and str(self.folder),
+        }
+
+
+class Progress:
+    """Hears how training goes, on rank 0 only. This one says nothing; override what you need."""
+
+    def note(self, text: str) -> None:
+        """Something that the user should know, in one line."""
+
+    def advanced(self, index: int, run: "Run") -> None:
+        """Run number `index` has added one or more epochs to `run.history`."""
+
+    def finished(self, index: int, result: RunResult) -> None:
+        """Run number `index` has ended."""

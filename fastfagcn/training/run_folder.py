@@ -1,0 +1,160 @@
+"""The folder that a training writes, and that resuming, predicting and explaining read.
+
+docs/training.md describes the files. Each is replaced in one step, so a kill never leaves half of one.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from fastfagcn import __version__
+from fastfagcn.data import Dataset
+from fastfagcn.data.atomic import replacing
+from fastfagcn.data.errors import reading
+from fastfagcn.data.writing import write_table
+from fastfagcn.training.errors import RunFolderError
+from fastfagcn.training.loop import Epoch, Run
+from fastfagcn.training.manifest import Manifest
+from fastfagcn.training.tensor_files import load_tensors, save_tensors
+
+FORMAT_VERSION = 1
+
+
+class SavedModel(NamedTuple):
+    run: int
+    epoch: int
+    val: float
+    weights: dict[str, Tensor]
+    path: Path
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self._manifest = self.path / "run.json"
+
+    @classmethod
+    def numbered(cls, parent: Path, name: str, *, latest: bool) -> "RunFolder":
+        """A new folder parent/name-K, or with `latest` the last such folder if there is one."""
+        stem = re.sub(r"[^\w.-]+", "_", name)[:100]
+        found = (re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in parent.glob(f"{stem}-*"))
+        number = max((int(match[1]) for match in found if match), default=0)
+        if latest and number:
+            return cls(parent / f"{stem}-{number}")
+        while True:
+            number += 1
+            try:
+                (parent / f"{stem}-{number}").mkdir(parents=True)
+            except FileExistsError:
+                continue  # Another process has just taken it.
+            return cls(parent / f"{stem}-{number}")
+
+    def has_run(self) -> bool:
+        return self._manifest.exists()
+
+    def check_vacant(self) -> None:
+        if self.has_run():
+            raise RunFolderError(
+                f"{self.path} already holds a run: continue it with --resume, or choose another --out"
+            )
+        # Hidden files are the lock, and what a kill may have left of the first write.
+        if self.path.exists() and any(not path.name.startswith(".") for path in self.path.iterdir()):
+            raise RunFolderError(f"{self.path} is not empty and holds no run.json: choose another --out")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Create the folder and keep other trainings out. The system frees the lock of a killed process."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise RunFolderError(f"{self.path} is in use by another training") from None
+        with lock:
+            yield
+
+    def write_manifest(self, manifest: Manifest, dataset: Dataset) -> None:
+        header = {"format_version": FORMAT_VERSION, "fastfagcn_version": __version__}
+        _write_json(self._manifest, {**header, **manifest.to_json()})
+        if dataset.ids is not None:
+            _write_json(self.path / "ids.json", list(dataset.ids), indent=None)
+        # They would describe fewer runs or epochs than the folder is about to hold.
+        (self.path / "results.json").unlink(missing_ok=True)
+
+    def read_manifest(self) -> Manifest:
+        if not self.has_run():
+            raise RunFolderError(f"{self.path} is not a run folder: it has no run.json")
+        try:
+            values = json.loads(self._manifest.read_bytes())
+            version = values.pop("format_version")
+            if version == FORMAT_VERSION:
+                del values["fastfagcn_version"]
+                return Manifest.from_json(values)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise RunFolderError(f"{self._manifest}: damaged ({type(error).__name__}: {error})") from error
+        raise RunFolderError(
+            f"{self._manifest}: has format version {version}, and fastfagcn {__version__} reads "
+            f"version {FORMAT_VERSION}"
+        )
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        _write_json(self.path / "results.json", results)
+
+    def checkpoint_path(self, run: int) -> Path:
+        return self._file(run, "checkpoint.safetensors")
+
+    def save_checkpoint(self, index: int, run: Run) -> None:
+        save_tensors(self._file(index, "checkpoint.safetensors"), run.state(), {})
+        self.save_best(index, run)
+
+    def save_best(self, index: int, run: Run) -> None:
+        """The weights of the best epoch so far, and the history."""
+        notes = {"epoch": str(run.best_epoch), "val": repr(run.history[run.best_epoch - 1].val)}
+        save_tensors(self._file(index, "model.safetensors"), run.best_weights, notes)
+        write_table(history_table(run.history), self._file(index, "history.csv"))
+
+    def load_checkpoint(self, run: int) -> dict[str, Tensor] | None:
+        path = self.checkpoint_path(run)
+        return load_tensors(path)[0] if path.exists() else None
+
+    def load_model(self, runs: int, run: int | None) -> SavedModel:
+        """The given run's best weights; by default, those of the run with the best validation score."""
+        paths = {index: self._file(index, "model.safetensors") for index in range(runs)}
+        if run is not None and run not in paths:
+            raise RunFolderError(f"{self.path} has runs 0 to {runs - 1}, and no run {run}")
+        found = [index for index, path in paths.items() if run in (None, index) and path.exists()]
+        if not found:
+            raise RunFolderError(f"{paths[run or 0]} is missing: finish training with --resume")
+        return max((_read_model(index, paths[index]) for index in found), key=lambda model: model.val)
+
+    def read_history(self, run: int) -> pd.DataFrame:
+        path = self._file(run, "history.csv")
+        with reading(path):
+            return pd.read_csv(path, usecols=["epoch", *Epoch._fields]).apply(pd.to_numeric)
+
+    def _file(self, run: int, name: str) -> Path:
+        return self.path / f"run-{run}" / name
+
+
+def history_table(history: list[Epoch]) -> pd.DataFrame:
+    table = pd.DataFrame(history)
+    table.insert(0, "epoch", table.index + 1)
+    return table
+
+
+def _read_model(run: int, path: Path) -> SavedModel:
+    weights, notes = load_tensors(path)
+    if "val" not in notes:
+        raise RunFolderError(f"{path}: is not a saved model")
+    return SavedModel(run, int(notes["epoch"]), float(notes["val"]), weights, path)
+
+
+def _write_json(path: Path, values: Any, indent: int | None = 2) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(values, indent=indent) + "\n", encoding="utf-8")

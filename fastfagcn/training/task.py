@@ -1,0 +1,85 @@
+"""What is to be learned from a data set: each run's split, and the metric that suits the labels."""
+
+from typing import Any
+
+import numpy as np
+
+from fastfagcn.data import DataError, Dataset, Split, load_dataset
+from fastfagcn.data.generate import heterophilous_dataset
+from fastfagcn.data.splits import stratified_split
+from fastfagcn.training.errors import SettingsError
+from fastfagcn.training.settings import Settings
+
+HELD_OUT_SHARE = 0.2
+
+
+def open_data(data: Any, nodes: Any = None, label: str | None = None) -> Dataset:
+    """Read the data, or generate a small heterophilous graph if there is none."""
+    if data is not None and not isinstance(data, Dataset):
+        return load_dataset(data, nodes=nodes, label=label)
+    if nodes is not None or label is not None:
+        raise SettingsError("nodes and label describe the node table of an edge list: name that file too")
+    return heterophilous_dataset() if data is None else data
+
+
+def features_of(dataset: Dataset) -> Any:
+    if not dataset.num_features:
+        raise DataError(
+            f"{dataset.name}: the nodes have no features; give a node table that has some (--nodes)"
+        )
+    return dataset.x
+
+
+def labels_of(dataset: Dataset) -> np.ndarray:
+    if dataset.y is None or not (dataset.y >= 0).any():
+        raise DataError(
+            f"{dataset.name}: the nodes have no labels; give a node table (--nodes) with a column named "
+            "label, or name the column (--label)"
+        )
+    return dataset.y
+
+
+def uses_public_splits(dataset: Dataset, settings: Settings) -> bool:
+    if settings.split == "public" and not dataset.splits:
+        raise SettingsError(f"split is public, but {dataset.name} comes with no splits")
+    return bool(dataset.splits) and settings.split != "stratified"
+
+
+def split_of_run(dataset: Dataset, settings: Settings, run: int) -> Split:
+    """Labelled nodes only. A split with no validation nodes gives up some of its training nodes."""
+    y, seed = labels_of(dataset), settings.seed + run
+    if not uses_public_splits(dataset, settings):
+        split = stratified_split(y, seed)
+    else:
+        split = Split(*(part[y[part] >= 0] for part in dataset.splits[run % len(dataset.splits)]))
+        if not len(split.val):
+            kept, held_out, _ = stratified_split(
+                y[split.train], seed, (1 - HELD_OUT_SHARE, HELD_OUT_SHARE, 0)
+            )
+            split = Split(split.train[kept], split.train[held_out], split.test)
+    if _count_classes(y[split.train]) < 2:
+        raise DataError(f"{dataset.name}: the training nodes must have labels of at least two classes")
+    if not len(split.val):
+        raise DataError(
+            f"{dataset.name}: no class has a node to spare for validation; is the label column a category?"
+        )
+    return split
+
+
+def choose_metric(dataset: Dataset, settings: Settings) -> str:
+    """ROC AUC for two classes, provided that both occur wherever it is measured; otherwise accuracy."""
+    y = labels_of(dataset)
+    splits = (split_of_run(dataset, settings, run) for run in range(settings.runs))
+    if settings.metric == "accuracy":
+        return "accuracy"
+    if dataset.num_classes == 2 and all(
+        _count_classes(y[part]) != 1 for split in splits for part in (split.val, split.test)
+    ):
+        return "roc_auc"
+    if settings.metric == "roc_auc":
+        raise SettingsError("metric roc_auc needs two classes, with both among the validation and test nodes")
+    return "accuracy"
+
+
+def _count_classes(labels: np.ndarray) -> int:
+    return int(np.count_nonzero(np.bincount(labels)))

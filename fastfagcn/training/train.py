@@ -1,0 +1,197 @@
+"""From data to trained models: the function under `fastfagcn train`."""
+
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastfagcn.data import Dataset
+from fastfagcn.training import ranks
+from fastfagcn.training.duration import forecast_epoch_seconds, format_duration
+from fastfagcn.training.engines import open_engine
+from fastfagcn.training.errors import DivergedError, RunFolderError, SettingsError
+from fastfagcn.training.loop import Run
+from fastfagcn.training.manifest import Manifest
+from fastfagcn.training.memory import advising_on_memory, check_fits, next_option
+from fastfagcn.training.models import build_model
+from fastfagcn.training.protocol import Engine
+from fastfagcn.training.request import Request
+from fastfagcn.training.results import Progress, RunResult, TrainResult
+from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.task import split_of_run, uses_public_splits
+
+# Checkpoints are this far apart, or further if they would take more than the given share of the time.
+CHECKPOINT_SECONDS = 1.0
+CHECKPOINT_SHARE = 0.03
+
+
+def train(
+    data: Any = None,
+    *,
+    nodes: str | Path | None = None,
+    label: str | None = None,
+    preset: str | None = None,
+    out: str | Path | None = None,
+    out_under: str | Path | None = None,
+    resume: bool = False,
+    device: str | torch.device | None = None,
+    progress: Progress | None = None,
+    **options: Any,
+) -> TrainResult:
+    """Train a node classifier, once or several times, and score it at its best validation epoch.
+
+    Args:
+        data: What `load_dataset` takes, or a `Dataset`. By default, a generated heterophilous graph.
+        nodes, label: The node table of an edge list, and its label column.
+        preset: The name of a set of tuned settings, which `options` override.
+        out: The run folder to write. It must be new or empty, unless `resume` is set.
+        out_under: Instead of `out`, a folder in which to make a numbered run folder.
+        resume: Continue the run in `out`, or the last one in `out_under`, or begin it if there is none.
+            Its data and settings need not be given again; `epochs` and `runs` may grow.
+        device: By default a GPU, if there is one.
+        progress: Hears of each epoch and each run.
+        options: Fields of `Settings`, such as model, runs, epochs, seed and dropout.
+
+    Example:
+        >>> result = train(epochs=50)
+        >>> result.metric, result.test_mean > 0.5
+        ('accuracy', True)
+    """
+    if resume and out is None and out_under is None:
+        raise SettingsError("resume needs out, the run folder to continue")
+    device = ranks.choose_device(device)
+    progress = progress if progress is not None and ranks.is_main() else Progress()
+    with ExitStack() as stack:
+        stack.enter_context(ranks.working_on(device))
+        stack.enter_context(ranks.process_group(device))
+        request = Request(data, nodes, label, preset, options, resume)
+        folder = None if out is None else RunFolder(out)
+        dataset, manifest = request.open(folder)
+        settings = manifest.settings
+        with advising_on_memory(device, next_option(settings)):
+            check_fits(dataset, settings, device)
+            if folder is None and out_under is not None:
+                parent, name = Path(out_under), f"{dataset.name}-{settings.model}"
+                folder = ranks.from_main(lambda: RunFolder.numbered(parent, name, latest=resume))
+                if resume:
+                    dataset, manifest = request.open(folder, dataset)
+            _announce(dataset, manifest, device, progress)
+            engine = stack.enter_context(open_engine(dataset, manifest.settings, manifest.scaling, device))
+            if folder is not None:
+                ranks.from_main(lambda: _claim(folder, manifest, dataset, resume, stack))
+            return _Trainer(dataset, manifest, engine, device, folder, progress).train()
+
+
+def _claim(folder: RunFolder, manifest: Manifest, dataset: Dataset, resume: bool, stack: ExitStack) -> None:
+    stack.enter_context(folder.locked())
+    if not resume:
+        # Another training may have come and gone while the data was read.
+        folder.check_vacant()
+    folder.write_manifest(manifest, dataset)
+
+
+def _announce(dataset: Dataset, manifest: Manifest, device: torch.device, progress: Progress) -> None:
+    settings = manifest.settings
+    progress.note(
+        f"{dataset.name}: {dataset.num_nodes:,} nodes, {dataset.num_edges:,} edges, "
+        f"{dataset.num_features:,} features, {dataset.num_classes} classes"
+    )
+    split = "the data's splits" if uses_public_splits(dataset, settings) else "60/20/20 splits"
+    scaled = "" if manifest.scaling.kind == "none" else f", features scaled by {manifest.scaling.kind}"
+    progress.note(f"training {settings.model} on {device} in {settings.precision}, with {split}{scaled}")
+    # Nobody would hear the forecast, so its time is saved.
+    if type(progress) is Progress:
+        return
+    if seconds := forecast_epoch_seconds(dataset.num_nodes, settings, device):
+        progress.note(
+            f"estimated time: {format_duration(seconds)} an epoch, up to "
+            f"{format_duration(seconds * settings.epochs * settings.runs)} in all "
+            "(quadratic in the nodes; --no-augment is linear)"
+        )
+
+
+@dataclass
+class _Trainer:
+    dataset: Dataset
+    manifest: Manifest
+    engine: Engine
+    device: torch.device
+    folder: RunFolder | None
+    progress: Progress
+
+    def train(self) -> TrainResult:
+        settings, results = self.manifest.settings, list[RunResult]()
+        for index in range(settings.runs):
+            result, model = self._train_run(index)
+            if all(result.val > earlier.val for earlier in results):
+                best_model = model
+            results.append(result)
+            self.progress.finished(index, result)
+        path = None if self.folder is None else self.folder.path
+        outcome = TrainResult(
+            self.dataset.name, settings, self.manifest.metric, results, best_model, str(self.device), path
+        )
+        if self.folder is not None and ranks.is_main():
+            self.folder.write_results(outcome.as_dict())
+        return outcome
+
+    def _train_run(self, index: int) -> tuple[RunResult, nn.Module]:
+        dataset, settings = self.dataset, self.manifest.settings
+        seed, split = settings.seed + index, split_of_run(dataset, settings, index)
+        ranks.seed_epoch(self.device, seed, 0)
+        model = build_model(settings, dataset.num_nodes, dataset.num_features, dataset.num_classes)
+        self.engine.start(model.to(self.device), split, self.manifest.metric)
+        run = Run(self.engine, model, settings, seed, self.device)
+        try:
+            self._restore(index, run)
+            self._run_epochs(index, run)
+        except DivergedError as error:
+            raise DivergedError(f"{error}; {self._salvage(index, run)}") from None
+        finally:
+            run.release()
+        model.zero_grad()
+        model.load_state_dict(run.best_weights)
+        test = self.engine.evaluate("test")[1].item() if len(split.test) else None
+        best, last = run.history[run.best_epoch - 1], run.history[-1]
+        result = RunResult(
+            seed, len(run.history), run.best_epoch, best.val, test, last.train_loss, run.history
+        )
+        return result, model.eval()
+
+    def _restore(self, index: int, run: Run) -> None:
+        folder = self.folder
+        if folder is None or (state := ranks.from_main(lambda: folder.load_checkpoint(index))) is None:
+            return
+        try:
+            run.load_state(state)
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise RunFolderError(
+                f"{folder.checkpoint_path(index)}: is not a checkpoint of this run"
+            ) from error
+        if run.epochs_left:
+            self.progress.note(f"resuming run {index} after epoch {len(run.history)}")
+
+    def _run_epochs(self, index: int, run: Run) -> None:
+        folder = self.folder if ranks.is_main() else None
+        due = 0.0
+        while run.epochs_left:
+            run.advance()
+            if folder is not None and run.epochs_left and (now := time.monotonic()) >= due:
+                folder.save_checkpoint(index, run)
+                due = now + max(CHECKPOINT_SECONDS, (time.monotonic() - now) / CHECKPOINT_SHARE)
+            self.progress.advanced(index, run)
+        if folder is not None:
+            folder.save_checkpoint(index, run)
+
+    def _salvage(self, index: int, run: Run) -> str:
+        """Keep the best weights from before the loss diverged, and say what to do."""
+        advice = "try a smaller --lr, or --scaling columns"
+        if self.folder is None or not run.history:
+            return advice
+        if ranks.is_main():
+            self.folder.save_best(index, run)
+        return f"{self.folder.path} keeps the last good checkpoint and the best weights; {advice}"
