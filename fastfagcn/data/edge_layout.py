@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, looks_tabular, usual
 from fastfagcn.data.errors import DataError, some_of
+from fastfagcn.data.ids import look_up
 from fastfagcn.data.table import column_name, name_key
 
 _SUFFIX = "(node)?(n?id|name|index)?"
 _SOURCE = re.compile(f"(source|src|from|start|origin){_SUFFIX}")
 _TARGET = re.compile(f"(target|tgt|dst|dest|destination|to|end){_SUFFIX}")
-_NOT_AN_END = {"edge", "edgeid", "eid", "index", "date", "time", "timestamp", "type", "weight"}
+_NOT_AN_END = {"edge", "edgeid", "eid", "id", "index", "label", "date", "time", "timestamp", "type", "weight"}
 
 
 class Layout(NamedTuple):
@@ -60,7 +60,7 @@ def find_layout(file: DelimitedFile, ids: pa.Array | None) -> Layout:
         cells = pa.array(
             {cell for rows in samples.values() for row in rows for cell in row.cells}, pa.string()
         )
-        known = set(ids.filter(pc.is_in(ids, value_set=cells)).to_pylist())
+        known = set(cells.filter(look_up(cells, ids) >= 0).to_pylist())
     readings = [_Reading(delimiter, rows, known, ids is not None) for delimiter, rows in samples.items()]
     reading = max(readings, key=_Reading.merit)
     if layout := reading.named_layout() or reading.unnamed_layout(str(file.path)):
@@ -78,7 +78,7 @@ class _Reading:
         self.shapes = Counter(shape for row in self.body for shape in set(map(_shape, row.cells)))
 
     def is_id(self, cell: str) -> bool:
-        return cell in self.known or _shape(cell) in ("0", "-0")
+        return cell in self.known or _shape(cell) in ("0", "-0", "0.0", "0.0e+0")
 
     def resembles_id(self, cell: str) -> bool:
         """Whether it is an id or has the look of one in another row, as "user17" has of "user4"."""

@@ -11,7 +11,16 @@ from fastfagcn.data.dataset import MAX_COUNT, Dataset
 from fastfagcn.data.delimited import COMMENT, DelimitedFile, plain_name
 from fastfagcn.data.edge_layout import Layout, find_layout, header_ends
 from fastfagcn.data.errors import DataError, shown
-from fastfagcn.data.ids import Coded, encode, look_up, near_miss, number_nodes, stored_ids
+from fastfagcn.data.ids import (
+    Coded,
+    all_integers,
+    encode,
+    look_up,
+    near_miss,
+    number_nodes,
+    plain_spelling,
+    stored_ids,
+)
 from fastfagcn.data.node_table import Nodes
 from fastfagcn.data.table import Table, is_blank, is_parquet, matches, read_parquet
 
@@ -33,7 +42,7 @@ def read_edge_list(path: Path, nodes: Nodes | None) -> Dataset:
 
     name = plain_name(path).stem
     if nodes is None:
-        numbers, ids = number_nodes(coded.texts)
+        numbers, ids = number_nodes(_as_integers(coded.texts))
         if layout is not None:
             _check_no_header_among_edges(table, coded, layout)
         return Dataset(name, coded.spread(numbers), len(ids), ids=stored_ids(ids))
@@ -60,6 +69,13 @@ def _read_table(path: Path, ids: pa.Array | None) -> tuple[Table, tuple[int, int
                 "the file is truncated, or that line is out of date"
             )
     return table, layout.ends, layout
+
+
+def _as_integers(texts: pa.Array) -> pa.Array:
+    """Ids that were all saved as floats, as `numpy.savetxt` does, become the integers they stand for."""
+    if all_integers(plain_spelling(texts[:100])) and all_integers(plain := plain_spelling(texts)):
+        return plain
+    return texts
 
 
 def _comment_rows(coded: Coded, ids: pa.Array | None) -> np.ndarray:

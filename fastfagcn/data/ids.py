@@ -1,5 +1,6 @@
 """Turns node ids, which are text, into node numbers."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,9 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastfagcn.data.errors import shown
-from fastfagcn.data.table import Table, first, is_blank
+from fastfagcn.data.table import Table, first, is_blank, matches
 
 INTEGER = r"^(0|-?[1-9]\d{0,17})$"
+# Not 1.000, which may be a thousand.
+_FLOAT = r"^((0|[1-9]\d*)\.(00?|0{4,})|\d(\.\d+)?[eE]\+\d\d)$"
 
 
 class Coded(NamedTuple):
@@ -91,23 +94,38 @@ def node_ids(table: Table, column: int) -> pa.Array:
 
 
 def look_up(texts: pa.Array, ids: pa.Array) -> np.ndarray:
-    """The position of each text in `ids`, or -1. An accent matches whether composed or not."""
+    """The position of each text in `ids`, or -1. Failing an exact match, one in `plain_spelling` serves."""
     nodes = np.array(pc.index_in(texts, value_set=ids).fill_null(-1), dtype=np.int32)
     missed = np.flatnonzero(nodes < 0)
-    missed = missed[~np.asarray(pc.string_is_ascii(texts.take(missed)), dtype=bool)]
     if len(missed):
-        composed = {unicodedata.normalize("NFC", text): node for node, text in enumerate(ids.to_pylist())}
-        nodes[missed] = [
-            composed.get(unicodedata.normalize("NFC", t), -1) for t in texts.take(missed).to_pylist()
-        ]
+        spellings = plain_spelling(ids)
+        found = np.asarray(pc.index_in(plain_spelling(texts.take(missed)), value_set=spellings).fill_null(-1))
+        if (found >= 0).any():
+            codes = np.asarray(pc.dictionary_encode(spellings).indices)
+            nodes[missed] = np.where(np.bincount(codes)[codes[found]] == 1, found, -1)
     return nodes
 
 
+def plain_spelling(texts: pa.Array) -> pa.Array:
+    """Undo what programs do to an id unasked: decomposed accents, no-break spaces, 12.0 and 1.2e+01."""
+    odd = matches(texts, rf"[^\x00-\x7f]|{_FLOAT}")
+    if not odd.any():
+        return texts
+    plain = pa.array(map(_plain_spelling, texts.filter(odd).to_pylist()), texts.type)
+    return pc.replace_with_mask(texts, pa.array(odd), plain)
+
+
+def _plain_spelling(text: str) -> str:
+    if re.match(_FLOAT, text, re.ASCII) and (number := float(text)).is_integer() and number < 2**53:
+        return str(int(number))
+    return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
+
+
 def near_miss(text: str, ids: pa.Array) -> str:
-    """A remark for a message, if an id differs from `text` only in case, leading zeros or ".0"."""
+    """A remark for a message, if an id differs from `text` only in letter case or leading zeros."""
 
     def loose(texts: pa.Array) -> pa.Array:
-        return pc.replace_substring_regex(pc.utf8_ltrim(pc.utf8_lower(texts), "0"), r"\.0+$", "")
+        return pc.utf8_ltrim(pc.utf8_lower(texts), "0")
 
     node = pc.index(loose(ids), loose(pa.array([text]))[0]).as_py()
     return f", which has {shown(ids[node])}; ids are compared as text" if node >= 0 else ""
