@@ -1,0 +1,139 @@
+"""link(QKᵀ + shift) V and its gradients on Triton kernels. `k=None` means that k is q."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+from torch.nn import functional
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from fastfagcn.kernels.pairwise_tiling import (
+    Work,
+    card_of,
+    choose_tiling,
+    float32_parts,
+    fuses,
+    padded_width,
+    span_length,
+)
+from fastfagcn.kernels.pairwise_triton import (
+    MAGNITUDE_PROGRAMS,
+    OUTPUT_CHANNELS,
+    magnitude_kernel,
+    pairwise_kernel,
+    split_kernel,
+)
+
+_BLOCK = 2048
+
+
+class _Operand(NamedTuple):
+    """A matrix in the form that pairwise_triton.py describes."""
+
+    data: Tensor
+    unit: Tensor | None
+    width: int
+    padded: int
+
+
+def forward(q: Tensor, k: Tensor | None, v: Tensor, link: str, shift: float) -> Tensor:
+    with torch.cuda.device_of(q):
+        queries = _operand(q)
+        keys = queries if k is None else _operand(k)
+        return _run(queries, keys, _operand(v), None, link, shift, product=True)[0]
+
+
+def backward(
+    grad: Tensor, q: Tensor, k: Tensor | None, v: Tensor, link: str, shift: float, needs: list[bool]
+) -> list[Tensor]:
+    """Those of the gradients of q, k and v that `needs` asks for."""
+    needs_q, needs_k, needs_v = needs
+    with torch.cuda.device_of(q):
+        queries, values, grads = _operand(q), _operand(v), _operand(grad)
+        # The scores' transpose swaps q with k, and v with the gradient. If k is q, it has all the terms.
+        if k is None:
+            return _run(
+                queries,
+                queries,
+                grads,
+                values,
+                link,
+                shift,
+                product=needs_v,
+                slope=needs_q,
+                symmetric=needs_q,
+            )
+        keys = _operand(k)
+        by_rows = _run(queries, keys, values, grads, link, shift, slope=needs_q)
+        return by_rows + _run(keys, queries, grads, values, link, shift, product=needs_v, slope=needs_k)
+
+
+def _operand(matrix: Tensor) -> _Operand:
+    matrix = matrix.contiguous()
+    count, width = matrix.shape
+    padded = padded_width(width)
+    if matrix.dtype != torch.float32:
+        if padded != width or matrix.data_ptr() % 16:
+            matrix = functional.pad(matrix, (0, padded - width))
+        return _Operand(matrix, None, width, padded)
+
+    parts = float32_parts()
+    data = matrix.new_empty((count, parts * padded), dtype=torch.float16)
+    programs = triton.cdiv(count * padded, _BLOCK)
+    magnitudes, unit = matrix.new_empty(min(programs, MAGNITUDE_PROGRAMS.value)), matrix.new_empty(1)
+    magnitude_kernel[(len(magnitudes),)](matrix, magnitudes, matrix.numel(), _BLOCK)
+    split_kernel[(programs,)](matrix, magnitudes, data, unit, count * padded, width, padded, parts, _BLOCK)
+    return _Operand(data, unit, width, padded)
+
+
+def _run(
+    q: _Operand, k: _Operand, v: _Operand, g: _Operand | None, link: str, shift: float,
+    *, product: bool = False, slope: bool = False, symmetric: bool = False,
+) -> list[Tensor]:  # fmt: skip
+    """The slope, then the product, of pairwise_kernel: whichever are asked for."""
+    if not (product or slope):
+        return []
+    card = card_of(q.data.device)
+    work = Work(
+        k.padded, v.padded, q.data.shape[1] // q.padded, q.unit is not None, product, slope, symmetric
+    )
+    if product and slope and not fuses(work, card):
+        slopes = _run(q, k, v, g, link, shift, slope=True, symmetric=symmetric)
+        return slopes + _run(q, k, v, None, link, shift, product=True)
+
+    tiling = choose_tiling(work, card)
+    num_rows, num_columns = len(q.data), len(k.data)
+    row_blocks = triton.cdiv(num_rows, tiling.rows)
+    channel_blocks = triton.cdiv(v.padded if product else k.padded, OUTPUT_CHANNELS.value)
+    span = span_length(row_blocks * channel_blocks, num_columns, tiling, card)
+    spans = triton.cdiv(num_columns, span)
+    dtype = torch.float32 if work.scaled else q.data.dtype
+
+    def new_sums(width: int) -> Tensor:
+        if spans == 1:
+            return q.data.new_empty((num_rows, width), dtype=dtype)
+        return q.data.new_empty((spans, num_rows, width), dtype=torch.float32)
+
+    def tiles(operand: _Operand | None, rows: int, is_read: bool = True) -> Tensor | TensorDescriptor | None:
+        if operand is None or not is_read:
+            return None
+        if not card.is_hopper:
+            return operand.data
+        count, stride = operand.data.shape
+        return TensorDescriptor(
+            operand.data, [count, stride], [stride, 1], [rows, min(operand.padded, tiling.depth)]
+        )
+
+    products, slopes_out = new_sums(v.width) if product else None, new_sums(k.width) if slope else None
+    pairwise_kernel[(row_blocks, channel_blocks, spans)](
+        tiles(q, tiling.rows), tiles(g, tiling.rows, slope), tiles(v, tiling.rows, symmetric),
+        tiles(k, tiling.columns), tiles(v, tiling.columns), tiles(g, tiling.columns, symmetric),
+        q.unit, k.unit, v.unit, g.unit if g and slope else None, products, slopes_out,
+        -shift, num_rows, num_columns, span, k.width, v.width,
+        work.keys, work.values, work.parts, work.scaled, link, product, slope, symmetric,
+        tiling.rows, tiling.columns, tiling.depth, card.is_hopper,
+        num_warps=tiling.warps, num_stages=tiling.stages,
+    )  # fmt: skip
+    results = [sums for sums in (slopes_out, products) if sums is not None]
+    return results if spans == 1 else [sums.sum(dim=0).to(dtype) for sums in results]
