@@ -1,0 +1,41 @@
+// What the bindings share. The module does not link libtorch: it asks a tensor for its address, and nothing more.
+#pragma once
+#include <pybind11/pybind11.h>
+
+#include "kernels.h"
+
+namespace fastfagcn {
+
+namespace py = pybind11;
+
+// The address of a tensor's data, or null for None.
+template <class T = void>
+T* address(py::handle tensor) {
+  static const py::handle method = py::str("data_ptr").release();
+  return tensor.is_none() ? nullptr : reinterpret_cast<T*>(tensor.attr(method)().cast<uintptr_t>());
+}
+
+// A call's `place` argument: (threads, device index, stream, a function from bytes to a new tensor).
+class Host final : public Allocator {
+ public:
+  explicit Host(const py::tuple& place)
+      : place{place[0].cast<int>(), place[1].cast<int>(), reinterpret_cast<void*>(place[2].cast<uintptr_t>())},
+        make_buffer_(place[3]) {}
+
+  char* allocate(size_t bytes) override {
+    py::gil_scoped_acquire locked;
+    buffer_ = make_buffer_(bytes);
+    return address<char>(buffer_);
+  }
+
+  const Place place;
+
+ private:
+  py::object make_buffer_, buffer_;
+};
+
+void bind_kernels(py::module_& module);
+void bind_sort_edges(py::module_& module);
+void bind_memory(py::module_& module);
+
+}  // namespace fastfagcn

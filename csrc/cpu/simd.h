@@ -1,0 +1,205 @@
+// Vectors of the widest kind that this copy of the kernels is compiled for, and conversions to them.
+#pragma once
+#include "common.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace fastfagcn {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+constexpr int kTileVectors = 8;  // two accumulators for each must stay in registers
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+constexpr int kTileVectors = 4;
+#else
+constexpr int kVectorBytes = 16;
+constexpr int kTileVectors = 4;
+#endif
+
+template <class E, int kBytes = kVectorBytes>
+struct VectorOf {
+  typedef E type __attribute__((vector_size(kBytes)));
+};
+template <class T> using Vec = typename VectorOf<Acc<T>>::type;
+template <class T> constexpr int kLanes = kVectorBytes / sizeof(Acc<T>);
+using Floats = Vec<float>;
+using Words = VectorOf<uint32_t>::type;
+using HalfWords = VectorOf<uint16_t, kVectorBytes / 2>::type;
+
+// A vector's worth of features as they lie in memory.
+template <class T> struct StoredAs { using type = HalfWords; };
+template <> struct StoredAs<float> { using type = Vec<float>; };
+template <> struct StoredAs<double> { using type = Vec<double>; };
+template <class T> using Stored = typename StoredAs<T>::type;
+
+template <class V>
+FF_INLINE V read(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+FF_INLINE void write(void* to, V value) { __builtin_memcpy(to, &value, sizeof value); }
+
+template <class A>
+FF_INLINE Vec<A> splat(A value) { return value - Vec<A>{}; }
+
+FF_INLINE Words zero_extend(HalfWords halves) {
+#if defined(__AVX512F__)
+  return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
+#elif defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(halves)));
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+FF_INLINE Floats widen(Floats stored, float) { return stored; }
+FF_INLINE Floats narrow(Floats value, float) { return value; }
+FF_INLINE Vec<double> widen(Vec<double> stored, double) { return stored; }
+FF_INLINE Vec<double> narrow(Vec<double> value, double) { return value; }
+FF_INLINE Floats widen(HalfWords stored, BFloat16) { return Floats(zero_extend(stored) << 16); }
+
+FF_INLINE HalfWords narrow(Floats value, BFloat16) {
+  const Words bits = Words(value);
+  const Words nearest_even = (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16;
+  return __builtin_convertvector(value == value ? nearest_even : Words{} + 0x7FC0u, HalfWords);
+}
+
+FF_INLINE Floats widen(HalfWords stored, Float16) {
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(__m256i(stored));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(stored));
+#else
+  // Moved into a float's fields, the number is right but for the exponent's bias, subnormals included.
+  const Words bits = zero_extend(stored), magnitude = (bits & 0x7FFFu) << 13;
+  const Words finite = Words(Floats(magnitude) * 0x1p112f);
+  return Floats((magnitude >= 0x0F800000u ? magnitude | 0x7F800000u : finite) | (bits & 0x8000u) << 16);
+#endif
+}
+
+FF_INLINE HalfWords narrow(Floats value, Float16) {
+#if defined(__AVX512F__)
+  return HalfWords(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return HalfWords(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Words bits = Words(value), magnitude = bits & 0x7FFFFFFFu;
+  const Words normal = (magnitude - (112u << 23) + 0xFFFu + ((magnitude >> 13) & 1u)) >> 13;
+  // Floats near 0.5 are spaced like float16's subnormals, so this addition does the rounding.
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) - 0x3F000000u;
+  const Words beyond = magnitude > 0x7F800000u ? Words{} + 0x7E00u : Words{} + 0x7C00u;
+  const Words rounded = magnitude < 0x38800000u ? subnormal : magnitude < 0x47800000u ? normal : beyond;
+  return __builtin_convertvector(rounded | ((bits >> 16) & 0x8000u), HalfWords);
+#endif
+}
+
+template <class T> FF_INLINE Vec<T> load(const T* from) { return widen(read<Stored<T>>(from), T{}); }
+template <class T> FF_INLINE void store(T* to, Vec<T> value) { write(to, narrow(value, T{})); }
+
+// The last vector of a row, of which only the first `count` lanes exist. The others load as zero.
+template <class T>
+class Tail {
+ public:
+#ifdef __AVX512F__
+  explicit Tail(int count) : mask_(__mmask16((1u << count) - 1)) {}
+
+  template <class E>
+  FF_INLINE Vec<T> load(const E* from, const E* = nullptr) const {
+    if constexpr (sizeof(E) == 8) return _mm512_maskz_loadu_pd(__mmask8(mask_), from);
+    else if constexpr (sizeof(E) == 4) return _mm512_maskz_loadu_ps(mask_, from);
+    else return widen(HalfWords(_mm256_maskz_loadu_epi16(mask_, from)), E{});
+  }
+
+  FF_INLINE void store(T* to, Vec<T> value) const {
+    if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, __mmask8(mask_), value);
+    else if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask_, value);
+    else _mm256_mask_storeu_epi16(to, mask_, __m256i(narrow(value, T{})));
+  }
+
+ private:
+  __mmask16 mask_;
+#else
+  explicit Tail(int count) : count_(count) {
+    for (int lane = 0; lane < kLanes<T>; ++lane) mask_[lane] = lane < count ? -1 : 0;
+  }
+
+  // Reads on into the next row where `array_end` shows that there is one.
+  template <class E>
+  FF_INLINE Vec<T> load(const E* from, const E* array_end = nullptr) const {
+    if (count_ == kLanes<T>) return fastfagcn::load(from);
+    if (array_end && array_end - from >= kLanes<T>) return Vec<T>(Mask(fastfagcn::load(from)) & mask_);
+    Stored<E> lanes = {};
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kLanes<T> - 1; ++lane)
+      if (lane < count_) lanes[lane] = read<__typeof__(lanes[0])>(from + lane);
+    return widen(lanes, E{});
+  }
+
+  FF_INLINE void store(T* to, Vec<T> value) const {
+    if (count_ == kLanes<T>) return fastfagcn::store(to, value);
+    const Stored<T> lanes = narrow(value, T{});
+#pragma GCC unroll 8
+    for (int lane = 0; lane < kLanes<T> - 1; ++lane)
+      if (lane < count_) write(to + lane, lanes[lane]);
+  }
+
+ private:
+  using Mask = decltype(Vec<T>{} < Vec<T>{});
+  int count_;
+  Mask mask_;
+#endif
+};
+
+// A row as whole vectors up to `body`, and then a tail that is never empty.
+template <class T>
+struct RowShape {
+  int width, body;
+  Tail<T> tail;
+
+  explicit RowShape(int width) : width(width), body((width - 1) / kLanes<T> * kLanes<T>), tail(width - body) {}
+};
+
+template <class V>
+FF_INLINE auto sum_lanes(V value) {
+  using E = __typeof__(value[0] + 0);
+  if constexpr (sizeof(V) == 16 && sizeof(E) == 8) {
+    return value[0] + value[1];
+  } else if constexpr (sizeof(V) == 16) {
+    return (value[0] + value[2]) + (value[1] + value[3]);
+  } else {
+    union {
+      V whole;
+      typename VectorOf<E, sizeof(V) / 2>::type halves[2];
+    } parts = {value};
+    return sum_lanes(parts.halves[0] + parts.halves[1]);
+  }
+}
+
+// tanh z = m / (m + 2) with m = expm1(2z), which keeps the relative error near 1e-7 for small z too.
+FF_INLINE Floats tanh_lanes(Floats z) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  z = z > 10.f ? splat(10.f) : z;        // written so that a NaN passes
+  z = z < -10.f ? splat(-10.f) : z;
+  const Floats shifted = z * 2.88539008f + kRounder, k = shifted - kRounder;
+  const Floats r = (z + z - k * 0.693359375f) + k * 2.12194440e-4f;  // 2z - k ln 2
+  const Floats series = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+  const Floats expm1_r = r + r * r * (0.5f + r * (1.f / 6 + r * series));
+  const Floats power = Floats((Words(shifted) + 127u) << 23);
+  const Floats m = power * expm1_r + (power - 1.f);
+  return m / (m + 2.f);
+}
+
+FF_INLINE Vec<double> tanh_lanes(Vec<double> z) {
+  for (int lane = 0; lane < kLanes<double>; ++lane) z[lane] = __builtin_tanh(z[lane]);
+  return z;
+}
+
+}  // namespace
+}  // namespace fastfagcn

@@ -1,0 +1,149 @@
+// A counting sort straight into the result, so that the only temporary memory is one row for each thread.
+#include "sort_edges.h"
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+namespace fastfagcn::cpu {
+namespace {
+
+int threads_for(int64_t edges, Place place) { return int(std::clamp<int64_t>(edges >> 12, 1, place.threads)); }
+
+template <class Index>
+EdgeSurvey survey(const EdgeList& edges, Place place) {
+  const auto* sources = static_cast<const Index*>(edges.data);
+  const Index* targets = sources + edges.row_stride;
+  int64_t out_of_range = 0, loops = 0;
+#pragma omp parallel for num_threads(threads_for(edges.count, place)) reduction(+ : out_of_range, loops)
+  for (int64_t e = 0; e < edges.count; ++e) {
+    const int64_t source = sources[e * edges.edge_stride], target = targets[e * edges.edge_stride];
+    out_of_range += (uint64_t(source) >= uint64_t(edges.sources)) | (uint64_t(target) >= uint64_t(edges.targets));
+    loops += source == target;
+  }
+  return {out_of_range, loops};
+}
+
+// One direction: `rows[e]` names the row that edge e belongs to.
+template <class Index>
+struct Direction {
+  const SortEdges& call;
+  const Index *rows, *columns;
+  int32_t num_rows;
+  Csr csr;
+
+  // Calls `visit(row, column, id)` for the edges of rows [first, last), in order of id.
+  template <class Visit>
+  void each_edge(int32_t first, int32_t last, Visit visit) const {
+    const int64_t count = call.edges.count, stride = call.edges.edge_stride;
+    const bool drop_loops = call.dropped_loops > 0;
+    int32_t id = 0;
+    for (int64_t e = 0; e < count; ++e) {
+      const auto row = int32_t(rows[e * stride]), column = int32_t(columns[e * stride]);
+      if (drop_loops && row == column) continue;
+      if (uint32_t(row - first) < uint32_t(last - first)) visit(row, column, id);
+      ++id;
+    }
+    for (int32_t row = first; row < std::min(last, call.added_loops); ++row) visit(row, row, id + row);
+  }
+
+  void count(int32_t first, int32_t last) const {
+    int32_t* counts = csr.offsets + 1;
+    std::fill(counts + first, counts + last, 0);
+    each_edge(first, last, [=](int32_t row, int32_t, int32_t) { ++counts[row]; });
+  }
+
+  // Leaves each row's start in offsets[row + 1], where `scatter` advances it to the row's end.
+  int32_t accumulate() const {
+    int32_t start = csr.offsets[0] = 0, longest = 0;
+    for (int32_t row = 0; row < num_rows; ++row) {
+      const int32_t length = csr.offsets[row + 1];
+      csr.offsets[row + 1] = start;
+      start += length;
+      longest = std::max(longest, length);
+    }
+    return longest;
+  }
+
+  void scatter(int32_t first, int32_t last) const {
+    const Csr to = csr;
+    each_edge(first, last, [=](int32_t row, int32_t column, int32_t id) {
+      const int32_t slot = to.offsets[row + 1]++;
+      to.neighbors[slot] = column;
+      to.edge_ids[slot] = id;
+    });
+  }
+
+  // Orders a row by neighbour and then id, and says whether a neighbour repeats.
+  bool sort_row(int32_t row, std::vector<uint64_t>& keys) const {
+    int32_t *neighbors = csr.neighbors + csr.offsets[row], *ids = csr.edge_ids + csr.offsets[row];
+    const int32_t length = csr.offsets[row + 1] - csr.offsets[row];
+    const auto sorted = int32_t(std::is_sorted_until(neighbors, neighbors + length) - neighbors);
+    if (length <= 16 || sorted >= length - 1) {  // the second is a sorted list with its loop added
+      for (int32_t next = sorted; next < length; ++next) {
+        const int32_t neighbor = neighbors[next], id = ids[next];
+        int32_t slot = next;
+        for (; slot > 0 && neighbors[slot - 1] > neighbor; --slot)
+          neighbors[slot] = neighbors[slot - 1], ids[slot] = ids[slot - 1];
+        neighbors[slot] = neighbor, ids[slot] = id;
+      }
+    } else {
+      keys.resize(length);
+      for (int32_t k = 0; k < length; ++k) keys[k] = uint64_t(neighbors[k]) << 32 | uint32_t(ids[k]);
+      std::sort(keys.begin(), keys.end());
+      for (int32_t k = 0; k < length; ++k) neighbors[k] = int32_t(keys[k] >> 32), ids[k] = int32_t(keys[k]);
+    }
+    return std::adjacent_find(neighbors, neighbors + length) != neighbors + length;
+  }
+};
+
+template <class Index>
+GraphTraits sort(const SortEdges& call, Place place) {
+  const auto* sources = static_cast<const Index*>(call.edges.data);
+  const Index* targets = sources + call.edges.row_stride;
+  const Direction<Index> directions[2] = {{call, targets, sources, call.edges.targets, call.incoming},
+                                          {call, sources, targets, call.edges.sources, call.outgoing}};
+  const int threads = threads_for(call.total(), place);
+  // A thread reads all edges and keeps those of its own rows: no atomics, and a fixed result.
+  const int ranges = std::clamp(threads / 2, 1, 8);
+  int32_t longest[2];
+  bool has_duplicates = false;
+#pragma omp parallel num_threads(threads) reduction(| : has_duplicates)
+  {
+    const auto share_rows = [&](auto step) {
+#pragma omp for
+      for (int task = 0; task < 2 * ranges; ++task) {
+        const Direction<Index>& direction = directions[task % 2];
+        const int64_t rows = direction.num_rows, range = task / 2;
+        (direction.*step)(int32_t(rows * range / ranges), int32_t(rows * (range + 1) / ranges));
+      }
+    };
+    share_rows(&Direction<Index>::count);
+#pragma omp for
+    for (int side = 0; side < 2; ++side) longest[side] = directions[side].accumulate();
+    share_rows(&Direction<Index>::scatter);
+    std::vector<uint64_t> keys;
+    for (const Direction<Index>& direction : directions) {
+#pragma omp for schedule(dynamic, 256) nowait
+      for (int32_t row = 0; row < direction.num_rows; ++row) has_duplicates |= direction.sort_row(row, keys);
+    }
+  }
+  const Csr &in = call.incoming, &out = call.outgoing;
+  const bool symmetric = call.edges.sources == call.edges.targets &&
+                         std::equal(in.offsets, in.offsets + call.edges.targets + 1, out.offsets) &&
+                         std::equal(in.neighbors, in.neighbors + call.total(), out.neighbors);
+  return {longest[0], longest[1], !symmetric, has_duplicates};
+}
+
+}  // namespace
+
+const EdgeSorter kEdgeSorter = {
+    [](const EdgeList& edges, Place place, Allocator&) {
+      return edges.wide ? survey<int64_t>(edges, place) : survey<int32_t>(edges, place);
+    },
+    [](const SortEdges& call, Place place, Allocator&) {
+      return call.edges.wide ? sort<int64_t>(call, place) : sort<int32_t>(call, place);
+    },
+};
+
+}  // namespace fastfagcn::cpu

@@ -1,0 +1,96 @@
+// The calls that every native backend serves. Pointers are trusted: Python checks each tensor first.
+#pragma once
+#include <cstddef>
+#include <cstdint>
+
+namespace fastfagcn {
+
+// The type of the features. Scores, weights and sums are double for kFloat64 and float otherwise.
+enum class Dtype : int { kFloat32, kFloat64, kBFloat16, kFloat16 };
+
+// A run of one row's edges or, in `Adjacency::hubs`, the run of chunks that make up a row.
+struct alignas(16) Item {
+  int32_t row, begin, end, unused;
+};
+
+// One direction of a graph as CSR, with its schedule (see fastfagcn/graph/schedule.py).
+struct Adjacency {
+  const int32_t *offsets, *neighbors, *edge_ids;
+  const Item* hubs;   // rows of more than `longest` edges
+  const Item* items;  // the hubs' chunks and then, if `ordered`, all other rows in visiting order
+  int32_t rows, columns, edges, num_hubs, num_chunks, longest;
+  bool ordered;
+  const double *row_scale, *column_scale;  // both or neither
+
+  // Without an order every row is an item, and hubs are passed over when their turn comes.
+  int64_t num_items() const { return int64_t{num_chunks} + rows - (ordered ? num_hubs : 0); }
+};
+
+// What an edge needs from one of its ends, side by side so that it costs one cache miss.
+template <class A>
+struct alignas(2 * sizeof(A)) NodeTerm {
+  A score, scale;
+};
+
+struct Place {
+  int threads;  // CPU
+  int device;   // GPU
+  void* stream;
+};
+
+// Shared by all calls: which edges to walk, and what each of them weighs.
+struct Walk {
+  Adjacency adjacency;
+  Dtype dtype;
+  int32_t width;
+  const void* gathered;  // (columns, width)
+  void* row_terms;       // NodeTerm for each row and column; null where there is no gate and no scale
+  void* column_terms;
+  const void* weights;  // by edge id, or null
+  const int64_t* seed;  // null without dropout
+  double dropout;
+  Place place;
+};
+
+// With t = tanh(row score + column score), or 1 without a gate, and w the edge's whole weight:
+//   forward    out = eps x0 + sum w t gathered       slopes = sum w (1 - t^2) gathered
+//   backward   the same two sums over the transposed graph, with the output's gradient gathered.
+// The forward pass fills the node terms; the backward pass reads them and `slopes`.
+struct Aggregate : Walk {
+  bool backward;
+  const void *gate, *bias;  // (2, width) and (1), or null
+  const void* x0;           // backward: given only when eps needs a gradient
+  const void* eps_tensor;   // replaces `eps` when given
+  double eps;
+  void* out;     // backward: the gradient of x
+  void* slopes;  // forward: null when no gradient will be needed
+  const void* x;
+  void* grad_x0;          // or null
+  void* grad_parameters;  // gate (2 width), bias (1), eps (1)
+};
+
+// out[edge id] = w t (left[row] . gathered[column]). Dropped edges are left unwritten.
+struct EdgeDot : Walk {
+  const void* left;
+  void* out;
+};
+
+// Lends one block of memory on the call's device for the length of the call.
+struct Allocator {
+  virtual char* allocate(size_t bytes) = 0;
+
+ protected:
+  ~Allocator() = default;
+};
+
+struct Kernels {
+  void (*aggregate)(const Aggregate&, Allocator&);
+  void (*edge_dot)(const EdgeDot&, Allocator&);
+};
+
+namespace baseline { extern const Kernels kKernels; }
+namespace avx2 { extern const Kernels kKernels; }
+namespace avx512 { extern const Kernels kKernels; }
+namespace gpu { extern const Kernels kKernels; }
+
+}  // namespace fastfagcn

@@ -1,0 +1,99 @@
+"""Argument checks, each raising an error that names the argument. Kernels trust what has passed them."""
+
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+FEATURE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+MAX_WIDTH = 2**20
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which features of `dtype` are summed."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
+
+
+def check_dense(name: str, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but must be on {device} with the other arguments")
+
+
+def check_matrix(
+    name: str, tensor: Tensor, rows: int | None = None, columns: int | None = None, like: Tensor | None = None
+) -> None:
+    """Require a dense floating-point matrix, with the given sizes and the dtype and device of `like`."""
+    check_dense(name, tensor)
+    shape = tensor.shape
+    if (
+        len(shape) != 2
+        or (rows is not None and shape[0] != rows)
+        or (columns is not None and shape[1] != columns)
+    ):
+        expected = f"({'n' if rows is None else rows}, {'F' if columns is None else columns})"
+        raise ValueError(f"{name} must have shape {expected}, got {tuple(shape)}")
+    if like is not None:
+        if tensor.dtype is not like.dtype:
+            raise TypeError(
+                f"{name} must have dtype {like.dtype} like the other arguments, got {tensor.dtype}"
+            )
+        check_device(name, tensor, like.device)
+    elif tensor.dtype not in FEATURE_DTYPES:
+        raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, got {tensor.dtype}")
+
+
+def check_vector(name: str, tensor: Tensor, length: int, device: torch.device, per: str) -> None:
+    """Require one real number for each edge or node."""
+    check_dense(name, tensor)
+    if tensor.dim() != 1 or tensor.shape[0] != length:
+        raise ValueError(
+            f"{name} must have shape ({length},), one value per {per}, got {tuple(tensor.shape)}"
+        )
+    if tensor.is_complex():
+        raise TypeError(f"{name} must be real, got {tensor.dtype}")
+    check_device(name, tensor, device)
+
+
+def check_scalar(name: str, tensor: Tensor, device: torch.device) -> None:
+    """Require a floating-point tensor with one element."""
+    check_dense(name, tensor)
+    if tensor.numel() != 1:
+        raise ValueError(f"{name} must have one element, got shape {tuple(tensor.shape)}")
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must be floating point, got {tensor.dtype}")
+    check_device(name, tensor, device)
+
+
+def check_number(name: str, value: object) -> None:
+    if not isinstance(value, (float, int, torch.SymFloat, Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+
+
+def check_probability(name: str, p: float) -> None:
+    check_number(name, p)
+    if not 0 <= p <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {p}")
+
+
+def check_count(name: str, value: int, minimum: int = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if value < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}")
+
+
+def check_edge_index(edge_index: Tensor) -> None:
+    """Check the form of an edge list; its values are checked as it is sorted."""
+    check_dense("edge_index", edge_index)
+    if edge_index.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"edge_index must be int64 or int32, got {edge_index.dtype}")
+    if edge_index.dim() != 2 or edge_index.shape[0] != 2:
+        hint = "; transpose it" if edge_index.dim() == 2 and edge_index.shape[1] == 2 else ""
+        raise ValueError(f"edge_index must have shape (2, E), got {tuple(edge_index.shape)}{hint}")

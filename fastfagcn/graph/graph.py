@@ -1,0 +1,309 @@
+"""The prepared graph that all ops take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfagcn.checks import accumulator_dtype, check_count, check_edge_index, check_vector
+from fastfagcn.graph.adjacency import Adjacency, list_edges
+from fastfagcn.graph.structure import Structure, ordinary_tensors
+from fastfagcn.graph.undirected import merge_directions
+from fastfagcn.graph.weighting import inverse_sqrt, positions_with_loops, scale_dtype, weighted_degrees
+from fastfagcn.kernels.lifetime import publish
+
+
+class Graph:
+    """A graph prepared once for the kernels, in PyG's conventions. It copies what it needs from its arguments.
+
+    The edge j→i is the column (j, i) of `edge_index`. Duplicate edges count separately.
+
+    Args:
+        edge_index: int64 or int32, shape (2, E).
+        num_nodes: the number of nodes, n.
+        edge_weight: shape (E,); 1 by default. A tensor that requires a gradient is kept, not copied, and is
+            read and normalised anew on every call.
+        self_loops: replace any given loops by one for each target, placed after the other edges.
+        normalize: divide the weight of j→i by √(d_i d_j), with d the weighted in-degree. Degree 0 gives 0.
+        num_targets: only the first m nodes receive, so results have m rows.
+        degrees: shape (n,); replaces the counted d, loops included. For a subgraph, pass the full graph's.
+
+    >>> graph = Graph(torch.tensor([[0, 1], [1, 0]]), 2)
+    >>> graph.edge_index.tolist(), graph.edge_weight.tolist()
+    ([[0, 1, 0, 1], [1, 0, 0, 1]], [0.5, 0.5, 0.5, 0.5])
+    """
+
+    # The weight of j→i is _weights[edge] · _scales[0][i] · _scales[1][j]; either part may be absent.
+    _structure: Structure
+    _weights: Tensor | None = None
+    _scales: tuple[Tensor, ...] = ()
+    # Trainable weights stay as given, and these two say what is still to be done with them.
+    _positions: Tensor | None = None
+    _normalize_late = False
+    self_loops = False
+    normalize = False
+    is_simple_undirected = False
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        num_nodes: int,
+        edge_weight: Tensor | None = None,
+        self_loops: bool = True,
+        normalize: bool = True,
+        *,
+        num_targets: int | None = None,
+        degrees: Tensor | None = None,
+    ) -> None:
+        edge_index = _plain_edge_index(edge_index)
+        check_count("num_nodes", num_nodes)
+        num_targets = num_nodes if num_targets is None else num_targets
+        check_count("num_targets", num_targets)
+        if num_targets > num_nodes:
+            raise ValueError(f"num_targets must be at most num_nodes ({num_nodes}), got {num_targets}")
+        if edge_weight is not None:
+            check_vector("edge_weight", edge_weight, edge_index.shape[1], edge_index.device, "edge")
+        if degrees is not None:
+            if not normalize:
+                raise ValueError("degrees has no effect with normalize=False")
+            check_vector("degrees", degrees, num_nodes, edge_index.device, "node")
+        self.self_loops, self.normalize = bool(self_loops), bool(normalize)
+        with ordinary_tensors():
+            self._structure = Structure.from_edges(
+                edge_index, int(num_nodes), int(num_targets), self.self_loops, self.self_loops
+            )
+            if edge_weight is not None:
+                self._take_weights(edge_index, edge_weight)
+            if normalize:
+                self._set_scales(degrees)
+            self._publish()
+
+    @classmethod
+    def undirected(cls, edge_index: Tensor, num_nodes: int) -> Graph:
+        """The FAGCN authors' conventions: each edge in both directions and once, no loops, normalised."""
+        edge_index = _plain_edge_index(edge_index)
+        check_count("num_nodes", num_nodes)
+        num_nodes = int(num_nodes)
+        with ordinary_tensors():
+            structure = Structure.from_edges(edge_index, num_nodes, num_nodes, True, False)
+            if structure.has_duplicates or not structure.is_symmetric:
+                edge_index = merge_directions(structure)
+                del structure  # before the next one is allocated
+                structure = Structure.from_edges(edge_index, num_nodes, num_nodes, False, False)
+            graph = cls.__new__(cls)
+            graph._structure, graph.normalize, graph.is_simple_undirected = structure, True, True
+            graph._set_scales(None)
+            graph._publish()
+        return graph
+
+    @classmethod
+    def from_entries(cls, edge_index: Tensor, values: Tensor, shape: tuple[int, int]) -> Graph:
+        """The matrix of any `shape` with values[e] at row edge_index[1, e] and column edge_index[0, e], for `spmm`."""
+        edge_index = _plain_edge_index(edge_index)
+        check_vector("values", values, edge_index.shape[1], edge_index.device, "entry")
+        graph = cls.__new__(cls)
+        with ordinary_tensors():
+            graph._structure = Structure.from_edges(edge_index, shape[1], shape[0], False, False)
+            graph._take_weights(edge_index, values)
+            graph._publish()
+        return graph
+
+    def _take_weights(self, edge_index: Tensor, edge_weight: Tensor) -> None:
+        self._weights = edge_weight
+        if self.self_loops:
+            self._positions = positions_with_loops(edge_index, self.num_targets)
+        if not edge_weight.requires_grad:
+            self._weights = self._aligned_weights(edge_weight).to(
+                accumulator_dtype(edge_weight.dtype), copy=True
+            )
+            self._positions = None
+
+    def _aligned_weights(self, weights: Tensor) -> Tensor:
+        return (
+            weights if self._positions is None else torch.cat([weights, weights.new_ones(1)])[self._positions]
+        )
+
+    def _weighted_degrees(self, edge_index: Tensor, weights: Tensor) -> Tensor:
+        return weighted_degrees(edge_index, weights, self.num_nodes, float(self.self_loops), self.num_targets)
+
+    def _set_scales(self, degrees: Tensor | None) -> None:
+        dtype, weights = scale_dtype(self.device), self._weights
+        if degrees is not None:
+            scale = inverse_sqrt(_checked_degrees("degrees", degrees.detach().to(dtype)))
+        elif weights is not None:
+            counted = self._weighted_degrees(self.edge_index, self._aligned_weights(weights.detach()))
+            scale = inverse_sqrt(_checked_degrees("the in-degrees from edge_weight", counted))
+            if weights.requires_grad:
+                self._normalize_late = True
+                return
+        else:
+            scale = self.incoming.offsets.diff().to(dtype).rsqrt_()
+            if not self.self_loops:
+                scale.nan_to_num_(posinf=0.0)
+            if self.num_targets < self.num_nodes:
+                scale = torch.cat(
+                    [scale, scale.new_full((self.num_nodes - self.num_targets,), self.self_loops)]
+                )
+        self._scales = scale[: self.num_targets], scale
+
+    def _publish(self) -> None:
+        fixed = None if self._weights is None or self._weights.requires_grad else self._weights
+        publish([*self._structure.arrays, *self._scales, self._positions, fixed])
+
+    def _derive(self, weights: Tensor | None, scales: tuple[Tensor, ...]) -> Graph:
+        graph = Graph.__new__(Graph)
+        graph._structure, graph._weights, graph._scales = self._structure, weights, scales
+        graph.self_loops = self.self_loops
+        return graph
+
+    def with_weights(self, edge_weight: Tensor) -> Graph:
+        """The same edges at no cost, with these final weights, aligned with `edge_index`. They may be trained."""
+        check_vector("edge_weight", edge_weight, self.num_edges, self.device, "edge of graph.edge_index")
+        return self._derive(edge_weight, ())
+
+    def with_scales(self, target_scale: Tensor, source_scale: Tensor) -> Graph:
+        """The same edges, with j→i weighing target_scale[i] · source_scale[j]. The scales are constants."""
+        for name, scale, count in (
+            ("target_scale", target_scale, self.num_targets),
+            ("source_scale", source_scale, self.num_nodes),
+        ):
+            check_vector(name, scale, count, self.device, "node")
+            if scale.requires_grad:
+                raise ValueError(f"{name} gets no gradient: detach it, or use with_weights")
+        dtype = scale_dtype(self.device)
+        return self._derive(None, (target_scale.to(dtype).contiguous(), source_scale.to(dtype).contiguous()))
+
+    def to(self, device: torch.device | str | int) -> Graph:
+        """This graph on `device`."""
+        device = torch.empty(0, device=device).device  # "cuda" becomes the current GPU
+        if device == self.device:
+            return self
+        graph = Graph.__new__(Graph)
+        vars(graph).update(vars(self))
+        with ordinary_tensors():
+            graph._structure = self._structure.to(device)
+            graph._scales = tuple(scale.to(device, scale_dtype(device)) for scale in self._scales)
+            graph._positions = None if self._positions is None else self._positions.to(device)
+            if (
+                self._weights is not None and not self._weights.requires_grad
+            ):  # trained ones move on each call
+                graph._weights = self._weights.to(device)
+            graph._publish()
+        return graph
+
+    def tune(self, channels: int, dtype: torch.dtype = torch.float32) -> Graph:
+        """Choose the order in which rows are visited for features of this width, and return the graph.
+
+        This happens by itself on the eighth call outside `torch.compile` and CUDA graphs. It changes no result.
+        """
+        check_count("channels", channels, 1)
+        self._structure.tune(channels * dtype.itemsize)
+        return self
+
+    def pattern(self) -> tuple[list[Tensor], list[int]]:
+        """The flat form of the edges alone, as `kernels.interface.direction_of` reads it."""
+        return self._structure.arrays, self._structure.sizes
+
+    def operands(
+        self, dtype: torch.dtype, row_bytes: int = 0
+    ) -> tuple[Tensor | None, list[Tensor], list[int]]:
+        """The weights in `dtype` and the flat form that ops take. Giving `row_bytes` counts as a use."""
+        structure, weights = self._structure, self._weights
+        if row_bytes:
+            structure.note_use(row_bytes)
+        if weights is None:
+            return None, [*structure.arrays, *self._scales], structure.sizes
+        if weights.requires_grad or self._normalize_late or self._positions is not None:
+            return self.weights(dtype), *self.pattern()
+        return weights.to(self.device, dtype), [*structure.arrays, *self._scales], structure.sizes
+
+    def weights(self, dtype: torch.dtype) -> Tensor:
+        """The final weight of each edge of `edge_index`, in `dtype`."""
+        if self._weights is None:
+            weights = torch.ones(self.num_edges, dtype=dtype, device=self.device)
+        else:
+            weights = self._aligned_weights(self._weights.to(self.device))
+        if self._scales or self._normalize_late:
+            edge_index = self.edge_index
+            scales = self._scales or 2 * (inverse_sqrt(self._weighted_degrees(edge_index, weights)),)
+            weights = weights * (scales[0][edge_index[1]] * scales[1][edge_index[0]])
+        return weights.to(dtype)
+
+    @property
+    def edge_weight(self) -> Tensor:
+        """The final weights in float32, or in float64 if they were given so. Made on demand."""
+        return self.weights(
+            torch.float32 if self._weights is None else accumulator_dtype(self._weights.dtype)
+        )
+
+    @property
+    def edge_index(self) -> Tensor:
+        """The edges in their given order and then any added loops, as int64. Made on demand."""
+        return list_edges(*self._structure.arrays[:3])
+
+    @property
+    def incoming(self) -> Adjacency:
+        """Row i lists the edges into i."""
+        return self._structure.incoming
+
+    @property
+    def outgoing(self) -> Adjacency:
+        """Row j lists the edges out of j."""
+        return self._structure.outgoing
+
+    @property
+    def num_nodes(self) -> int:
+        return self._structure.arrays[4].shape[0] - 1
+
+    @property
+    def num_targets(self) -> int:
+        return self._structure.arrays[0].shape[0] - 1
+
+    @property
+    def num_edges(self) -> int:
+        return self._structure.arrays[1].shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self._structure.arrays[0].device
+
+    @property
+    def is_symmetric(self) -> bool:
+        """Whether every edge has a reverse. Weights play no part."""
+        return self._structure.is_symmetric
+
+    @property
+    def has_duplicates(self) -> bool:
+        return self._structure.has_duplicates
+
+    @property
+    def nbytes(self) -> int:
+        tensors = [*self._structure.arrays, *self._scales, self._weights, self._positions]
+        return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors if tensor is not None}.values())
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._publish()
+
+    def __repr__(self) -> str:
+        targets = f", num_targets={self.num_targets}" if self.num_targets != self.num_nodes else ""
+        return (
+            f"Graph(num_nodes={self.num_nodes}{targets}, num_edges={self.num_edges}, device='{self.device}')"
+        )
+
+
+def _plain_edge_index(edge_index: Tensor) -> Tensor:
+    """Check an edge list, and take it out of PyG's `EdgeIndex` or a `torch.func` wrapper."""
+    check_edge_index(edge_index)
+    if hasattr(edge_index, "as_tensor"):
+        edge_index = edge_index.as_tensor()
+    return torch.func.debug_unwrap(edge_index)
+
+
+def _checked_degrees(name: str, degrees: Tensor) -> Tensor:
+    if (degrees < 0).any():
+        node = int((degrees < 0).nonzero()[0])
+        raise ValueError(f"{name} must not be negative, but node {node} has {degrees[node].item():g}")
+    return degrees

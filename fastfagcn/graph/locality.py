@@ -1,0 +1,66 @@
+"""An order of the nodes in which consecutive rows gather the same features, found by label propagation."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastfagcn.graph.adjacency import Adjacency
+
+_ROUNDS = 5
+_MOST_SAMPLES = 32  # neighbours that vote on a node's label
+_BLOCK_ROWS = {"cpu": 1 << 14}  # a block's votes stay in the cache
+_LARGEST_BLOCK = 1 << 19
+_WINDOW, _WINDOWS = 2048, 8
+_ALREADY_LOCAL = 0.2
+_WORTHWHILE = 0.75
+
+
+def community_order(adjacency: Adjacency) -> Tensor | None:
+    """A permutation that lists a square graph's nodes community by community.
+
+    None means that the nodes' own order is about as good: it is already local, or there are no communities.
+    The result depends on the graph and the device type alone.
+    """
+    device = adjacency.offsets.device
+    num_nodes, num_edges = adjacency.offsets.shape[0] - 1, adjacency.neighbors.shape[0]
+    if num_nodes < 2 * _WINDOW or num_edges == 0:
+        return None
+    samples = min(max(num_edges // num_nodes, 4), _MOST_SAMPLES)
+    nodes = torch.arange(num_nodes, device=device)
+    misses_now = _miss_rate(adjacency, nodes, samples)
+    if misses_now < _ALREADY_LOCAL:
+        return None
+    # Ties go to the lowest label, so labels must say nothing of position. An odd factor permutes them.
+    labels = (nodes * 0x9E3779B1 & 0x7FFFFFFF).int()
+    for _ in range(_ROUNDS):
+        for block in nodes.split(_BLOCK_ROWS.get(device.type, _LARGEST_BLOCK)):
+            labels[block] = _commonest(labels[_sample_neighbors(adjacency, block, samples)])
+    order = labels.argsort(stable=True)
+    return order if _miss_rate(adjacency, order, samples) < _WORTHWHILE * misses_now else None
+
+
+def _sample_neighbors(adjacency: Adjacency, rows: Tensor, samples: int) -> Tensor:
+    """Evenly spaced neighbours, one row for each of `rows`. An isolated node stands for its own."""
+    begin = adjacency.offsets[rows].unsqueeze(1)
+    length = adjacency.offsets[rows + 1].unsqueeze(1) - begin
+    slots = begin + torch.arange(samples, device=rows.device) * length // samples
+    sampled = adjacency.neighbors[slots.clamp_(max=adjacency.neighbors.shape[0] - 1)]
+    return torch.where(length > 0, sampled, rows.int().unsqueeze(1))
+
+
+def _commonest(votes: Tensor) -> Tensor:
+    """The most frequent value of each row, the lowest among equals. `torch.mode` promises no such rule."""
+    votes = votes.sort(1).values if votes.is_cuda else torch.from_numpy(np.sort(votes.numpy(), 1))
+    position = torch.arange(votes.shape[1], dtype=torch.int8, device=votes.device)
+    run_starts = torch.where(votes != votes.roll(1, 1), position, 0).cummax(1).values
+    return votes.gather(1, (position - run_starts).argmax(1, keepdim=True)).squeeze(1)
+
+
+def _miss_rate(adjacency: Adjacency, order: Tensor, samples: int) -> float:
+    """The share of sampled gathers that are the first of their row within a window of `order`."""
+    starts = torch.linspace(0, order.shape[0] - _WINDOW, _WINDOWS, dtype=torch.float64, device=order.device)
+    rows = order[(starts.long().unsqueeze(1) + torch.arange(_WINDOW, device=order.device)).view(-1)]
+    gathered = _sample_neighbors(adjacency, rows, samples)
+    within_rows = gathered.diff(dim=1).count_nonzero() + rows.shape[0]  # a short row is sampled repeatedly
+    within_windows = gathered.view(_WINDOWS, -1).sort(1).values.diff(dim=1).count_nonzero() + _WINDOWS
+    return float(within_windows / within_rows)

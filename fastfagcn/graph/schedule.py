@@ -1,0 +1,74 @@
+"""The work schedule that every backend follows.
+
+A row of more than `longest` edges is a hub. It is cut into chunks, whose partial sums are added in a fixed
+order. `Adjacency.work` holds records of four int32: (row, first chunk, end chunk, 0) for each hub, then
+(row, first edge, end edge, 0) for each chunk and then, once a visiting order is set, for every other row.
+
+The chunks decide the order of additions, so they never change. The visiting order changes no bit.
+"""
+
+from math import isqrt
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastfagcn.graph.adjacency import Adjacency
+from fastfagcn.kernels.sort_edges import Csr
+
+# Caps the partial sums at 2 · MAX_CHUNKS rows of features, however many edges there are.
+MAX_CHUNKS = 16384
+_CPU_CHUNK = 1024
+_GPU_UNSPLIT = 256  # up to here, a second launch to merge hubs costs more than it saves
+_SORTING_WINDOW = 2048
+
+
+def _chunk_length(num_edges: int, longest_row: int, on_gpu: bool) -> int:
+    if not on_gpu:
+        preferred = _CPU_CHUNK
+    elif longest_row <= _GPU_UNSPLIT:
+        preferred = _GPU_UNSPLIT
+    else:  # short enough that the last item to finish is a small part of the kernel's time
+        preferred = min(max(num_edges >> 15, 64), 512)
+    return max(preferred, isqrt(longest_row))  # merging a hub then takes no longer than summing a chunk
+
+
+def split_hubs(csr: Csr, longest_row: int) -> Adjacency:
+    offsets, neighbors, _ = csr
+    longest = _chunk_length(neighbors.shape[0], longest_row, offsets.is_cuda)
+    if longest_row <= longest:
+        return Adjacency(*csr, offsets.new_empty(0), 0, 0, longest)
+    # Hubs are few, so NumPy does this sooner than a dozen GPU launches would.
+    starts = offsets.cpu().numpy()
+    lengths = starts[1:] - starts[:-1]
+    rows = np.flatnonzero(lengths > longest)
+    while (parts := (lengths[rows] - 1) // longest + 1).sum() > MAX_CHUNKS:
+        longest += longest // 4
+        rows = rows[lengths[rows] > longest]
+    ends = parts.cumsum()
+    chunk_rows = rows.repeat(parts)
+    part = np.arange(len(chunk_rows)) - (ends - parts).repeat(parts)
+    bounds = starts[chunk_rows] + (part + np.array([[0], [1]])) * lengths[chunk_rows] // parts.repeat(parts)
+    work = np.zeros((len(rows) + len(chunk_rows), 4), np.int32)
+    work[:, :3] = np.hstack([[rows, ends - parts, ends], [chunk_rows, *bounds]]).T
+    return Adjacency(*csr, offsets.new_tensor(work.ravel()), len(rows), len(chunk_rows), longest)
+
+
+def set_visiting_order(adjacency: Adjacency, order: Tensor | None) -> Adjacency:
+    """Visit rows in `order` (by default their own), sorted by length within windows.
+
+    Rows of one length keep a warp's lanes equally busy, and a processor's branches predictable.
+    """
+    offsets, longest = adjacency.offsets, adjacency.longest
+    num_rows = offsets.shape[0] - 1
+    position = torch.arange(num_rows, device=offsets.device)
+    rows = position if order is None else order
+    lengths = offsets.diff()[rows]
+    window = position // _SORTING_WINDOW + 1
+    if offsets.is_cuda:  # a long row that started late would keep the rest of the GPU waiting
+        window.masked_fill_(lengths > 32 + 4 * adjacency.neighbors.shape[0] // num_rows, 0)
+    key = (window * (longest + 1) - lengths).masked_fill_(lengths > longest, -longest - 1)
+    rows = rows[key.argsort(stable=True)[adjacency.num_hubs :]].int()
+    items = torch.stack([rows, offsets[rows], offsets[rows + 1], torch.zeros_like(rows)], 1)
+    hubs_and_chunks = adjacency.work[: 4 * (adjacency.num_hubs + adjacency.num_chunks)]
+    return adjacency._replace(work=torch.cat([hubs_and_chunks, items.view(-1)]))

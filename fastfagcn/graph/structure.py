@@ -1,0 +1,107 @@
+"""Which edges a graph has, in the form that kernels read. Graphs that differ only in weights share one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from fastfagcn.graph.adjacency import Adjacency
+from fastfagcn.graph.locality import community_order
+from fastfagcn.graph.schedule import set_visiting_order, split_hubs
+from fastfagcn.kernels.lifetime import is_capturing, publish
+from fastfagcn.kernels.sort_edges import Csr, SortedEdges, sort_edges
+
+MAX_SIZE = 2**31 - 2**10  # nodes or edges: indices are 32-bit, and kernels count a little past the end
+_USES_BEFORE_TUNING = 8  # more than the layers of a model, so that a graph seen in one step never pays
+_FEWEST_EDGES_TO_ORDER = 1 << 13
+_CPU_CACHE_BYTES = 16 << 20
+
+
+@contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Make tensors that outlast the caller's inference mode or `torch.func` transform."""
+    with torch._C._DisableFuncTorch(), torch.inference_mode(False):
+        yield
+
+
+class Structure:
+    """Both directions of a `num_targets` × `num_sources` matrix pattern."""
+
+    def __init__(self, edges: SortedEdges) -> None:
+        self.is_symmetric, self.has_duplicates = edges.is_symmetric, edges.has_duplicates
+        self._longest_rows = edges.longest_incoming, edges.longest_outgoing
+        self._uses = 0
+        self._sought_communities = False
+        self._ordered = False
+        self._set_directions(split_hubs(edges.incoming, edges.longest_incoming), edges.outgoing)
+
+    @classmethod
+    def from_edges(
+        cls, edge_index: Tensor, sources: int, targets: int, drop_loops: bool, add_loops: bool
+    ) -> Structure:
+        if max(sources, targets) > MAX_SIZE:
+            raise ValueError(
+                f"num_nodes is {max(sources, targets):,}, but a Graph holds at most {MAX_SIZE:,} nodes"
+            )
+        if edge_index.shape[1] + targets * add_loops > MAX_SIZE:
+            raise ValueError(
+                f"edge_index has {edge_index.shape[1]:,} edges, but a Graph holds at most {MAX_SIZE:,}, loops included"
+            )
+        if is_capturing(edge_index.device):
+            raise RuntimeError(
+                "edge_index cannot be prepared during CUDA-graph capture: make the Graph before it"
+            )
+        return cls(sort_edges(edge_index, sources, targets, drop_loops, add_loops))
+
+    def _set_directions(self, incoming: Adjacency, outgoing: Adjacency | Csr) -> None:
+        if self.is_symmetric:  # the same slots, which in the transpose hold the reverse edges
+            outgoing = incoming._replace(edge_ids=outgoing[2])
+        elif not isinstance(outgoing, Adjacency):
+            outgoing = split_hubs(outgoing, self._longest_rows[1])
+        self.incoming, self.outgoing = incoming, outgoing
+        # A visiting order leaves the sizes alone, so another thread may see either list of arrays.
+        self.arrays: list[Tensor] = [*incoming[:4], *outgoing[:4]]
+        self.sizes: list[int] = [*incoming[4:], *outgoing[4:]]
+
+    def to(self, device: torch.device) -> Structure:
+        """A copy with the schedule that suits `device`."""
+        incoming = [array.to(device) for array in self.incoming[:3]]
+        shared = incoming[:2] if self.is_symmetric else [array.to(device) for array in self.outgoing[:2]]
+        csr_in, csr_out = (
+            (incoming[0], incoming[1], incoming[2]),
+            (shared[0], shared[1], self.outgoing[2].to(device)),
+        )
+        return Structure(
+            SortedEdges(csr_in, csr_out, *self._longest_rows, self.is_symmetric, self.has_duplicates)
+        )
+
+    def note_use(self, row_bytes: int) -> None:
+        self._uses += 1
+        if self._uses % _USES_BEFORE_TUNING == 0:
+            self.tune(row_bytes)
+
+    def tune(self, row_bytes: int) -> None:
+        """Set the visiting order for features of `row_bytes` a node, unless that has been done."""
+        incoming, outgoing = self.incoming, self.outgoing
+        device, nodes = incoming.offsets.device, outgoing.offsets.shape[0] - 1
+        if self._sought_communities or incoming.neighbors.shape[0] < _FEWEST_EDGES_TO_ORDER:
+            return
+        seek = incoming.offsets.shape == outgoing.offsets.shape and nodes * row_bytes > _cache_bytes(device)
+        if (self._ordered and not seek) or is_capturing(device):
+            return
+        with ordinary_tensors():
+            order = community_order(incoming) if seek else None
+            incoming = set_visiting_order(incoming, order)
+            outgoing = outgoing if self.is_symmetric else set_visiting_order(outgoing, order)
+            publish([incoming.work, outgoing.work])
+        self._set_directions(incoming, outgoing)
+        self._ordered, self._sought_communities = True, seek
+
+
+def _cache_bytes(device: torch.device) -> int:
+    return (
+        torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else _CPU_CACHE_BYTES
+    )

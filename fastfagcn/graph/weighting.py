@@ -1,0 +1,37 @@
+"""PyG's conventions for edge weights, in plain differentiable torch that repeats bit for bit."""
+
+import torch
+from torch import Tensor
+
+
+def scale_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def inverse_sqrt(degrees: Tensor) -> Tensor:
+    """d^-1/2, or 0 for a degree of 0, with a finite gradient there."""
+    isolated = degrees == 0
+    return degrees.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
+
+
+def weighted_degrees(
+    edge_index: Tensor, weights: Tensor, num_nodes: int, unlisted: float, num_targets: int
+) -> Tensor:
+    """In-degrees. Nodes past the targets have no listed edges, and get the degree `unlisted`."""
+    degrees = torch.zeros(num_nodes, dtype=scale_dtype(weights.device), device=weights.device)
+    degrees[num_targets:] = unlisted
+    # Unlike index_add, this adds in a fixed order on a GPU; on the CPU it does so for float64.
+    return degrees.index_put((edge_index[1],), weights.to(degrees.dtype), accumulate=True)
+
+
+def positions_with_loops(edge_index: Tensor, num_targets: int) -> Tensor:
+    """For each edge of a graph with self loops, its position in the given list, or the list's length if it is new.
+
+    Of a node's given loops the last keeps its weight.
+    """
+    listed = edge_index.shape[1]
+    is_loop = edge_index[0] == edge_index[1]
+    loops = is_loop.nonzero().squeeze(1)
+    last_loop = loops.new_full((num_targets,), listed)
+    last_loop.scatter_reduce_(0, edge_index[0, loops].long(), loops, "amax", include_self=False)
+    return torch.cat([(~is_loop).nonzero().squeeze(1), last_loop])

@@ -1,0 +1,46 @@
+"""The compiled extension, and what its calls need from torch: threads, streams and memory."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Loaded after torch, so that both use one OpenMP runtime.
+extension: Any = import_module("fastfagcn._native")
+
+Place = tuple[int, int, int, Callable[[int], Tensor]]
+_HUGE_PAGES_FROM = 4 << 20
+
+
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Uninitialised memory for a kernel to fill."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGES_FROM:
+        extension.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
+
+
+def _new_bytes(device: torch.device, count: int) -> Tensor:
+    return new_tensor((count,), torch.uint8, device)
+
+
+@cache
+def _allocator(device: torch.device) -> Callable[[int], Tensor]:
+    return partial(_new_bytes, device)
+
+
+def run_on(tensor: Tensor, method: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `method(place, *arguments)` with the tensor's GPU current, on torch's current stream."""
+    allocator = _allocator(tensor.device)
+    if not tensor.is_cuda:
+        return method((torch.get_num_threads(), 0, 0, allocator), *arguments)
+    index = tensor.get_device()
+    # The public forms of these three calls would add a tenth to a small graph's time.
+    previous = torch.cuda._exchange_device(index)
+    try:
+        return method((1, index, torch._C._cuda_getCurrentRawStream(index), allocator), *arguments)
+    finally:
+        torch.cuda._maybe_exchange_device(previous)

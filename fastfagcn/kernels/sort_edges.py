@@ -1,0 +1,82 @@
+"""From an edge list to CSR in both directions, with each row ordered by neighbour and then by edge id."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfagcn.kernels.native import extension, new_tensor, run_on
+
+Csr = tuple[Tensor, Tensor, Tensor]  # offsets, neighbors and edge ids, all int32
+
+
+class SortedEdges(NamedTuple):
+    incoming: Csr
+    outgoing: Csr
+    longest_incoming: int
+    longest_outgoing: int
+    is_symmetric: bool
+    has_duplicates: bool
+
+
+def sort_edges(
+    edge_index: Tensor, sources: int, targets: int, drop_loops: bool, add_loops: bool
+) -> SortedEdges:
+    """Ids count the kept edges in their given order, and then the added loops of the targets."""
+    sorter = extension.EDGE_SORTERS.get(edge_index.device.type if torch.version.hip is None else "")
+    if sorter is None:
+        return sort_edges_with_torch(edge_index, sources, targets, drop_loops, add_loops)
+    out_of_range, loops = run_on(edge_index, sorter.survey, edge_index, sources, targets)
+    if out_of_range:
+        _check_range(edge_index, sources, targets)
+    dropped, added = loops if drop_loops else 0, targets if add_loops else 0
+    total, device = edge_index.shape[1] - dropped + added, edge_index.device
+
+    def new_csr(rows: int) -> Csr:
+        offsets, neighbors, edge_ids = (
+            new_tensor((n,), torch.int32, device) for n in (rows + 1, total, total)
+        )
+        return offsets, neighbors, edge_ids
+
+    incoming, outgoing = new_csr(targets), new_csr(sources)
+    traits = run_on(edge_index, sorter.sort, edge_index, sources, targets, dropped, added, incoming, outgoing)
+    return SortedEdges(incoming, outgoing, *traits)
+
+
+def sort_edges_with_torch(
+    edge_index: Tensor, sources: int, targets: int, drop_loops: bool, add_loops: bool
+) -> SortedEdges:
+    """The same result on any device, for a GPU installation that was built without nvcc."""
+    _check_range(edge_index, sources, targets)
+    edges = edge_index.int()
+    if drop_loops:
+        edges = edges[:, edges[0] != edges[1]]
+    nodes = torch.arange(max(sources, targets) + 1, dtype=torch.int32, device=edges.device)
+    if add_loops:
+        edges = torch.cat([edges, nodes[:targets].expand(2, -1)], 1)
+    source, target = edges
+
+    def group(keys: Tensor, ids: Tensor, rows: int, neighbors: Tensor) -> tuple[Csr, Tensor]:
+        keys, order = keys.sort(stable=True)
+        ids = ids[order]
+        return (torch.searchsorted(keys, nodes[: rows + 1], out_int32=True), neighbors[ids], ids), keys
+
+    by_source = source.argsort(stable=True).int()
+    incoming, rows = group(target[by_source], by_source, targets, source)
+    repeated = ((rows[1:] == rows[:-1]) & (incoming[1][1:] == incoming[1][:-1])).any()
+    outgoing, _ = group(incoming[1], incoming[2], sources, target)
+    longest = [csr[0].diff(prepend=nodes[:1]).max() for csr in (incoming, outgoing)]
+    longest_in, longest_out, has_duplicates = torch.stack([*longest, repeated]).tolist()
+    symmetric = torch.equal(incoming[0], outgoing[0]) and torch.equal(incoming[1], outgoing[1])
+    return SortedEdges(incoming, outgoing, longest_in, longest_out, symmetric, bool(has_duplicates))
+
+
+def _check_range(edge_index: Tensor, sources: int, targets: int) -> None:
+    if edge_index.shape[1] == 0:
+        return
+    lowest, highest = torch.stack(edge_index.aminmax(dim=1)).tolist()
+    for row, count in enumerate((sources, targets)):
+        if lowest[row] < 0 or highest[row] >= count:
+            value = lowest[row] if lowest[row] < 0 else highest[row]
+            kind = "targets" if row == 1 and targets != sources else "nodes"
+            raise IndexError(f"edge_index[{row}] holds {value}, which is out of range for {count} {kind}")

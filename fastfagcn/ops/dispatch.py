@@ -1,0 +1,110 @@
+"""How a call reaches a kernel: directly when eager, and as a registered op when something is tracing it.
+
+A registered op costs about three times as much Python as an `autograd.Function`, which decides the speed on
+small graphs. Both routes are made here from one set of functions.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def needs_reference() -> bool:
+    """Whether the caller is inside a transform that only plain torch operations support."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` may have no data, or a dispatch mode wants to see each op."""
+    return (
+        torch.compiler.is_compiling()
+        or type(x) not in _PLAIN_TYPES
+        or torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
+def backward_backend(backend: str, grad: Tensor) -> str:
+    """The forward pass's backend, unless `grad` is a whole batch of gradients."""
+    return "reference" if needs_reference() or torch._C._functorch.is_legacy_batchedtensor(grad) else backend
+
+
+def _register(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=())
+    op.register_fake(fake)
+    return op
+
+
+def plain_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """A kernel with no gradient, whose first argument is a tensor."""
+    registered = _register(name, kernel, fake)
+
+    def call(*arguments: Any) -> Any:
+        return (registered if is_traced(arguments[0]) else kernel)(*arguments)
+
+    return call
+
+
+def differentiable_op(
+    name: str,
+    kernel: Callable[..., Any],
+    fake: Callable[..., Any],
+    save: Callable[[Any, tuple[Any, ...], Any], None],
+    backward: Callable[[Any, Tensor], tuple[Tensor | None, ...]],
+) -> Callable[..., Tensor]:
+    """A kernel with a gradient, whose first argument is a tensor.
+
+    Of several results only the first is returned; the others are for `save(ctx, arguments, results)`.
+    `backward(ctx, grad)` gives the gradients of as many leading arguments as have one.
+    """
+    registered = _register(name, kernel, fake)
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        if not isinstance(output, Tensor):
+            ctx.mark_non_differentiable(*output[1:])
+        ctx.no_gradients = tuple([None] * len(a) if _is_tensor_list(a) else None for a in inputs)
+        save(ctx, inputs, output)
+
+    def registered_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
+        gradients = backward(ctx, grad)
+        return gradients + ctx.no_gradients[len(gradients) :]
+
+    registered.register_autograd(registered_backward, setup_context=setup_context)
+    no_gradients = (None,) * (len(kernel.__annotations__) - 1)
+
+    def eager_forward(ctx: Any, *arguments: Any) -> Tensor:
+        results = kernel(*arguments)
+        save(ctx, arguments, results)
+        return _first(results)
+
+    def eager_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        gradients = backward(ctx, grad)
+        return gradients + no_gradients[len(gradients) :]
+
+    methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)
+    # `Function.apply` only adds the handling of `torch.func`, which never reaches a kernel.
+    apply = super(torch.autograd.Function, function).apply
+
+    def call(*arguments: Any) -> Tensor:
+        if is_traced(arguments[0]):
+            return _first(registered(*arguments))
+        return apply(*arguments) if torch.is_grad_enabled() else _first(kernel(*arguments))
+
+    return call
+
+
+def _first(results: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return results if isinstance(results, Tensor) else results[0]
+
+
+def _is_tensor_list(argument: object) -> bool:
+    return isinstance(argument, list) and isinstance(argument[0], Tensor)

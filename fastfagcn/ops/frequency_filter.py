@@ -1,0 +1,49 @@
+"""The fixed low-pass and high-pass filters that FAGCN mixes."""
+
+import torch
+from torch import Tensor
+
+from fastfagcn.checks import check_count, check_number, check_scalar
+from fastfagcn.graph.graph import Graph
+from fastfagcn.ops.operands import check_features
+from fastfagcn.ops.sparse_products import spmm
+
+
+def frequency_filter(
+    x: Tensor,
+    graph: Graph,
+    eps: float | Tensor,
+    kind: str = "low",
+    order: int = 1,
+    *,
+    backend: str | None = None,
+) -> Tensor:
+    """(eps·I + Ā)^order x for kind "low", and (eps·I − Ā)^order x for kind "high".
+
+    Ā is the graph's matrix; the paper's has no self loops. x is (n, F), and so is the result. A rectangular
+    graph gives (m, F), and takes order 1 only. Gradients reach x, a tensor eps and the graph's weights.
+
+    >>> graph = Graph(torch.tensor([[0, 1], [1, 0]]), 2, self_loops=False)
+    >>> frequency_filter(torch.tensor([[1.0], [3.0]]), graph, 1.0, "high").tolist()
+    [[-2.0], [2.0]]
+    """
+    check_features("x", x, graph)
+    if kind not in ("low", "high"):
+        raise ValueError(f"kind must be 'low' or 'high', got {kind!r}")
+    check_count("order", order, 1)
+    if graph.num_targets > graph.num_nodes or (order > 1 and graph.num_targets != graph.num_nodes):
+        raise ValueError(f"order {order} needs a square graph, got {graph}")
+    if isinstance(eps, Tensor):
+        check_scalar("eps", eps, x.device)
+    else:
+        check_number("eps", eps)
+    # eps·I − Ā is −(Ā − eps·I), so each step is one addition in place, and the sign is settled at the end.
+    shift = eps if kind == "low" else -eps
+    for _ in range(order):
+        own, x = x[: graph.num_targets], spmm(x, graph, backend=backend)
+        x = (
+            torch.addcmul(x, own, shift.reshape(()))
+            if isinstance(shift, Tensor)
+            else x.add_(own, alpha=shift)
+        )
+    return x.neg_() if kind == "high" and order % 2 else x

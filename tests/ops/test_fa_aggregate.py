@@ -1,0 +1,211 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastfagcn as ff
+from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype
+from fastfagcn.graph.schedule import set_visiting_order
+from tests.graphs import AWKWARD, edge_lists, random_edges, star, with_hubs
+from tests.tolerance import assert_matches
+
+NAMES = ("x", "gate", "bias", "x0", "eps", "weights")
+
+
+def make_inputs(graph, width, dtype, weighted=False):
+    wide = accumulator_dtype(dtype)
+    inputs = {
+        "x": torch.randn(graph.num_nodes, width).to(dtype),
+        "gate": torch.randn(2, width, dtype=wide) / width**0.5,
+        "bias": torch.randn(1, dtype=wide),
+        "x0": torch.randn(graph.num_targets, width).to(dtype),
+        "eps": torch.tensor(0.3, dtype=wide),
+    }
+    if weighted:
+        inputs["weights"] = torch.randn(graph.num_edges, dtype=wide)
+    return {name: value.to(graph.device) for name, value in inputs.items()}
+
+
+def layer(graph, dropout, backend, x, gate, bias, x0, eps, weights=None):
+    torch.manual_seed(5)  # one dropout mask for all backends
+    graph = graph if weights is None else graph.with_weights(weights)
+    return ff.fa_aggregate(x, graph, gate, bias, x0, eps, dropout, backend=backend)
+
+
+def results(graph, inputs, grad, dropout, backend):
+    leaves = {name: value.detach().requires_grad_() for name, value in inputs.items()}
+    out = layer(graph, dropout, backend, **leaves)
+    return {
+        "out": out,
+        **dict(zip(leaves, torch.autograd.grad(out, list(leaves.values()), grad), strict=True)),
+    }
+
+
+def check(graph, target, width=8, dtype=torch.float32, dropout=0.0, weighted=False, arrange=lambda t: t):
+    graph = graph.to(target.device)
+    inputs = make_inputs(graph, width, dtype, weighted)
+    grad = torch.randn_like(inputs["x0"])
+    actual = results(
+        graph, {k: arrange(v) for k, v in inputs.items()}, arrange(grad), dropout, target.backend
+    )
+    expected = results(graph, {k: v.double() for k, v in inputs.items()}, grad.double(), dropout, "reference")
+    assert actual["out"].dtype == dtype
+    for name, value in expected.items():
+        # The parameters' gradients are sums of terms of either sign, each about the size of an output.
+        floor = max(expected["out"].norm().item() if name in ("gate", "bias", "eps") else 0, 1)
+        assert_matches(actual[name], value, dtype, name, floor)
+
+
+def test_reference_follows_the_formula():
+    edge_index, nodes = AWKWARD["directed"]
+    graph = ff.Graph(edge_index, nodes)
+    x, gate, bias, x0, eps = make_inputs(graph, 3, torch.float64).values()
+    counts = torch.eye(nodes, dtype=torch.float64)
+    for j, i in edge_index.t().tolist():
+        counts[i, j] += i != j
+    degrees = counts.sum(1)
+    gates = torch.tanh((x @ gate[0])[:, None] + (x @ gate[1])[None, :] + bias)
+    expected = eps * x0 + (counts * gates / torch.outer(degrees, degrees).sqrt()) @ x
+    assert_matches(ff.fa_aggregate(x, graph, gate, bias, x0, eps, backend="reference"), expected)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.4])
+@pytest.mark.parametrize("name", AWKWARD)
+def test_awkward_graphs(target, name, dropout):
+    check(ff.Graph(*AWKWARD[name], self_loops=not dropout), target, dropout=dropout, weighted=bool(dropout))
+
+
+@pytest.mark.parametrize("dtype", FEATURE_DTYPES, ids=str)
+@pytest.mark.parametrize("width", [1, 7, 32, 100, 264, 1433])
+def test_widths_and_dtypes(target, width, dtype):
+    edges = random_edges(5, 12) if target.is_slow and width > 32 else random_edges(37, 200)
+    check(ff.Graph(*edges), target, width, dtype, dropout=0.3, weighted=True)
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(5, torch.float32), (272, torch.bfloat16), (131, torch.float64)], ids=str
+)
+def test_hubs_across_tiles(target, width, dtype):
+    check(ff.Graph(*with_hubs(5, 300 if target.is_slow else 2500), self_loops=False), target, width, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_hub_of_degree_100000(target, dtype):
+    if target.is_slow and (dtype != torch.float32 or target.backend == "triton"):
+        pytest.skip("too slow without a GPU; smaller hubs take the same path")
+    check(ff.Graph(*star(100_000)), target, 8, dtype, dropout=0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", ["strided", "misaligned"])
+def test_strided_and_misaligned_inputs(target, layout, dtype):
+    def arrange(tensor):
+        if layout == "strided":
+            return torch.stack([tensor, tensor], -1)[..., 0]
+        return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+    check(ff.Graph(*AWKWARD["directed"]), target, 16, dtype, weighted=True, arrange=arrange)
+
+
+@pytest.mark.parametrize("degrees", [None, torch.rand(30) + 1])
+def test_rectangular(target, degrees):
+    graph = ff.Graph(*random_edges(30, 90, targets=7), num_targets=7, degrees=degrees)
+    check(graph, target, dropout=0.3)
+
+
+def test_fixed_edge_weights(target):
+    edge_index, nodes = AWKWARD["directed"]
+    check(ff.Graph(edge_index, nodes, torch.rand(edge_index.shape[1])), target)
+
+
+def test_any_graph_and_options(target):
+    compiles = target.backend == "triton"
+
+    @settings(max_examples=8 if compiles or target.is_slow else 60)
+    @given(edge_lists(), st.integers(1, 150), st.sampled_from(FEATURE_DTYPES), st.data())
+    def agrees(edges, width, dtype, data):
+        loops, normalize, weighted = (data.draw(st.booleans()) for _ in range(3))
+        dropout = data.draw(st.sampled_from([0.0, 0.5, 1.0]))
+        check(ff.Graph(*edges, None, loops, normalize), target, width, dtype, dropout, weighted)
+
+    agrees()
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.4])
+def test_gradcheck(target, dropout):
+    graph = ff.Graph(*random_edges(6, 14)).to(target.device)
+    inputs = [value.requires_grad_() for value in make_inputs(graph, 3, torch.float64, True).values()]
+
+    def function(*leaves):
+        return layer(graph, dropout, target.backend, *leaves)
+
+    assert torch.autograd.gradcheck(function, inputs, fast_mode=target.is_slow)
+    assert torch.autograd.gradgradcheck(function, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_gradient_alone(target, name):
+    graph = ff.Graph(*random_edges(6, 14)).to(target.device)
+    inputs = make_inputs(graph, 8, torch.float32, True)
+    grad = torch.randn_like(inputs["x0"])
+    expected = results(graph, inputs, grad, 0.0, "reference")
+    leaf = inputs[name].requires_grad_()
+    (actual,) = torch.autograd.grad(layer(graph, 0.0, target.backend, **inputs), leaf, grad)
+    assert_matches(actual, expected[name], floor=1)
+
+
+@pytest.mark.parametrize("eps", [0, 0.1])
+def test_inference_with_a_number_for_eps(target, eps):
+    graph = ff.Graph(*with_hubs(9, 300)).to(target.device)
+    x, gate, _, x0, _ = make_inputs(graph, 8, torch.float64).values()
+    with torch.inference_mode():
+        out = ff.fa_aggregate(x, graph, gate, x0=x0 if eps else None, eps=eps, backend=target.backend)
+    assert_matches(out, ff.fa_aggregate(x, graph, gate, x0=x0, eps=eps, backend="reference"))
+
+
+@pytest.mark.parametrize("width", [8, 140])
+def test_threads_and_visiting_order_change_no_bit(target, width):
+    nodes, edges = (30, 100) if target.is_slow else (3000, 40_000)
+    edge_index = torch.cat(
+        [random_edges(nodes, edges)[0], with_hubs(20, 300 if target.is_slow else 3000)[0]], 1
+    )
+    graph = ff.Graph(edge_index.to(target.device), nodes)
+    inputs = make_inputs(graph, width, torch.float32, True)
+    grad = torch.randn_like(inputs["x0"])
+    first = results(graph, inputs, grad, 0.3, target.backend)
+    order = torch.randperm(nodes, device=target.device)
+    graph._structure._set_directions(
+        *(set_visiting_order(side, order) for side in (graph.incoming, graph.outgoing))
+    )
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 2)
+    try:
+        second = results(graph, inputs, grad, 0.3, target.backend)
+    finally:
+        torch.set_num_threads(threads)
+    for name, value in first.items():
+        assert torch.equal(second[name], value), name
+
+
+@pytest.mark.parametrize("width", [3, 8])
+def test_nan_reaches_neighbours_only_and_zero_weight_does_not_stop_it(target, width):
+    edge_index = torch.tensor([[0, 1, 2, 3], [1, 2, 3, 2]], device=target.device)
+    graph = ff.Graph(edge_index, 5, torch.tensor([1.0, 0.0, 1.0, 1.0], device=target.device), False, False)
+    x, gate = torch.randn(5, width, device=target.device), torch.randn(2, width, device=target.device)
+    x[1, 0] = torch.nan
+    out = ff.fa_aggregate(x, graph, gate, backend=target.backend)
+    assert out.isnan().all(1).tolist() == out.isnan().any(1).tolist() == [False, True, True, False, False]
+
+
+def test_a_dropped_edge_is_not_read(target):
+    graph = ff.Graph(*AWKWARD["directed"]).to(target.device)
+    x = torch.full((graph.num_nodes, 8), torch.nan, device=target.device)
+    assert not ff.fa_aggregate(x, graph, x.new_ones(2, 8), dropout=1.0, backend=target.backend).any()
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e-2, 1.0, 30.0])
+def test_the_gate_is_accurate_at_every_size(target, scale):
+    graph = ff.Graph(torch.zeros(2, 0, dtype=torch.long, device=target.device), 500)
+    x = torch.stack([torch.linspace(-scale, scale, 500), torch.ones(500)], 1).to(target.device)
+    gates = ff.fa_aggregate(x, graph, x.new_tensor([[1, 0], [0, 0]]), backend=target.backend)[:, 1]
+    torch.testing.assert_close(gates.double(), x[:, 0].double().tanh(), rtol=4e-6, atol=0)

@@ -1,0 +1,145 @@
+import pytest
+import torch
+
+import fastfagcn as ff
+from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype
+from fastfagcn.reference.dropout import dropout_factors
+from tests.graphs import AWKWARD, random_edges
+from tests.tolerance import assert_matches
+
+
+def dense(graph):
+    source, target = graph.edge_index
+    matrix = torch.zeros(graph.num_targets, graph.num_nodes, dtype=torch.float64, device=graph.device)
+    return matrix.index_put((target, source), graph.weights(torch.float64), accumulate=True)
+
+
+def check_against(function, formula, inputs, dtype):
+    """Values and gradients of `function`, beside those of `formula` in float64."""
+    leaves = [value.detach().requires_grad_() for value in inputs]
+    wide = [value.detach().double().requires_grad_() for value in inputs]
+    actual, expected = function(*leaves), formula(*wide)
+    grad = torch.randn_like(actual)
+    assert_matches(actual, expected, dtype, floor=1)
+    pairs = zip(
+        torch.autograd.grad(actual, leaves, grad),
+        torch.autograd.grad(expected, wide, grad.double()),
+        strict=True,
+    )
+    for position, (got, wanted) in enumerate(pairs):
+        assert_matches(
+            got, wanted, dtype, f"gradient {position}", floor=grad.numel() ** 0.5 if got.numel() == 1 else 1
+        )
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_spmm_with_trained_weights(target, name):
+    graph = ff.Graph(*AWKWARD[name]).to(target.device)
+    inputs = [torch.randn(size, device=target.device) for size in ((graph.num_nodes, 8), (graph.num_edges,))]
+    check_against(
+        lambda x, w: ff.spmm(x, graph.with_weights(w), backend=target.backend),
+        lambda x, w: dense(graph.with_weights(w)) @ x,
+        inputs,
+        torch.float32,
+    )
+
+
+@pytest.mark.parametrize("dtype", FEATURE_DTYPES, ids=str)
+@pytest.mark.parametrize("width", [1, 67, 272])
+def test_spmm_and_edge_dot_on_a_rectangle(target, width, dtype):
+    graph = ff.Graph(*random_edges(9, 20, targets=4), num_targets=4).to(target.device)
+    left, right = (torch.randn(rows, width, device=target.device).to(dtype) for rows in (4, 9))
+    source, receiver = graph.edge_index
+    options = {"backend": target.backend}
+    check_against(
+        lambda y: ff.spmm(y, graph, transpose=True, **options), lambda y: dense(graph).t() @ y, [left], dtype
+    )
+    check_against(
+        lambda a, b: ff.edge_dot(a, b, graph, **options),
+        lambda a, b: (a @ b.t())[receiver, source],
+        [left, right],
+        dtype,
+    )
+    assert ff.edge_dot(left, right, graph, **options).dtype == accumulator_dtype(dtype)
+
+
+def test_matrix_with_more_rows_than_columns(target):
+    edge_index, _ = random_edges(3, 40, targets=50)
+    graph = ff.Graph.from_entries(edge_index, torch.randn(40), (50, 3)).to(target.device)
+    x = torch.randn(3, 5, device=target.device)
+    check_against(
+        lambda x: ff.spmm(x, graph, backend=target.backend), lambda x: dense(graph) @ x, [x], x.dtype
+    )
+
+
+def test_row_sums(target):
+    graph = ff.Graph(*AWKWARD["directed"]).to(target.device)
+    assert_matches(ff.row_sums(graph, backend=target.backend), dense(graph).sum(1))
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+def test_spmm_with_dropout_is_differentiable_twice(target, transpose):
+    graph = ff.Graph(*random_edges(5, 9)).to(target.device)
+
+    def product(x, weights, backend=target.backend):
+        torch.manual_seed(1)
+        return ff.spmm(x, graph.with_weights(weights), transpose=transpose, dropout=0.4, backend=backend)
+
+    options = {"dtype": torch.float64, "device": target.device, "requires_grad": True}
+    inputs = [torch.randn(5, 2, **options), torch.randn(graph.num_edges, **options)]
+    assert_matches(product(*inputs), product(*inputs, backend="reference"))
+    assert torch.autograd.gradcheck(product, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(product, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("dtype", FEATURE_DTYPES, ids=str)
+def test_fa_coefficients(target, dtype):
+    graph = ff.Graph(*random_edges(20, 60, targets=8), num_targets=8).to(target.device)
+    source, receiver = graph.edge_index
+    inputs = [(torch.randn(size, device=target.device) / 2).to(dtype) for size in ((20, 7), (2, 7), (1,))]
+    check_against(
+        lambda x, gate, bias: ff.fa_coefficients(x, graph, gate, bias, backend=target.backend),
+        lambda x, gate, bias: torch.tanh(torch.cat([x[receiver], x[source]], 1) @ gate.flatten() + bias),
+        inputs,
+        dtype,
+    )
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+@pytest.mark.parametrize(("kind", "sign"), [("low", 1), ("high", -1)])
+def test_frequency_filter(target, kind, sign, order):
+    graph = ff.Graph(*random_edges(12, 30), self_loops=False).to(target.device)
+    x, eps = torch.randn(12, 8, device=target.device), torch.tensor(0.3, device=target.device)
+
+    def formula(x, eps=0.3):
+        return (eps * torch.eye(12).to(x) + sign * dense(graph)).matrix_power(order) @ x
+
+    def filtered(x, eps=0.3):
+        return ff.frequency_filter(x, graph, eps, kind, order, backend=target.backend)
+
+    check_against(filtered, formula, [x], x.dtype)
+    check_against(filtered, formula, [x, eps], x.dtype)
+
+
+@pytest.mark.parametrize("dropout", [0.1, 0.5, 0.9])
+def test_dropout_is_unbiased_and_independent(dropout):
+    count = 200_000
+    factors = [
+        dropout_factors(count, torch.tensor([seed]), dropout, torch.float64) for seed in (7, 7 + 2**32, 2**61)
+    ]
+    assert all(abs(mask.mean() - 1) < 4 * (dropout / (1 - dropout) / count) ** 0.5 for mask in factors)
+    correlations = torch.stack([*factors, factors[0].roll(1), factors[0].roll(256)]).corrcoef().triu(1)
+    assert correlations.abs().max() < 4 / count**0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_every_16_bit_value_converts_as_in_torch(target, dtype):
+    if target.is_slow:
+        pytest.skip("a GPU converts in hardware")
+    x = torch.arange(-(2**15), 2**15, device=target.device).short().view(dtype).view(-1, 32)
+    loops = ff.Graph(torch.zeros(2, 0, dtype=torch.long, device=target.device), len(x))
+    for factor in (1.0, 1.5, 0.3):
+        out = ff.spmm(
+            x, loops.with_weights(torch.full((len(x),), factor, device=x.device)), backend=target.backend
+        )
+        torch.testing.assert_close(out, (x.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
