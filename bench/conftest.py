@@ -4,7 +4,6 @@ import gc
 import os
 import time
 from dataclasses import asdict
-from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -13,9 +12,10 @@ import torch
 from bench import graphs, results
 from bench.agreement import WrongAnswer
 from bench.cases import Case, Scope
+from bench.layer_peers import Inputs
 from bench.machine import describe_machine
-from bench.memory import cap_host_memory, is_out_of_memory
-from bench.options import add_run_options
+from bench.memory import cap_host_memory, is_out_of_memory, settle_host_allocator
+from bench.options import add_run_options, matches
 from bench.timing import synchronized_clock, time_call
 
 # A pool of compiler processes would start up in the background of the next measurements.
@@ -33,6 +33,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "plan(function): lists the cases and contenders for a Scope")
+    config.addinivalue_line("filterwarnings", "ignore:Sparse CSR tensor support is in beta")
     option = config.option
     device = option.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
@@ -41,7 +42,7 @@ def pytest_configure(config):
         if not graphs.is_generated(name) and not graphs.file_of(name, option.data).exists():
             raise pytest.UsageError(f"--on {name}: {graphs.file_of(name, option.data)} does not exist")
     config.stash[SCOPE] = Scope(option.set, device, tuple(option.on or ()), tuple(option.width or ()))
-    option.out = option.out or results.new_path(device)
+    option.out = option.out or results.new_path(option.set)
     option.seconds = option.seconds or (0.06 if device == "cuda" else 0.2)
 
 
@@ -90,11 +91,14 @@ def _run(pytestconfig):
     option, device = pytestconfig.option, pytestconfig.stash[SCOPE].device
     if device == "cpu":
         cap_host_memory(option.memory)
+    settle_host_allocator()
     if _is_saving(pytestconfig):
         machine = {**describe_machine(device), "date": time.strftime("%Y-%m-%d")}
         results.append_line(option.out, {"machine": machine})
     # Collections then skip the objects of all the imports.
     gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")
@@ -150,12 +154,20 @@ def edges(case, device, graph_file, shared, pytestconfig):
 
 
 @pytest.fixture
+def inputs(case, device, edges, shared):
+    """Random features, gate and output gradient of the case's width and dtype."""
+    version = (case.width, case.dtype)
+    return shared("inputs", lambda: Inputs.random(edges.num_nodes, *version, device), version)
+
+
+@pytest.fixture
 def measure(request, benchmark, case, peer, device):
     """`measure(call)` times `call()` and saves the result.
 
     `check` gets the result of the first call, and raises if it is wrong (see agreement.py). `work` is what
     one call does, as in `(1e6, "edges")`, and gives a rate. `patience` multiplies the time spent. `warm_ups`
     counts the calls before timing, the checked one included. `on` is the device whose memory is watched.
+    `memory_of` is called in place of `call` to find the peak: replaying a CUDA graph allocates nothing.
     """
     option = request.config.option
     benchmark.group = f"{case.group}: {case.label}"
@@ -163,12 +175,12 @@ def measure(request, benchmark, case, peer, device):
     benchmark.skipped = True
     torch.manual_seed(0)
 
-    def run(call, *, check=None, work=(None, ""), patience=1, warm_ups=None, on=device):
+    def run(call, *, check=None, work=(None, ""), patience=1, on=device, **options):
         if option.compile_only:
             call()
             return
         seconds = patience * option.seconds
-        found = time_call(benchmark, call, check, peer=peer, device=on, seconds=seconds, warm_ups=warm_ups)
+        found = time_call(benchmark, call, check, peer=peer, device=on, seconds=seconds, **options)
         edges = request.node.funcargs.get("edges")
         found.update(work=work[0], unit=work[1], edges=edges.edge_index.shape[1] if edges else None)
         benchmark.extra_info.update(found)
@@ -190,16 +202,10 @@ def _is_wanted(item, option) -> bool:
     return (
         (not option.on or case.graph in option.on or case.group == "machine")
         and (not option.compile_only or "compiled" in peer)
-        and _matches(case.group, option.group)
-        and _matches(Path(case.graph).name, option.graph)
-        and _matches(peer, option.peer)
+        and matches(case.group, option.group)
+        and matches(Path(case.graph).name, option.graph)
+        and matches(peer, option.peer)
     )
-
-
-def _matches(name: str, patterns: list[str] | None) -> bool:
-    left_out = [pattern[1:] for pattern in patterns or () if pattern.startswith("!")]
-    kept = [pattern for pattern in patterns or () if not pattern.startswith("!")] or ["*"]
-    return any(fnmatchcase(name, p) for p in kept) and not any(fnmatchcase(name, p) for p in left_out)
 
 
 def _is_saving(config) -> bool:

@@ -9,6 +9,14 @@ from torch import Tensor
 from fastfagcn.data import generate
 from fastfagcn.data.edges import both_directions
 
+
+def _sampled_edges(num_nodes: int, num_edges: int, *, seed: int, device: str, directed: bool) -> Tensor:
+    """The shape of a neighbour sample, which is always directed: the first nodes have ten sources each."""
+    edge_index = generate.uniform_edges(num_nodes, num_edges, seed=seed, device=device, directed=True)
+    edge_index[1] = torch.arange(num_edges, device=device) // 10
+    return edge_index
+
+
 # Generator, nodes and directed edges. The large sizes are those of ogbn-arxiv, Reddit and ogbn-products.
 GENERATED = {
     "uniform": (generate.uniform_edges, 20_000, 300_000),
@@ -18,6 +26,9 @@ GENERATED = {
     "skewed-100k": (generate.skewed_edges, 10_000, 100_000),
     "skewed-1M": (generate.skewed_edges, 100_000, 1_000_000),
     "skewed-10M": (generate.skewed_edges, 1_000_000, 10_000_000),
+    "sampled-10k": (_sampled_edges, 5_000, 10_000),
+    "sampled-100k": (_sampled_edges, 50_000, 100_000),
+    "sampled-1M": (_sampled_edges, 500_000, 1_000_000),
     "arxiv-like": (generate.skewed_edges, 169_343, 2_315_598),
     "arxiv-uniform": (generate.uniform_edges, 169_343, 2_315_598),
     "arxiv-communities": (generate.community_edges, 169_343, 2_315_598),

@@ -45,6 +45,14 @@ def cap_host_memory(gibibytes: float | None) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (wanted, hard))
 
 
+def settle_host_allocator() -> None:
+    """glibc keeps freed blocks up to the largest size it has seen freed, at most 32 MiB, and unmaps the rest.
+
+    Any long-running program gets to that limit. Starting there makes times independent of the order of cases.
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # Only torch's CUDA allocator has an exception type of its own for this.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from bench.cases import SETS
@@ -55,3 +56,9 @@ def widths(text: str) -> list[int]:
     if min(values) < 1:
         raise ValueError(text)
     return values
+
+
+def matches(name: str, wanted: list[str] | None) -> bool:
+    left_out = [pattern[1:] for pattern in wanted or () if pattern.startswith("!")]
+    kept = [pattern for pattern in wanted or () if not pattern.startswith("!")] or ["*"]
+    return any(fnmatchcase(name, p) for p in kept) and not any(fnmatchcase(name, p) for p in left_out)

@@ -32,8 +32,8 @@ class Run:
     cases: dict[Case, dict[str, Result]]
 
 
-def new_path(device: str) -> Path:
-    return Path("results", f"{device}-{time.strftime('%Y%m%d-%H%M%S')}.jsonl")
+def new_path(set_name: str) -> Path:
+    return Path("results", f"{set_name}-{time.strftime('%Y%m%d-%H%M%S')}.jsonl")
 
 
 def append_line(path: Path, line: dict[str, Any]) -> None:

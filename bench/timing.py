@@ -9,7 +9,7 @@ import torch
 from bench.cases import role_of
 from bench.memory import peak_bytes
 
-# A Graph picks its visiting order during its first few uses.
+# Enough for compiling Triton kernels, capturing a CUDA graph, and the allocator to settle.
 OUR_WARM_UPS = 5
 # A round holds enough calls to last this long, so that waiting for a GPU at its end adds little.
 ROUND_SECONDS = 0.004
@@ -31,6 +31,7 @@ def time_call(
     device: str,
     seconds: float,
     warm_ups: int | None = None,
+    memory_of: Callable[[], object] | None = None,
 ) -> dict[str, Any]:
     """Check the first call's result, warm up, and spend about `seconds` on rounds of calls."""
     if warm_ups is None:
@@ -44,22 +45,28 @@ def time_call(
     del result
     if benchmark.disabled:
         return {}
-    for _ in range(warm_ups - 1):
-        estimate = _seconds_of(call)
-    if SLOW_SECONDS <= estimate < 4 * SLOW_SECONDS and warm_ups == 1:
-        # Imports and other costs of a first call can make a fast one look slow.
-        estimate = _seconds_of(call)
 
-    if estimate >= SLOW_SECONDS:
+    def run() -> None:
+        # pytest-benchmark would hold each result during the next call.
+        call()
+
+    for _ in range(warm_ups - 1):
+        estimate = _seconds_of(run)
+    if warm_ups == 1 and estimate < 4 * SLOW_SECONDS:
+        # Imports and other costs of a first call can make a fast one look slow.
+        estimate = _seconds_of(run)
+    for _ in range(min(int(seconds / 4 / estimate), 10)):
+        estimate = _seconds_of(run)
+
+    iterations = max(1, int(ROUND_SECONDS / estimate))
+    fewest = 5 if estimate < SLOW_SECONDS / 5 else 3 if estimate < 4 * SLOW_SECONDS else 2
+    rounds = max(fewest, int(seconds / (iterations * estimate)))
+    if estimate >= SLOW_SECONDS and memory_of is None:
         # Spare a slow contender the extra call: watching its memory does not change its time.
-        rounds = max(2 if estimate > 4 * SLOW_SECONDS else 3, int(seconds / estimate))
-        peak = peak_bytes(lambda: benchmark.pedantic(call, rounds=rounds), device)
+        peak = peak_bytes(lambda: benchmark.pedantic(run, rounds=rounds), device)
     else:
-        peak = peak_bytes(call, device)
-        estimate = min(estimate, _seconds_of(call))
-        iterations = max(1, int(ROUND_SECONDS / estimate))
-        rounds = max(3 if estimate > 0.05 else 5, int(seconds / (iterations * estimate)))
-        benchmark.pedantic(call, rounds=rounds, iterations=iterations)
+        benchmark.pedantic(run, rounds=rounds, iterations=iterations)
+        peak = peak_bytes(memory_of or run, device)
     stats = benchmark.stats.stats
     return {"seconds": stats.median, "spread": stats.iqr, "rounds": stats.rounds, "peak_bytes": peak}
 

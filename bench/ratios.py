@@ -1,0 +1,62 @@
+"""Speed-ups drawn from saved results."""
+
+from bench.cases import OURS, Case, role_of
+from bench.results import MEASURED, Result, Run
+
+Row = dict[str, Result]
+Group = dict[Case, Row]
+
+# The groups in the order of a report. Others follow in the order in which they ran.
+TITLES = {
+    "layer": "One layer, forward and backward",
+    "dropout": "One layer, forward and backward, dropout 0.5",
+    "forward": "One layer, forward alone",
+    "bfloat16": "One layer in bfloat16",
+    "structures": "One layer on other kinds of graph",
+    "widths": "One layer at other widths",
+    "scaling": "One layer on growing graphs",
+    "odd-widths": "Odd widths beside the next multiple of 8",
+    "directed": "A directed graph beside an undirected one",
+    "locality": "The visiting order on and off",
+    "drop-in": "`FAConv` with default arguments, the same graph on every call",
+    "new-graph": "`FAConv` with default arguments, a new graph on every call",
+    "training": "A training step of FAGCN",
+    "sata-training": "A training step of GNN-SATA",
+    "inference": "Inference with FAGCN",
+    "ops": "The other sparse operations, forward and backward",
+    "preparation": "Preparing a graph",
+    "machine": "The machine's limits",
+}
+# Every group that times a layer's forward and backward, without dropout, against peers.
+LAYER_GROUPS = ("layer", "bfloat16", "structures", "widths", "scaling")
+
+
+def groups_of(run: Run) -> dict[str, Group]:
+    groups: dict[str, Group] = {name: {} for name in TITLES}
+    for case, row in run.cases.items():
+        groups.setdefault(case.group, {})[case] = row
+    return {name: group for name, group in groups.items() if group}
+
+
+def contenders_of(group: Group) -> list[str]:
+    names = dict.fromkeys(peer for row in group.values() for peer in row)
+    return sorted(names, key=lambda peer: ("ours", "variant", "peer", "limit").index(role_of(peer)))
+
+
+def seconds_of(row: Row, peer: str | None) -> float | None:
+    return row[peer].seconds if peer in row and row[peer].status == MEASURED else None
+
+
+def fastest_peer(row: Row) -> str | None:
+    timed = [peer for peer in row if role_of(peer) == "peer" and seconds_of(row, peer)]
+    return min(timed, key=lambda peer: row[peer].seconds, default=None)
+
+
+def time_ratio(row: Row, peer: str | None) -> float | None:
+    """The time of `peer` over ours, if both were measured."""
+    theirs, ours = seconds_of(row, peer), seconds_of(row, OURS)
+    return theirs / ours if theirs and ours else None
+
+
+def speed_up(row: Row) -> float | None:
+    return time_ratio(row, fastest_peer(row))

@@ -1,0 +1,166 @@
+"""A whole training step, as `fastfagcn train` takes it, and inference, beside the same models without us."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+from torch.nn import functional
+
+from bench.agreement import WrongAnswer, assert_same
+from bench.cases import OURS, Case
+from bench.compiling import compiled
+from bench.model_peers import DenseSATA, PygFAGCN
+from fastfagcn.data import Dataset, load_dataset
+from fastfagcn.training.capture import EAGER_CALLS, Captured
+from fastfagcn.training.features import FeatureScaling
+from fastfagcn.training.full_graph import FullGraphEngine
+from fastfagcn.training.models import build_model
+from fastfagcn.training.optimizer import Optimizer
+from fastfagcn.training.settings import make_settings
+from fastfagcn.training.task import split_of_run
+
+DENSE_INPUT, UNCAPTURED = f"{OURS} dense input", f"{OURS} uncaptured"
+PUBLIC_GRAPHS = ("cora", "pubmed", "squirrel", "tolokers")
+RANDOM_FEATURES, RANDOM_CLASSES = 64, 8
+# Beyond this, one step of the dense model takes minutes on a CPU.
+MOST_DENSE_NODES = 25_000
+
+
+def plan_training(scope):
+    peers = [OURS, "PyG"]
+    if scope.name != "quick":
+        peers += [DENSE_INPUT, "PyG compiled"]
+    if scope.on_gpu:
+        peers += [UNCAPTURED, "PyG captured"] + ["PyG compiled, captured"] * (scope.name != "quick")
+    for graph in scope.graphs(quick=["skewed"], standard=PUBLIC_GRAPHS, full=["arxiv-like"]):
+        for width in scope.widths(quick=[32], standard=[32], full=[128]):
+            yield Case("training", graph, width, dropout=0.5), peers
+
+    peers = [OURS, "dense torch"] + ["dense torch captured"] * scope.on_gpu
+    if scope.name == "full":
+        peers.append("dense torch compiled, captured" if scope.on_gpu else "dense torch compiled")
+    # All pairs of a large graph would take hours, so a user's own has to be asked for with a longer set.
+    if not scope.own_graphs or scope.name != "quick":
+        for graph in scope.graphs(quick=["skewed-10k"], standard=["cora", "squirrel"], full=["pubmed"]):
+            for width in scope.widths(quick=[64], standard=[64]):
+                yield Case("sata-training", graph, width, dropout=0.5), peers
+
+
+def plan_inference(scope):
+    peers = [OURS, "PyG"] + ["PyG compiled"] * (scope.name == "full")
+    for graph in scope.graphs(quick=["skewed"], standard=PUBLIC_GRAPHS, full=["arxiv-like"]):
+        for width in scope.widths(quick=[32], standard=[32], full=[128]):
+            yield Case("inference", graph, width), peers
+
+
+@pytest.fixture
+def dataset(case, edges, graph_file, shared):
+    """A graph without features or labels gets random ones."""
+
+    def load():
+        count, rng = edges.num_nodes, np.random.default_rng(0)
+        found = (
+            load_dataset(graph_file)
+            if graph_file
+            else Dataset(case.graph, edges.edge_index.cpu().numpy(), count)
+        )
+        if not found.num_features:
+            found = replace(found, x=rng.standard_normal((count, RANDOM_FEATURES), dtype=np.float32))
+        if found.num_classes < 2:
+            found = replace(found, y=rng.integers(RANDOM_CLASSES, size=count), class_names=[], splits=[])
+        return found
+
+    return shared("dataset", load)
+
+
+class Contest:
+    """Our model in its engine, and on request a peer's with the same weights, data and split."""
+
+    def __init__(self, case, dataset, device):
+        self.device, self.dataset = torch.device(device), dataset
+        self.is_sata = case.group == "sata-training"
+        options = {
+            "model": "sata" if self.is_sata else "fagcn",
+            "hidden": case.width,
+            "dropout": case.dropout,
+        }
+        self.settings = make_settings(options)
+        self.split = split_of_run(dataset, self.settings, 0)
+        torch.manual_seed(0)
+        sizes = dataset.num_nodes, dataset.num_features, dataset.num_classes
+        self.model = build_model(self.settings, *sizes).to(device)
+        self.engine = FullGraphEngine(dataset, self.settings, FeatureScaling(), self.device)
+        self.engine.start(self.model, self.split, "accuracy")
+
+    def dense_features(self):
+        x = self.dataset.x
+        return torch.tensor(x.toarray() if sparse.issparse(x) else x, device=self.device)
+
+    def peer_model(self, edges):
+        model = (DenseSATA if self.is_sata else PygFAGCN)(self.model, edges)
+        with torch.no_grad():
+            assert_same(model.eval()(self.dense_features()), self.engine.logits(self.model))
+        return model
+
+    def our_step(self):
+        optimizer = Optimizer(self.model, self.settings, self.device)
+        return lambda: self.engine.train_epoch(optimizer)
+
+    def peer_step(self, model, use_compiler):
+        x, nodes = self.dense_features(), torch.tensor(self.split.train, device=self.device)
+        labels = torch.tensor(self.dataset.y[self.split.train], device=self.device)
+        optimizer = Optimizer(model.train(), self.settings, self.device)
+        loss_of = compiled(_loss, self.device.type) if use_compiler else _loss
+
+        def step():
+            loss = loss_of(model, x, nodes, labels)
+            optimizer.backward(loss)
+            optimizer.step()
+            return loss.detach()
+
+        return step
+
+
+def _loss(model, x, nodes, labels):
+    return functional.cross_entropy(model(x).index_select(0, nodes), labels)
+
+
+def _logits(model, x):
+    return model(x)
+
+
+def _assert_finite(loss):
+    if not loss.isfinite():
+        raise WrongAnswer(f"the loss is {loss.item()}")
+
+
+@pytest.mark.plan.with_args(plan_training)
+def test_training_step(case, peer, device, edges, dataset, measure):
+    contest = Contest(case, dataset, device)
+    if peer.startswith(OURS):
+        if peer == DENSE_INPUT:
+            contest.engine.x = contest.dense_features()
+        step, capture = contest.our_step(), device == "cuda" and peer != UNCAPTURED
+    elif contest.is_sata and device == "cpu" and edges.num_nodes > MOST_DENSE_NODES:
+        pytest.skip("too large for the dense model on a CPU")
+    else:
+        step, capture = contest.peer_step(contest.peer_model(edges), "compiled" in peer), "captured" in peer
+    if capture:
+        measure(Captured(step), check=_assert_finite, warm_ups=EAGER_CALLS + 3, memory_of=step)
+    else:
+        measure(step, check=_assert_finite)
+
+
+@pytest.mark.plan.with_args(plan_inference)
+def test_inference(case, peer, device, edges, dataset, measure):
+    contest = Contest(case, dataset, device)
+    expected = contest.engine.logits(contest.model)
+    if peer == OURS:
+        call, arguments = contest.model, (contest.engine.x, contest.engine.graph_for(contest.model))
+    else:
+        call = compiled(_logits, device) if "compiled" in peer else _logits
+        arguments = contest.peer_model(edges), contest.dense_features()
+    with torch.no_grad():
+        measure(lambda: call(*arguments), check=lambda logits: assert_same(logits, expected))

@@ -1,0 +1,100 @@
+"""The sparse operations other than the layer, forward and backward."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch_geometric.utils import scatter
+
+import fastfagcn as ff
+from bench.agreement import assert_same
+from bench.cases import OURS, Case
+from bench.layer_peers import EPS, node_scores, tuned_graph
+from bench.sparse_peers import PRODUCTS, EdgeDot, SortedEdges, Spmm
+
+# Operations on scalars per edge have no sparse product to hand to a library.
+PEERS = {
+    "spmm": ["PyG", *PRODUCTS],
+    "spmm, trained weights": ["PyG", *PRODUCTS],
+    "frequency_filter, order 2": ["PyG", *PRODUCTS],
+    "edge_dot": ["PyG", *PRODUCTS],
+    "fa_coefficients": ["PyG"],
+    "row_sums": ["PyG"],
+}
+
+
+def plan(scope):
+    small = "arxiv-like" if scope.on_gpu else "skewed"
+    for graph in scope.graphs(
+        quick=[small], standard=["pubmed", small], gpu=[small], full=["cora", "arxiv-like"]
+    ):
+        for width in scope.widths(quick=[64], standard=[64], full=[16, 256]):
+            for operation, peers in PEERS.items():
+                yield Case("ops", graph, width, detail=operation), [OURS, *peers]
+
+
+def our_operations(edges, inputs, weights):
+    graph = tuned_graph(edges, inputs)
+    # Given the peers' order of edges, results per edge line up with theirs.
+    as_sorted = ff.Graph(edges.edge_index, edges.num_nodes, self_loops=False, normalize=False)
+    as_sorted.tune(inputs.x.shape[1])
+    x, other, gate = inputs.x, inputs.x0, inputs.gate
+    return {
+        "spmm": lambda: ff.spmm(x, graph),
+        "spmm, trained weights": lambda: ff.spmm(x, as_sorted.with_weights(weights)),
+        "frequency_filter, order 2": lambda: ff.frequency_filter(x, graph, EPS, kind="high", order=2),
+        "edge_dot": lambda: ff.edge_dot(x, other, as_sorted),
+        "fa_coefficients": lambda: ff.fa_coefficients(x, as_sorted, gate),
+        "row_sums": lambda: ff.row_sums(as_sorted.with_weights(weights)),
+    }
+
+
+def peer_operations(peer, edges, inputs, weights):
+    x, other, gate = inputs.x, inputs.x0, inputs.gate
+    sources, targets = edges.edge_index
+
+    def spmm(values, rows):
+        return scatter(rows.index_select(0, sources) * values[:, None], targets, 0, edges.num_nodes)
+
+    def edge_dot(of_targets, of_sources):
+        return (of_targets.index_select(0, targets) * of_sources.index_select(0, sources)).sum(1)
+
+    if peer in PRODUCTS:
+        spmm, edge_dot = (partial(function.apply, PRODUCTS[peer](edges)) for function in (Spmm, EdgeDot))
+
+    def high_pass(rows):
+        return torch.sub(rows * EPS, spmm(edges.weights, rows))
+
+    def coefficients():
+        of_targets, of_sources = node_scores(x, gate)
+        return torch.tanh(of_targets.index_select(0, targets) + of_sources.index_select(0, sources))
+
+    return {
+        "spmm": lambda: spmm(edges.weights, x),
+        "spmm, trained weights": lambda: spmm(weights, x),
+        "frequency_filter, order 2": lambda: high_pass(high_pass(x)),
+        "edge_dot": lambda: edge_dot(x, other),
+        "fa_coefficients": coefficients,
+        "row_sums": lambda: scatter(weights, targets, 0, edges.num_nodes),
+    }
+
+
+@pytest.mark.plan.with_args(plan)
+def test_operation(case, peer, edges, inputs, shared, measure):
+    sorted_edges = shared("sorted edges", lambda: SortedEdges(edges))
+    weights = shared("trained weights", lambda: sorted_edges.weights.clone().requires_grad_())
+    ours = shared("our operations", lambda: our_operations(sorted_edges, inputs, weights), inputs)[
+        case.detail
+    ]
+    grad_out = torch.randn_like(ours())
+
+    def forward_backward(operation):
+        out = operation()
+        leaves = (inputs.x, inputs.x0, inputs.gate, weights)
+        grads = torch.autograd.grad(out, leaves, grad_out, allow_unused=True)
+        return out, *(grad for grad in grads if grad is not None)
+
+    operation = ours if peer == OURS else peer_operations(peer, sorted_edges, inputs, weights)[case.detail]
+    measure(
+        partial(forward_backward, operation), check=lambda found: assert_same(found, forward_backward(ours))
+    )
