@@ -13,6 +13,8 @@ _LOG_SECONDS = 30
 
 
 class ProgressBar(Progress):
+    wants_forecast = True
+
     def __init__(self) -> None:
         self._bar: tqdm | None = None
 

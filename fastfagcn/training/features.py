@@ -13,7 +13,7 @@ from fastfagcn.nn.features import SparseFeatures
 Matrix = np.ndarray | sparse.csr_array
 
 # Features with a smaller share of non-zeros than this are multiplied as a sparse matrix.
-SPARSE_SHARE = 0.1
+SPARSE_SHARE = 0.2
 # Columns of larger values, such as ages or prices, saturate the gates unless they are scaled.
 LARGE_VALUE = 10.0
 _BLOCK_ELEMENTS = 1 << 22

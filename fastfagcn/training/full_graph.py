@@ -20,7 +20,8 @@ class FullGraphEngine:
     def __init__(
         self, dataset: Dataset, settings: Settings, scaling: FeatureScaling, device: torch.device
     ) -> None:
-        self.capturable = device.type == "cuda"
+        # Recomputing sets the generator back, which a capture forbids. Large graphs gain little anyway.
+        self.capturable = device.type == "cuda" and not settings.recompute
         self.x = model_input(scaling(features_of(dataset)), device)
         self._dataset, self._settings, self._device = dataset, settings, device
         self._graph: Graph | None = None

@@ -41,7 +41,7 @@ class Run:
         self.best_weights = {name: value.clone() for name, value in self._weights.items()}
         self._best_merit = torch.tensor(-math.inf, dtype=torch.float64, device=device)
         self._engine = engine
-        self._captured = Captured(self._epoch) if engine.capturable else None
+        self._captured = Captured(self._epoch) if engine.capturable and settings.capture else None
         self._burst = 1
 
     @property

@@ -12,6 +12,7 @@ from scipy import sparse
 
 from fastfagcn.data import Dataset
 from fastfagcn.training.features import FeatureScaling
+from fastfagcn.training.metrics import METRICS
 from fastfagcn.training.settings import Settings
 
 _BLOCK_BYTES = 1 << 24
@@ -32,9 +33,10 @@ class Source:
             return cls("generated")
         if not isinstance(data, str | PathLike):
             return cls("memory")
-        if not Path(data).exists():
+        if not Path(data).expanduser().exists():
             return cls("name", str(data))
-        return cls("file", str(Path(data).absolute()), nodes and str(Path(nodes).absolute()), label)
+        data, nodes = (path and str(Path(path).expanduser().absolute()) for path in (data, nodes))
+        return cls("file", data, nodes, label)
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,18 @@ class Manifest:
     class_names: list[str]
     feature_names: list[str] | None
     scaling: FeatureScaling
+
+    def __post_init__(self) -> None:
+        texts = [*self.class_names, *(self.feature_names or ()), *filter(None, vars(self.source).values())]
+        if not all(isinstance(text, str) for text in [self.name, *texts]):
+            raise TypeError("names and paths must be text")
+        if self.metric not in METRICS or self.scaling.kind not in ("none", "rows", "columns"):
+            raise ValueError("unknown metric or scaling")
+        columns = [self.feature_names, self.scaling.shift]
+        if self.scaling.kind == "columns":
+            columns.append(self.scaling.factor or [])
+        if any(len(values) != self.num_features for values in columns if values is not None):
+            raise ValueError(f"feature_names and scaling must have {self.num_features} entries")
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "settings": self.settings.as_dict()}

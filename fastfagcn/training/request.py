@@ -15,7 +15,7 @@ from fastfagcn.training.task import choose_metric, features_of, open_data
 
 # These leave the epochs that are already done as they were.
 MAY_GROW = ("epochs", "runs")
-MAY_CHANGE = ("recompute",)
+MAY_CHANGE = ("capture", "recompute")
 
 
 @dataclass

@@ -79,6 +79,9 @@ class TrainResult:
 class Progress:
     """Hears how training goes, on rank 0 only. This one says nothing; override what you need."""
 
+    wants_forecast = False
+    """Whether to spend a moment, before SATA trains, on a `note` of how long it will take."""
+
     def note(self, text: str) -> None:
         """Something that the user should know, in one line."""
 

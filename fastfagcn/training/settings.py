@@ -15,7 +15,12 @@ MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "fagcn": {},
     "sata": {"hidden": 64, "epochs": 200, "weight_decay": 5e-4},
 }
-_NUMBER_KINDS = {int: (numbers.Integral, "a whole number"), float: (numbers.Real, "a number")}
+# What float32 can hold, nearly. NaN fails the comparison too.
+_LARGEST = 1e38
+_NUMBER_KINDS: dict[type, tuple[Any, str]] = {
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+}
 
 
 def _setting(default: Any, text: str, *, kind: type | None = None, **rules: Any) -> Any:
@@ -54,6 +59,7 @@ class Settings:
     precision: str = _setting(
         "float32", "the 16-bit types train in mixed precision", choices=("float32", "bfloat16", "float16")
     )
+    capture: bool = _setting(True, "on a GPU, replay each epoch as a CUDA graph; the result is the same")
 
     eps: float = _setting(0.3, "weight of the first embedding in each layer", model="fagcn")
     recompute: bool = _setting(False, "save memory by recomputing layers in the backward pass", model="fagcn")
@@ -123,7 +129,8 @@ def _checked(spec: Field, value: Any) -> Any:
         return tuple(map(int, value))
     if kind in _NUMBER_KINDS:
         accepted, description = _NUMBER_KINDS[kind]
-        if isinstance(value, bool) or not isinstance(value, accepted) or not abs(value) < math.inf:  # type: ignore[arg-type]
+        is_number = isinstance(value, accepted) and not isinstance(value, bool)
+        if not is_number or not abs(value) <= _LARGEST:
             raise SettingsError(f"{spec.name} must be {description}, got {value!r}")
         if value < rules.get("least", -math.inf):
             raise SettingsError(f"{spec.name} must be at least {rules['least']}, got {value}")

@@ -13,13 +13,13 @@ from fastfagcn.training.settings import Settings
 HELD_OUT_SHARE = 0.2
 
 
-def open_data(data: Any, nodes: Any = None, label: str | None = None) -> Dataset:
+def open_data(data: Any, nodes: Any = None, label: str | None = None, features: Any = None) -> Dataset:
     """Read the data, or generate a small heterophilous graph if there is none."""
-    if data is not None and not isinstance(data, Dataset):
-        return load_dataset(data, nodes=nodes, label=label)
+    if data is not None:
+        return load_dataset(data, nodes=nodes, label=label, features=features)
     if nodes is not None or label is not None:
         raise SettingsError("nodes and label describe the node table of an edge list: name that file too")
-    return heterophilous_dataset() if data is None else data
+    return heterophilous_dataset()
 
 
 def features_of(dataset: Dataset) -> Any:
@@ -46,12 +46,12 @@ def uses_public_splits(dataset: Dataset, settings: Settings) -> bool:
 
 
 def split_of_run(dataset: Dataset, settings: Settings, run: int) -> Split:
-    """Labelled nodes only. A split with no validation nodes gives up some of its training nodes."""
+    """A split with no validation nodes gives up some of its training nodes."""
     y, seed = labels_of(dataset), settings.seed + run
     if not uses_public_splits(dataset, settings):
         split = stratified_split(y, seed)
     else:
-        split = Split(*(part[y[part] >= 0] for part in dataset.splits[run % len(dataset.splits)]))
+        split = dataset.splits[run % len(dataset.splits)]
         if not len(split.val):
             kept, held_out, _ = stratified_split(
                 y[split.train], seed, (1 - HELD_OUT_SHARE, HELD_OUT_SHARE, 0)
@@ -69,16 +69,15 @@ def split_of_run(dataset: Dataset, settings: Settings, run: int) -> Split:
 def choose_metric(dataset: Dataset, settings: Settings) -> str:
     """ROC AUC for two classes, provided that both occur wherever it is measured; otherwise accuracy."""
     y = labels_of(dataset)
-    splits = (split_of_run(dataset, settings, run) for run in range(settings.runs))
-    if settings.metric == "accuracy":
-        return "accuracy"
-    if dataset.num_classes == 2 and all(
+    # Random splits all have the same class sizes. Making each kind of split now also checks it early.
+    kinds = len(dataset.splits) if uses_public_splits(dataset, settings) else 1
+    splits = [split_of_run(dataset, settings, run) for run in range(min(kinds, settings.runs))]
+    ranked = dataset.num_classes == 2 and all(
         _count_classes(y[part]) != 1 for split in splits for part in (split.val, split.test)
-    ):
-        return "roc_auc"
-    if settings.metric == "roc_auc":
+    )
+    if settings.metric == "roc_auc" and not ranked:
         raise SettingsError("metric roc_auc needs two classes, with both among the validation and test nodes")
-    return "accuracy"
+    return "roc_auc" if ranked and settings.metric != "accuracy" else "accuracy"
 
 
 def _count_classes(labels: np.ndarray) -> int:

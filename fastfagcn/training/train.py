@@ -66,6 +66,7 @@ def train(
     device = ranks.choose_device(device)
     progress = progress if progress is not None and ranks.is_main() else Progress()
     with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
         stack.enter_context(ranks.working_on(device))
         stack.enter_context(ranks.process_group(device))
         request = Request(data, nodes, label, preset, options, resume)
@@ -88,7 +89,11 @@ def train(
 
 def _claim(folder: RunFolder, manifest: Manifest, dataset: Dataset, resume: bool, stack: ExitStack) -> None:
     stack.enter_context(folder.locked())
-    if not resume:
+    if resume:
+        # Damage is reported before anything is written.
+        for index in range(manifest.settings.runs):
+            folder.load_checkpoint(index)
+    else:
         # Another training may have come and gone while the data was read.
         folder.check_vacant()
     folder.write_manifest(manifest, dataset)
@@ -103,10 +108,7 @@ def _announce(dataset: Dataset, manifest: Manifest, device: torch.device, progre
     split = "the data's splits" if uses_public_splits(dataset, settings) else "60/20/20 splits"
     scaled = "" if manifest.scaling.kind == "none" else f", features scaled by {manifest.scaling.kind}"
     progress.note(f"training {settings.model} on {device} in {settings.precision}, with {split}{scaled}")
-    # Nobody would hear the forecast, so its time is saved.
-    if type(progress) is Progress:
-        return
-    if seconds := forecast_epoch_seconds(dataset.num_nodes, settings, device):
+    if progress.wants_forecast and (seconds := forecast_epoch_seconds(dataset.num_nodes, settings, device)):
         progress.note(
             f"estimated time: {format_duration(seconds)} an epoch, up to "
             f"{format_duration(seconds * settings.epochs * settings.runs)} in all "

@@ -37,7 +37,9 @@ class TrainedModel:
                     "trained on it; name it as the data to use it as it is now"
                 )
         else:
-            dataset = open_data(data, nodes, label)
+            if nodes is not None and label is None:
+                label = manifest.source.label
+            dataset = open_data(data, nodes, label, manifest.feature_names)
         settings = manifest.settings
         has_table = settings.model == "sata" and settings.topology_start == "table"
         if has_table and ids_checksum(dataset) != manifest.ids_checksum:

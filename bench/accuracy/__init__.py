@@ -1,0 +1,1 @@
+"""Accuracy beside the published figures, and the search for settings."""

@@ -1,0 +1,83 @@
+"""Regenerates the accuracy tables and the two-class figure, or searches for the settings behind them."""
+
+import argparse
+import math
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from bench.accuracy.jobs import Runner
+from bench.accuracy.search import ROUNDS, format_choices, search, write_choices
+from bench.accuracy.tables import PUBLISHED, format_tables, run_tables
+from bench.accuracy.two_class import run_two_class
+from bench.options import patterns, widths
+from fastfagcn.training.ranks import choose_device
+from fastfagcn.training.settings import PRESETS_FILE
+
+STEPS = ("search", "table", "figure")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
+    add = parser.add_argument
+    add("steps", nargs="*", metavar="STEP", help=f"any of {', '.join(STEPS)} (default: table figure)")
+    add("--model", choices=PUBLISHED, help="only this model")
+    add("--graph", type=patterns, metavar="NAME,...", help="only these graphs, in this order")
+    add("--runs", type=int, default=10, metavar="N", help="runs behind each figure (default: 10)")
+    add("--rounds", type=widths, default=ROUNDS, metavar="N,...", help="runs in each round of the search")
+    add("--adopt", action="store_true", help="make the search's choices the package's presets")
+    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
+    add("--jobs", type=int, default=1, metavar="N", help="processes to run at once, with one thread each")
+    add("--seconds", type=float, default=math.inf, metavar="S", help="stop then, and report what is done")
+    add(
+        "--out",
+        type=Path,
+        default=Path("results/accuracy"),
+        metavar="FOLDER",
+        help="runs logged here are reused",
+    )
+    add(
+        "--data",
+        type=Path,
+        default=Path(os.environ.get("FASTFAGCN_DATA", Path(__file__).parents[3] / "shared" / "data")),
+        metavar="FOLDER",
+        help="the .npz files of the public graphs (default: $FASTFAGCN_DATA)",
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = build_parser()
+    options = parser.parse_args(argv)
+    steps = set(options.steps or ("table", "figure"))
+    models = [options.model] if options.model else list(PUBLISHED)
+    cases = [
+        (model, graph)
+        for model in models
+        for graph in options.graph or PUBLISHED[model]
+        if graph in PUBLISHED[model]
+    ]
+    if unknown := (steps - set(STEPS)) | (set(options.graph or ()) - {graph for _, graph in cases}):
+        parser.error(f"no such step or graph: {', '.join(sorted(unknown))}")
+    for _, graph in cases if steps != {"figure"} else ():
+        if not (options.data / f"{graph}.npz").exists():
+            parser.error(f"{options.data} has no {graph}.npz; give --data or set FASTFAGCN_DATA")
+
+    device = choose_device(options.device).type
+    with closing(
+        Runner(options.out / "runs.jsonl", options.data, device, options.jobs, options.seconds)
+    ) as runner:
+        if "search" in steps:
+            winners = search(runner, cases, options.rounds)
+            write_choices(winners, PRESETS_FILE if options.adopt else options.out / "choices.json")
+            print(format_choices(winners, cases), end="\n\n", flush=True)
+        if "table" in steps:
+            run_tables(runner, cases, options.runs)
+            print(format_tables(runner, cases, options.runs), end="\n\n", flush=True)
+        if "figure" in steps:
+            print(run_two_class(runner, options.runs, options.out / "two-class.svg"))
+
+
+if __name__ == "__main__":
+    main()

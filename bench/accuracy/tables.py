@@ -1,0 +1,101 @@
+"""Test scores of the presets, as Markdown tables beside the published figures."""
+
+import statistics
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from bench.accuracy.jobs import Job, Runner
+from fastfagcn.training.settings import make_settings
+
+# Percent; docs/accuracy.md gives the sources.
+PUBLISHED: dict[str, dict[str, float | None]] = {
+    "fagcn": {
+        "cora": 84.1,
+        "citeseer": 72.7,
+        "pubmed": 79.4,
+        "actor": 34.8,
+        "chameleon": 64.2,
+        "chameleon_filtered": 41.9,
+        "squirrel_filtered": 41.1,
+        "minesweeper": 88.2,
+        "tolokers": 77.8,
+    },
+    "sata": {
+        "cora": 91.2,
+        "citeseer": 78.0,
+        "photo": 93.6,
+        "chameleon": 77.1,
+        "squirrel": 65.3,
+        "chameleon_filtered": None,
+        "squirrel_filtered": None,
+    },
+}
+ABLATED_GRAPHS = ("cora", "chameleon")
+ABLATIONS: dict[str, dict[str, bool]] = {
+    "whole model": {},
+    "no pruning": {"prune": False},
+    "no augmentation": {"augment": False},
+    "neither": {"prune": False, "augment": False},
+}
+
+Case = tuple[str, str]
+
+
+def _jobs(model: str, graph: str, runs: int, **changes: Any) -> list[Job]:
+    """The runs of `fastfagcn train --preset GRAPH --runs RUNS`."""
+    return [Job(graph, make_settings({"model": model, "seed": k, **changes}, graph), k) for k in range(runs)]
+
+
+def _ablated(cases: Sequence[Case]) -> list[str]:
+    return [graph for graph in ABLATED_GRAPHS if ("sata", graph) in cases]
+
+
+def run_tables(runner: Runner, cases: Sequence[Case], runs: int) -> None:
+    """Every row gets its first run before any gets a second, so a time limit still leaves whole tables."""
+    jobs = [job for model, graph in cases for job in _jobs(model, graph, runs)]
+    for graph in _ablated(cases):
+        jobs += [job for changes in ABLATIONS.values() for job in _jobs("sata", graph, runs, **changes)]
+    runner.run(sorted(jobs, key=lambda job: job.split))
+
+
+def _score(records: list[dict[str, Any]], runs: int) -> str:
+    scores = [100 * record["test"] for record in records]
+    if not scores:
+        return "not run"
+    partial = f" ({len(scores)} runs)" if len(scores) < runs else ""
+    return f"{statistics.fmean(scores):.1f} ± {statistics.pstdev(scores):.1f}{partial}"
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    rule = ["---"] + ["---:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, rule, *rows))
+
+
+def _model_table(runner: Runner, model: str, graphs: list[str], runs: int) -> str:
+    rows, machines = [], set()
+    for graph in graphs:
+        records, published = runner.records(_jobs(model, graph, runs)), PUBLISHED[model][graph]
+        machines |= {record["machine"] for record in records}
+        name = f"{graph} (ROC AUC)" if records and records[0]["metric"] == "roc_auc" else graph
+        compared = ["", ""]
+        if published is not None and records:
+            mean = statistics.fmean(100 * record["test"] for record in records)
+            compared = [f"{published:.1f}", f"{mean - published:+.1f}"]
+        rows.append([name, _score(records, runs), *compared])
+    table = markdown_table(["graph", "fastfagcn", "published", "difference"], rows)
+    return f"## {model}, {runs} runs\n\n{table}\n\nOn: {' and '.join(sorted(machines))}"
+
+
+def format_tables(runner: Runner, cases: Sequence[Case], runs: int) -> str:
+    sections = [
+        _model_table(runner, model, graphs, runs)
+        for model in PUBLISHED
+        if (graphs := [graph for owner, graph in cases if owner == model])
+    ]
+    if graphs := _ablated(cases):
+        rows = [
+            [name, *(_score(runner.records(_jobs("sata", graph, runs, **changes)), runs) for graph in graphs)]
+            for name, changes in ABLATIONS.items()
+        ]
+        sections.append(f"## sata's ablations\n\n{markdown_table(['', *graphs], rows)}")
+    return "\n\n".join(sections)

@@ -1,0 +1,54 @@
+"""The FAGCN paper's experiment: fixed filters against the learned gate, as edges cross the classes more."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from bench.accuracy.jobs import TWO_CLASS, Job, Runner
+from bench.accuracy.tables import markdown_table
+from fastfagcn.cli.plots import BLUE, GREY, ORANGE, STYLE
+from fastfagcn.training.settings import Settings
+
+BETWEEN = [hundredths / 100 for hundredths in range(1, 11)]
+WITHIN = 0.05
+METHODS = {
+    "low": ("low-pass", BLUE, "s"),
+    "high": ("high-pass", ORANGE, "^"),
+    "fagcn": ("FAGCN", "black", "o"),
+}
+
+
+def _jobs(between: float, method: str, runs: int) -> list[Job]:
+    """Each run draws its own graph and split, which the three methods share."""
+    options = {"layers": 1, "hidden": 16, "eps": 0.5, "epochs": 200, "select": "loss", "metric": "accuracy"}
+    return [Job(f"{TWO_CLASS}/{between}/{method}", Settings(seed=k, **options), k) for k in range(runs)]
+
+
+def run_two_class(runner: Runner, runs: int, picture: Path) -> str:
+    """Draw the figure, and return its means as a table."""
+    runner.run(job for between in BETWEEN for method in METHODS for job in _jobs(between, method, runs))
+    records = [[runner.records(_jobs(between, method, runs)) for between in BETWEEN] for method in METHODS]
+    if any(len(point) < runs for curve in records for point in curve):
+        return "The two-class runs are not finished."
+    scores = np.array([[[100 * record["test"] for record in point] for point in curve] for curve in records])
+    means, errors = scores.mean(axis=2), scores.std(axis=2) / np.sqrt(runs)
+    with rc_context(STYLE):
+        figure = Figure(figsize=(6.4, 3.8))
+        axes = figure.subplots()
+        for mean, error, (name, colour, marker) in zip(means, errors, METHODS.values(), strict=True):
+            axes.plot(BETWEEN, mean, marker=marker, markersize=4, color=colour, label=name)
+            axes.fill_between(BETWEEN, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)
+        axes.axvline(WITHIN, color=GREY, linestyle=":", linewidth=1)
+        axes.set(xticks=BETWEEN, ylabel="test accuracy (%)")
+        axes.set_xlabel(f"edge probability between the classes ({WITHIN} within a class)")
+        figure.legend(loc="outside upper center", ncols=len(METHODS))
+    # Fixed ids and no date, so that the same results give the same file.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": TWO_CLASS}):
+        figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
+    rows = [
+        [name, *(f"{x:.1f}" for x in mean)] for (name, *_), mean in zip(METHODS.values(), means, strict=True)
+    ]
+    table = markdown_table(["between", *(f"{between:.2f}" for between in BETWEEN)], rows)
+    return f"## two classes, {runs} runs\n\n{table}\n\nDrawn in {picture}"

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+
+import fastfagcn as ff
+from fastfagcn.training.features import fit_scaling, model_input
+
+CPU = torch.device("cpu")
+
+
+def matrix(share, scale=1.0):
+    rng = np.random.default_rng(0)
+    x = (scale * rng.normal(2, 1, (200, 30)) * (rng.random((200, 30)) < share)).astype(np.float32)
+    x[0], x[:, 0] = 0, 0
+    return x
+
+
+def dense(x):
+    return x.toarray() if sparse.issparse(x) else x
+
+
+@pytest.mark.parametrize("share", [0.03, 1])
+@pytest.mark.parametrize("kind", ["rows", "columns"])
+def test_scaling_depends_neither_on_the_storage_nor_on_which_rows_come_together(kind, share):
+    x = matrix(share, 50)
+    expected = fit_scaling(x, kind)(x)
+    stored = sparse.csr_array(x)
+    scaled = fit_scaling(stored, kind)(stored[5:9])
+    assert scaled.dtype == expected.dtype == np.float32
+    np.testing.assert_allclose(dense(scaled), expected[5:9], rtol=1e-5, atol=1e-6)
+    np.testing.assert_array_equal(x, matrix(share, 50))
+
+
+def test_rows_get_an_absolute_sum_of_one_unless_they_are_empty():
+    x = matrix(1)
+    np.testing.assert_allclose(abs(fit_scaling(x, "rows")(x)).sum(1), [0] + [1] * 199, rtol=1e-5)
+
+
+def test_auto_standardises_large_values_and_leaves_ordinary_ones_uncopied():
+    small, large = matrix(1), matrix(1, 1000)
+    assert fit_scaling(small, "auto")(small) is small
+    scaled = fit_scaling(large, "auto")(large)
+    np.testing.assert_allclose(scaled.mean(0), 0, atol=1e-5)
+    np.testing.assert_allclose(scaled.std(0), [0] + [1] * 29, rtol=1e-4)
+
+
+def test_sparse_features_stay_sparse():
+    x = sparse.csr_array(matrix(0.03, 1000))
+    scaled = fit_scaling(x, "auto")(x)
+    assert scaled.nnz == x.nnz and scaled.max() < 10
+    assert isinstance(model_input(scaled, CPU), ff.SparseFeatures)
+    assert isinstance(model_input(scaled.toarray(), CPU), ff.SparseFeatures)
+
+
+def test_dense_features_are_shared_even_if_read_only():
+    x = matrix(1)
+    x.flags.writeable = False
+    assert model_input(x, CPU).data_ptr() == x.ctypes.data

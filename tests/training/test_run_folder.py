@@ -1,0 +1,182 @@
+import json
+import math
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import fastfagcn as ff
+from fastfagcn.training import full_graph
+from fastfagcn.training.errors import DivergedError, RunFolderError
+from fastfagcn.training.results import Progress
+from fastfagcn.training.run_folder import RunFolder
+
+OPTIONS = {"epochs": 12, "runs": 2, "hidden": 8}
+
+
+class StopAt(Progress):
+    def __init__(self, run, epoch):
+        self.place = run, epoch
+
+    def advanced(self, index, run):
+        if (index, len(run.history)) >= self.place:
+            raise KeyboardInterrupt
+
+
+@pytest.fixture
+def every_epoch_is_saved(monkeypatch):
+    module = sys.modules[ff.train.__module__]
+    monkeypatch.setattr(module, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(module, "CHECKPOINT_SHARE", math.inf)
+
+
+@pytest.fixture
+def folder(small, tmp_path):
+    return ff.train(small, out=tmp_path / "run", epochs=3).folder
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_folder_holds_the_settings_the_maps_the_history_and_the_results(small, tmp_path):
+    small.ids, small.class_names = (small.y.cumsum() + range(120)).astype(str), list("abcd")
+    result = ff.train(small, out=tmp_path, **OPTIONS)
+    manifest = json.loads((tmp_path / "run.json").read_text())
+    assert (manifest["format_version"], manifest["class_names"]) == (1, list("abcd"))
+    assert manifest["settings"] == result.settings.as_dict()
+    assert json.loads((tmp_path / "ids.json").read_text()) == list(small.ids)
+    assert json.loads((tmp_path / "results.json").read_text()) == result.as_dict()
+    history = pd.read_csv(tmp_path / "run-1" / "history.csv", index_col="epoch")
+    assert history.to_numpy() == pytest.approx(np.array(result.runs[1].history))
+    torch.testing.assert_close(ff.load_run(tmp_path).model.state_dict(), result.model.cpu().state_dict())
+
+
+@pytest.mark.usefixtures("every_epoch_is_saved")
+@pytest.mark.parametrize(
+    "place, extra",
+    [
+        ((0, 5), {}),
+        ((1, 4), {"patience": 4, "lr": 0.2}),
+        ((0, 5), {"precision": "float16"}),
+        ((1, 5), {"model": "sata"}),
+    ],
+)
+def test_an_interrupted_training_resumes_to_the_same_result(small, tmp_path, device, place, extra):
+    options = {**OPTIONS, **extra, "device": device}
+    with pytest.raises(KeyboardInterrupt):
+        ff.train(small, out=tmp_path, progress=StopAt(*place), **options)
+    resumed, straight = ff.train(small, out=tmp_path, resume=True, device=device), ff.train(small, **options)
+    assert resumed.runs == straight.runs
+    torch.testing.assert_close(resumed.model.state_dict(), straight.model.state_dict(), rtol=0, atol=0)
+
+
+def test_resuming_trains_only_the_epochs_that_are_left(small, folder):
+    class Epochs(Progress, list):
+        def advanced(self, index, run):
+            self.append((index, len(run.history)))
+
+    longer = ff.train(small, out=folder, resume=True, epochs=5, runs=2, progress=(seen := Epochs()))
+    assert seen[0] == (0, 4) and seen[-1] == (1, 5)
+    assert longer.runs == ff.train(small, epochs=5, runs=2).runs
+
+
+def test_resume_begins_a_run_that_was_killed_before_it_saved_anything(small, tmp_path):
+    (tmp_path / ".lock").touch()
+    assert ff.train(small, out=tmp_path, resume=True, epochs=2).runs[0].epochs == 2
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({}, "already holds a run"),
+        ({"resume": True, "lr": 0.5}, "trained with lr 0.01, and cannot resume with 0.5"),
+        ({"resume": True, "epochs": 2}, "trained with epochs 3"),
+        ({"resume": True, "model": "sata"}, "trained with model fagcn"),
+        ({"resume": True, "preset": "cora"}, "cannot resume with"),
+    ],
+)
+def test_a_run_is_not_overwritten(small, folder, options, message):
+    before = contents(folder)
+    with pytest.raises(RunFolderError, match=message):
+        ff.train(small, out=folder, **options)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("field", ["x", "y", "edge_index"])
+def test_other_data_cannot_resume_a_run(small, folder, field):
+    with pytest.raises(RunFolderError, match="is not the data"):
+        ff.train(replace(small, **{field: getattr(small, field)[::-1]}), out=folder, resume=True)
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_folder_of_other_files_is_left_alone(small, tmp_path, resume):
+    (tmp_path / "results.json").write_text("mine")
+    with pytest.raises(RunFolderError, match="is not empty"):
+        ff.train(small, out=tmp_path, resume=resume)
+    assert list(contents(tmp_path).values()) == [b"mine"]
+
+
+def test_two_trainings_cannot_share_a_folder(small, folder):
+    with RunFolder(folder).locked(), pytest.raises(RunFolderError, match="in use"):
+        ff.train(small, out=folder, resume=True)
+
+
+def test_numbered_folders_are_new_unless_resumed(small, tmp_path):
+    names = [
+        ff.train(small, out_under=tmp_path, epochs=1, resume=on).folder.name for on in (True, False, True)
+    ]
+    assert names == ["heterophilous-fagcn-1", "heterophilous-fagcn-2", "heterophilous-fagcn-2"]
+
+
+DAMAGE = {
+    "empty": lambda data: b"",
+    "cut": lambda data: data[:-9],
+    "one bit": lambda data: data[:-9] + bytes([data[-9] ^ 0x80]) + data[-8:],
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("name", ["run.json", "run-0/checkpoint.safetensors", "run-0/model.safetensors"])
+def test_a_damaged_file_is_named_and_nothing_more_is_lost(small, folder, name, damage):
+    (folder / name).write_bytes(DAMAGE[damage]((folder / name).read_bytes()))
+    before = contents(folder)
+    with pytest.raises(RunFolderError, match=f"{name}: damaged"):
+        ff.predict(folder, small) if "model" in name else ff.train(small, out=folder, resume=True)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"format_version": 2}, "run.json: has format version 2"),
+        ({"num_features": 10**12}, "model.safetensors: does not fit"),
+        ({"settings": {"hidden": "wide"}}, "run.json: damaged"),
+        ({"class_names": 4}, "run.json: damaged"),
+        ({"scaling": {"kind": "columns", "factor": [1.0]}}, "run.json: damaged"),
+        ({"source": {"kind": "file", "data": 3}}, "run.json: damaged"),
+    ],
+)
+def test_an_edited_manifest_is_refused(folder, changes, message):
+    path = folder / "run.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    with pytest.raises(RunFolderError, match=message):
+        ff.load_run(folder)
+
+
+def test_a_nan_loss_stops_the_run_and_keeps_what_came_before(small, tmp_path, device, monkeypatch):
+    good = ff.train(small, epochs=8, device=device)
+    steps, mean_loss = torch.zeros((), device=device), full_graph.mean_loss
+    with monkeypatch.context() as patch:
+        poison = lambda *args: mean_loss(*args) * torch.where(steps.add_(1) == 9, math.nan, 1.0)  # noqa: E731
+        patch.setattr(full_graph, "mean_loss", poison)
+        with pytest.raises(
+            DivergedError, match=r"NaN or infinite in epoch 9; .* keeps the last good checkpoint"
+        ):
+            ff.train(small, out=tmp_path, epochs=20, device=device)
+    torch.testing.assert_close(ff.load_run(tmp_path).model.state_dict(), good.model.cpu().state_dict())
+    resumed = ff.train(small, out=tmp_path, resume=True, device=device)
+    assert resumed.runs == ff.train(small, epochs=20, device=device).runs

@@ -1,0 +1,72 @@
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+import fastfagcn as ff
+from fastfagcn.data import DataError, Split
+from fastfagcn.training.errors import SettingsError
+from fastfagcn.training.task import choose_metric, open_data, split_of_run
+
+NONE = np.empty(0, np.int64)
+
+
+def ranges(*bounds):
+    return Split(*(np.arange(start, stop) for start, stop in pairwise(bounds)))
+
+
+def test_run_k_takes_public_split_k_unless_told_to_stratify(small):
+    small.splits = [ranges(0, 40, 80, 120), ranges(0, 8, 16, 24)]
+    assert [len(split_of_run(small, ff.Settings(), run).train) for run in range(3)] == [40, 8, 40]
+    assert list(map(len, split_of_run(small, ff.Settings(split="stratified"), 0))) == [72, 24, 24]
+
+
+def test_unlabelled_nodes_leave_the_split(small):
+    small.splits = [ranges(0, 40, 80, 120)]
+    small.y[::3] = -1
+    assert all(
+        (small.y[part] >= 0).all() and len(part) for part in split_of_run(open_data(small), ff.Settings(), 0)
+    )
+
+
+def test_missing_validation_nodes_come_from_the_training_nodes_only(small):
+    small.splits = [ranges(0, 80, 80, 120)]
+    split = split_of_run(small, ff.Settings(), 0)
+    assert len(split.val) == 16
+    assert sorted([*split.train, *split.val]) == list(range(80)) and list(split.test) == list(range(80, 120))
+
+
+def test_a_split_without_test_nodes_has_no_test_score(small):
+    small.splits = [ranges(0, 80, 120, 120)]
+    result = ff.train(small, epochs=2)
+    assert result.runs[0].test is result.test_mean is result.test_std is None
+
+
+def test_roc_auc_is_chosen_for_two_classes_where_it_is_defined(small):
+    assert choose_metric(small, ff.Settings()) == "accuracy"
+    two = replace(small, y=small.y % 2, class_names=[])
+    assert choose_metric(two, ff.Settings()) == "roc_auc"
+    assert choose_metric(two, ff.Settings(metric="accuracy")) == "accuracy"
+    two.splits = [Split(np.arange(10), np.array([10, 12]), NONE)]
+    assert choose_metric(two, ff.Settings()) == "accuracy"
+    with pytest.raises(SettingsError, match="roc_auc needs two classes"):
+        choose_metric(two, ff.Settings(metric="roc_auc"))
+
+
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"x": None}, "no features"),
+        ({"y": None}, "no labels"),
+        ({"y": np.full(120, -1)}, "no labels"),
+        ({"y": np.zeros(120, np.int64)}, "at least two classes"),
+        ({"y": np.arange(120), "class_names": []}, "is the label column a category"),
+    ],
+)
+def test_data_that_cannot_be_learned_from_is_refused_before_anything_is_written(
+    small, tmp_path, changes, message
+):
+    with pytest.raises(DataError, match=message):
+        ff.train(replace(small, **changes), out=tmp_path / "run")
+    assert not list(tmp_path.iterdir())
