@@ -1,12 +1,11 @@
 """Replay of a whole training epoch as one CUDA graph."""
 
-import warnings
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-# The first call makes Adam's moments and compiles kernels; the second meets whatever is prepared on reuse.
+# The first call compiles kernels; the second meets whatever is prepared on reuse.
 EAGER_CALLS = 2
 
 
@@ -37,8 +36,7 @@ class Captured:
     def _call_eagerly(self) -> Tensor:
         # Autograd and cuBLAS tie state to a stream, so warm up on the one that will be captured.
         self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
+        with torch.cuda.stream(self._stream):
             self._output = self._function()
         torch.cuda.current_stream().wait_stream(self._stream)
         return self._output

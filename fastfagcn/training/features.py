@@ -71,7 +71,7 @@ def as_tensor(array: np.ndarray) -> Tensor:
     """Share the array's memory. It may be a read-only memory map, since training never writes to its data."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-        return torch.from_numpy(array)
+        return torch.from_numpy(np.ascontiguousarray(array))
 
 
 def is_mostly_zero(x: Matrix) -> bool:
