@@ -9,17 +9,21 @@ from typing import Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "FAConv": "nn.fa_conv",
     "FAGCN": "nn.fagcn",
     "Graph": "graph.graph",
     "Settings": "training.settings",
     "SATA": "nn.sata",
+    "SignedAttentionExplainer": "nn.fa_conv_explainer",
     "SparseFeatures": "nn.features",
+    "accelerate": "nn.accelerate",
     "available_backends": "kernels.backends",
     "edge_dot": "ops.sparse_products",
     "explain": "training.explain",
     "fa_aggregate": "ops.fa_aggregate",
     "fa_coefficients": "ops.fa_coefficients",
     "frequency_filter": "ops.frequency_filter",
+    "graph_cache": "graph.cache",
     "info": "training.info",
     "load_run": "training.trained",
     "plot_explanation": "cli.plots",

@@ -1,0 +1,180 @@
+"""Prepared graphs, found again by the contents of the tensors that they were built from.
+
+A write through NumPy changes neither a tensor's address nor its version, so an address only picks
+the one entry worth comparing. The comparison itself is exact, against a private copy.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastfagcn.graph.graph import Graph
+from fastfagcn.kernels.native import extension
+
+# A graph up to this size outlives its tensors until the next miss, so that a caller who passes a
+# fresh copy of the same edges every time still hits.
+_MAX_ORPHAN_BYTES = 256 * 2**20
+
+
+class CacheInfo(NamedTuple):
+    """Look-ups since the cache was last cleared, and what it holds now."""
+
+    hits: int
+    misses: int
+    entries: int
+    nbytes: int
+
+
+@dataclass(eq=False)
+class CacheEntry:
+    """A graph and the private copies of the tensors that describe it."""
+
+    copies: tuple[Tensor, ...]
+    graph: Graph
+    source: weakref.ref
+    serial: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def nbytes(self) -> int:
+        return self.graph.nbytes + sum(copy.nbytes for copy in self.copies)
+
+
+def same_contents(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors have one shape, dtype, device and value. Waits for the GPU."""
+    if first.shape != second.shape or first.dtype != second.dtype or first.device != second.device:
+        return False
+    if first.is_cpu and first.is_contiguous() and second.is_contiguous():
+        return extension.same_bytes(
+            first.data_ptr(), second.data_ptr(), first.nbytes, torch.get_num_threads()
+        )
+    return torch.equal(first, second)
+
+
+class GraphCache:
+    """The most recently used graphs, at most `max_entries` of them and `max_bytes` in all.
+
+    All layers and threads share one instance, `fastfagcn.graph_cache`. Both limits may be assigned
+    to, and apply from the next miss. Graphs whose tensors were freed are dropped at that point too,
+    and large ones at once, so a stream of mini-batches leaves nothing behind.
+
+    >>> import fastfagcn as ff
+    >>> ff.graph_cache.clear()
+    >>> conv, x, edge_index = ff.FAConv(4), torch.ones(2, 4), torch.tensor([[0], [1]])
+    >>> out = conv(conv(x, x, edge_index), x, edge_index)
+    >>> ff.graph_cache.info()[:3]
+    (1, 1, 1)
+    """
+
+    def __init__(self, max_entries: int = 16, max_bytes: int = 8 * 2**30) -> None:
+        self.max_entries = max_entries
+        self.max_bytes = max_bytes
+        self._entries: dict[tuple[int, Hashable], CacheEntry] = {}  # least recently used first
+        self._hits = self._misses = 0
+        # Re-entrant, because the garbage collector may run `_release_orphans` while it is held.
+        self._lock = threading.RLock()
+
+    def find(
+        self, tensors: tuple[Tensor, ...], build: Callable[..., Graph], *options: Hashable
+    ) -> CacheEntry:
+        """The entry for `build(*tensors, *options)`, which is called on copies if there is none."""
+        last = tensors[-1]
+        if last.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "edge_index cannot be read while a CUDA graph is being captured: pass a fastfagcn.Graph, "
+                "or use cached=True and call the layer once before the capture"
+            )
+        kind = (last.shape, last.dtype, last.device, build, options)
+        key = (last.data_ptr(), kind)
+        with self._lock:
+            found_key = key if key in self._entries else self._latest_key(kind)
+            entry = self._entries.get(found_key)
+        # Comparing and building take long, so other threads are not kept waiting for them.
+        if entry is None or not all(map(same_contents, tensors, entry.copies)):
+            del entry
+            return self._add(key, tensors, build, options)
+        with self._lock:
+            self._hits += 1
+            self._entries.pop(found_key, None)
+            if entry.source() is None:
+                entry.source, found_key = self._watch(last), key
+            self._entries[found_key] = entry
+            if len(self._entries) > self.max_entries:
+                self._trim()
+        return entry
+
+    def info(self) -> CacheInfo:
+        """Hits, misses, and the number and size of the graphs held."""
+        with self._lock:
+            entries = list(self._entries.values())
+            return CacheInfo(self._hits, self._misses, len(entries), sum(entry.nbytes for entry in entries))
+
+    def clear(self) -> None:
+        """Forget every graph, and reset the counts."""
+        with self._lock:
+            self._entries.clear()
+            self._hits = self._misses = 0
+
+    def _latest_key(self, kind: Hashable) -> tuple[int, Hashable]:
+        """Only one candidate is tried, because each comparison on a GPU costs a synchronisation."""
+        for key in reversed(list(self._entries)):
+            if key[1] == kind:
+                return key
+        return (0, None)
+
+    def _add(
+        self,
+        key: tuple[int, Hashable],
+        tensors: tuple[Tensor, ...],
+        build: Callable[..., Graph],
+        options: tuple,
+    ) -> CacheEntry:
+        with self._lock:
+            self._misses += 1
+            self._entries.pop(key, None)
+            self._release_orphans(0)
+        copies = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+        entry = CacheEntry(copies, build(*copies, *options), self._watch(tensors[-1]))
+        if entry.nbytes <= self.max_bytes:
+            with self._lock:
+                self._entries[key] = entry
+                self._trim()
+        return entry
+
+    def _watch(self, tensor: Tensor) -> weakref.ref:
+        # The storage, because a view such as `edges.t()` is gone as soon as the call returns.
+        return weakref.ref(tensor.untyped_storage(), lambda _: self._release_orphans(_MAX_ORPHAN_BYTES))
+
+    def _release_orphans(self, larger_than: int) -> None:
+        with self._lock:
+            for key, entry in list(self._entries.items()):
+                if entry.source() is None and (not larger_than or entry.nbytes > larger_than):
+                    self._entries.pop(key, None)
+
+    def _trim(self) -> None:
+        nbytes = 0
+        for count, (key, entry) in enumerate(reversed(list(self._entries.items())), start=1):
+            nbytes += entry.nbytes
+            if count > self.max_entries or nbytes > self.max_bytes:
+                self._entries.pop(key, None)
+
+
+graph_cache = GraphCache()
+
+
+def find_edge_index(
+    edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool
+) -> CacheEntry:
+    """The shared entry for an `edge_index`. With `reverse`, row 1 holds the sources."""
+    return graph_cache.find((edge_index,), _build_graph, num_nodes, self_loops, normalize, reverse)
+
+
+def _build_graph(
+    edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool
+) -> Graph:
+    return Graph(edge_index.flip(0) if reverse else edge_index, num_nodes, None, self_loops, normalize)

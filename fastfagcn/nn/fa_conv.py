@@ -1,0 +1,251 @@
+"""PyG's FAConv on the fused kernels."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import FAConv as PyGFAConv
+from torch_geometric.nn import MessagePassing
+from torch_geometric.typing import SparseTensor
+
+from fastfagcn.checks import accumulator_dtype, check_probability
+from fastfagcn.graph.graph import Graph
+from fastfagcn.kernels.backends import choose_backend
+from fastfagcn.nn.fa_conv_checks import check_aggregation, checked_features, checked_residual, read_edges
+from fastfagcn.nn.fa_conv_edges import Edges
+from fastfagcn.nn.fa_conv_kept import KeptEdges
+from fastfagcn.nn.fa_conv_path import Path, obstacle_to_fusing, overrides_a_step
+from fastfagcn.ops.dispatch import is_traced, needs_reference
+
+
+class FAConv(PyGFAConv):
+    """`torch_geometric.nn.FAConv` with the same arguments, parameters and results, on fused kernels.
+
+        out_i = eps · x_0[i] + Σ_{j→i} dropout(tanh(att_l · x_j + att_r · x_i)) · x_j / √(d_i d_j)
+
+    Args:
+        channels: the width F of the features, or -1 to take it from the first call.
+        eps: a number, or a tensor or `Parameter` with one element.
+        dropout: the probability of dropping an edge in training.
+        cached: keep the first graph and ignore later ones. Without it a graph is still prepared only
+            once, and recognised by its contents.
+        add_self_loops: replace any given loops by one for each node.
+        normalize: if false, `edge_weight` takes the place of 1/√(d_i d_j), and no loops are added.
+        backend: as in `fa_aggregate`.
+        **kwargs: `aggr`, `aggr_kwargs`, `flow` and `node_dim` of `MessagePassing`.
+
+    >>> conv, x = FAConv(8), torch.randn(3, 8)
+    >>> out, (edges, alpha) = conv(x, x, torch.tensor([[0, 1], [1, 2]]), return_attention_weights=True)
+    >>> tuple(out.shape), edges.tolist(), tuple(alpha.shape)
+    ((3, 8), [[0, 1, 0, 1, 2], [1, 2, 0, 1, 2]], (5,))
+    """
+
+    backend: str | None = None
+    propagate = MessagePassing.propagate
+    _cached_edge_index: KeptEdges | None
+    _cached_adj_t: KeptEdges | None
+
+    def __init__(
+        self,
+        channels: int,
+        eps: float = 0.1,
+        dropout: float = 0.0,
+        cached: bool = False,
+        add_self_loops: bool = True,
+        normalize: bool = True,
+        *,
+        backend: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        check_probability("dropout", dropout)
+        check_aggregation(type(self), kwargs.get("aggr", "add"))
+        super().__init__(channels, eps, dropout, cached, add_self_loops, normalize, **kwargs)
+        self.backend = backend
+
+    def forward(
+        self,
+        x: Tensor,
+        x_0: Tensor | None,
+        edge_index: Tensor | SparseTensor | Graph,
+        edge_weight: Tensor | None = None,
+        return_attention_weights: bool | None = None,
+    ) -> Any:
+        """Apply the layer.
+
+        Args:
+            x: (n, F), or with batch dimensions around `node_dim`, by default (..., n, F).
+            x_0: anything that broadcasts to the output's shape. Not read if `eps` is the number 0.
+            edge_index: (2, E) integers, an `EdgeIndex`, a `Graph`, or a transposed sparse matrix.
+            edge_weight: (E,) or a single value, with `normalize=False` only.
+            return_attention_weights: if `True` or `False`, return `(out, (edges, alpha))`, with the signed
+                tanh of every edge, loops included, before dropout and weighting.
+        """
+        if torch.compiler.is_compiling() and _is_matrix(edge_index):
+            return self._forward_uncompiled(x, x_0, edge_index, edge_weight, return_attention_weights)
+        node_dim = checked_features(self, x)
+        fused = obstacle_to_fusing(self, x) is None
+        edges = self._edges(x, x.shape[node_dim], edge_index, edge_weight, fused)
+        x_0, dtype = checked_residual(self.eps, x_0, x, node_dim, edges)
+        wants_attention = isinstance(return_attention_weights, bool)
+        if fused and x.dim() == 2 and not wants_attention:
+            return self._aggregate(x, x_0, edges, dtype)
+        convolve = self._convolve_fused if fused else self._convolve_unfused
+        outs, listed, alphas = convolve(
+            _matrices(x, node_dim), _matrices(x_0, node_dim), edges, dtype, wants_attention
+        )
+        out = _stacked(outs, x, node_dim)
+        if listed is None:
+            return out
+        alpha = _stacked([alpha.unsqueeze(1) for alpha in alphas], x, node_dim).squeeze(-1)
+        return out, edges.with_attention(listed, alpha.to(_attention_dtype(x)))
+
+    def which_path(self, x: Tensor) -> Path:
+        """Whether a call with features `x` would be fused here and now, and why. The graph plays no part.
+
+        >>> FAConv(8, aggr="max").which_path(torch.ones(3, 8))
+        Path(fused=False, reason="aggr='max' is not a plain sum")
+        """
+        obstacle = obstacle_to_fusing(self, x)
+        if obstacle is None:
+            return Path(True, f"the {choose_backend(self.backend, x.device)} kernels apply")
+        return Path(False, obstacle)
+
+    @torch.compiler.disable
+    def _forward_uncompiled(self, *arguments: Any) -> Any:
+        return FAConv.forward(self, *arguments)
+
+    def _edges(
+        self, x: Tensor, num_nodes: int, argument: Any, edge_weight: Tensor | None, fused: bool
+    ) -> Edges:
+        slot = "_cached_adj_t" if isinstance(argument, SparseTensor) else "_cached_edge_index"
+        kept = getattr(self, slot)
+        if not (self.cached and self.normalize) or isinstance(argument, Graph):
+            if kept is not None and not self.cached:
+                setattr(self, slot, None)
+            return read_edges(self, argument, edge_weight, num_nodes, x.device)
+        if kept is not None:
+            return kept.reuse(read_edges(self, argument, edge_weight, num_nodes, None), argument, x)
+        edges = read_edges(self, argument, edge_weight, num_nodes, x.device)
+        if not (edges.tensors[0].requires_grad or needs_reference() or torch.compiler.is_exporting()):
+            setattr(self, slot, KeptEdges(edges, prepare=fused and not is_traced(x)))
+        return edges
+
+    def _gate(self, dtype: torch.dtype) -> Tensor:
+        modules = self._modules
+        gate = torch.cat((modules["att_r"].weight, modules["att_l"].weight))
+        return gate if gate.dtype is dtype else gate.to(accumulator_dtype(dtype))
+
+    def _aggregate(self, x: Tensor, x_0: Tensor | None, edges: Edges, dtype: torch.dtype) -> Tensor:
+        if x.dtype is not dtype:
+            x = x.to(dtype)
+        dropout = self.dropout if self.training else 0.0
+        return edges.aggregate(x, self._gate(dtype), x_0, self.eps, dropout, self.backend)
+
+    def _convolve_fused(
+        self, xs: list[Tensor], x_0s: list[Tensor], edges: Edges, dtype: torch.dtype, wants_attention: bool
+    ) -> tuple[list[Tensor], Tensor | None, list[Tensor]]:
+        outs = [self._aggregate(x, x_0s[i] if x_0s else None, edges, dtype) for i, x in enumerate(xs)]
+        if not wants_attention:
+            return outs, None, []
+        listed = edges.listed()
+        return outs, listed, [edges.coefficients(x, self._gate(x.dtype), listed, self.backend) for x in xs]
+
+    def _convolve_unfused(
+        self, xs: list[Tensor], x_0s: list[Tensor], edges: Edges, dtype: torch.dtype, wants_attention: bool
+    ) -> tuple[list[Tensor], Tensor | None, list[Tensor]]:
+        """PyG's own message passing, in float32 or wider unless the user's code would receive the values."""
+        listed, weights = edges.explicit(accumulator_dtype(dtype))
+        widens = not overrides_a_step(self) and not list(self.aggr_module.parameters())
+        weights = weights if widens else weights.to(dtype)
+        adjacency = edges.adjacency(listed, weights.detach())
+        size = None if edges.num_targets is None else (edges.num_nodes, edges.num_targets)
+        outs, alphas = [], []
+        for i, x in enumerate(xs):
+            x = x[(None,) * self.node_dim]  # puts the nodes where `propagate` looks for them
+            tensors = x, self.att_l(x), self.att_r(x if size is None else x[..., : size[1], :])
+            x, as_source, as_target = (t.to(weights.dtype) if widens else t for t in tensors)
+            try:
+                out = self.propagate(adjacency, size, x=x, alpha=(as_source, as_target), edge_weight=weights)
+                alpha = self._alpha
+            finally:
+                self._alpha = None
+            out = out.reshape(out.shape[-2:])
+            outs.append((out + self.eps * x_0s[i] if x_0s else out).to(dtype))
+            if wants_attention:
+                if alpha is None:
+                    raise RuntimeError("return_attention_weights needs message() to set self._alpha")
+                alphas.append(alpha.flatten())
+        return outs, listed if wants_attention else None, alphas
+
+    @property
+    def decomposed_layers(self) -> int:
+        """Always 1: a value given for this hint to save memory is ignored."""
+        return 1
+
+    @decomposed_layers.setter
+    def decomposed_layers(self, _: int) -> None:
+        pass
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        # PyG's generated `propagate` ignores edge masks, and a subclass would inherit it for explaining too.
+        cls = type(self)
+        cls._orig_propagate = cls._jinja_propagate = cls.propagate
+
+    def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        # The generated `propagate`, which PyG's layer runs, reads a pair as (senders, receivers) in either flow.
+        if self.flow == "target_to_source":
+            kwargs = {
+                name: value[::-1] if isinstance(value, tuple) else value for name, value in kwargs.items()
+            }
+        return super()._collect(args, edge_index, size, kwargs)
+
+    def __prepare_scriptable__(self) -> torch.nn.Module:
+        """TorchScript cannot call the kernels, so it is given PyG's layer on the same parameters."""
+        if type(self) is not FAConv:
+            return self
+        warnings.warn(
+            "torch.jit.script replaces fastfagcn's FAConv by PyG's, in the original model too: "
+            "use torch.compile or torch.export, or call fastfagcn.accelerate on the original again",
+            stacklevel=2,
+        )
+        with torch.random.fork_rng(devices=[]):
+            twin = PyGFAConv(-1, flow=self.flow, node_dim=self.node_dim)
+        for name in ("channels", "eps", "dropout", "cached", "add_self_loops", "normalize", "training"):
+            setattr(twin, name, getattr(self, name))
+        twin.att_l, twin.att_r, twin.aggr, twin.aggr_module = (
+            self.att_l,
+            self.att_r,
+            self.aggr,
+            self.aggr_module,
+        )
+        return twin
+
+
+def _is_matrix(argument: Any) -> bool:
+    return isinstance(argument, SparseTensor) or (
+        isinstance(argument, Tensor) and argument.layout != torch.strided
+    )
+
+
+def _attention_dtype(x: Tensor) -> torch.dtype:
+    device_type = x.device.type
+    if x.dtype is not torch.float64 and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return x.dtype
+
+
+def _matrices(x: Tensor | None, node_dim: int) -> list[Tensor]:
+    """The (n, F) matrices of a batch. An empty batch gives one of zeros, which `_stacked` drops again."""
+    if x is None or x.dim() == 2:
+        return [] if x is None else [x]
+    batch = x.movedim(node_dim, -2).flatten(0, -3)
+    return list(batch.unbind()) or [batch.sum(0)]
+
+
+def _stacked(matrices: list[Tensor], x: Tensor, node_dim: int) -> Tensor:
+    """The results for `_matrices(x)`, in x's arrangement."""
+    if x.dim() == 2:
+        return matrices[0]
+    batch_shape = x.movedim(node_dim, -2).shape[:-2]
+    return torch.stack(matrices)[: batch_shape.numel()].unflatten(0, batch_shape).movedim(-2, node_dim)

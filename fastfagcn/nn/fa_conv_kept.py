@@ -1,0 +1,88 @@
+"""The graph that a layer with `cached=True` keeps from its first call."""
+
+import copy
+import warnings
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastfagcn.graph.cache import same_contents
+from fastfagcn.graph.structure import ordinary_tensors
+from fastfagcn.kernels.lifetime import is_capturing
+from fastfagcn.nn.fa_conv_edges import Edges, IndexEdges
+from fastfagcn.ops.dispatch import needs_reference
+
+
+class KeptEdges:
+    """Owns its data, follows the features to other devices, and warns if it is handed another graph."""
+
+    _last_argument: weakref.ref | None = None
+    _last_version = 0
+
+    def __init__(self, edges: Edges, prepare: bool) -> None:
+        if prepare:
+            edges.prepare()  # which swaps the caller's tensors for the cache's copies, shared by all layers
+        else:
+            edges.tensors = tuple(tensor.clone() for tensor in edges.tensors)
+        edges.given = None
+        self.edges = edges
+
+    def reuse(self, offered: Edges, argument: Any, x: Tensor) -> Edges:
+        """The kept graph, in place of the one that `argument` describes."""
+        edges, device = self.edges, x.device
+        if edges.tensors[-1].device != device:
+            edges = copy.copy(edges)  # replicas of a layer on several GPUs share this object
+            edges.tensors, edges.graph = tuple(tensor.to(device) for tensor in edges.tensors), None
+            if not needs_reference():
+                self.edges = edges
+        is_transformed = torch.compiler.is_compiling() or needs_reference()
+        if not is_transformed and self._is_other_graph(offered, argument, device):
+            warnings.warn(
+                "FAConv(cached=True) was given another graph, and goes on using its first: "
+                "use cached=False for graphs that change",
+                stacklevel=6,
+            )
+        if offered.num_nodes == edges.num_nodes:
+            return edges
+        index, weights = edges.explicit(torch.float64)  # further nodes get no edges, as in PyG
+        return IndexEdges(index, weights.to(x.dtype), offered.num_nodes, False, False, False)
+
+    def _is_other_graph(self, offered: Edges, argument: Any, device: torch.device) -> bool:
+        """Contents are compared once for each new object or version, so that a training loop never waits."""
+        kept = self.edges
+        if offered.num_nodes != kept.num_nodes:
+            return True
+        version = argument._version if isinstance(argument, Tensor) and not argument.is_inference() else 0
+        if (
+            self._last_argument is not None
+            and self._last_argument() is argument
+            and self._last_version == version
+        ):
+            return False
+        if is_capturing(device):
+            return False
+        self._last_argument, self._last_version = weakref.ref(argument), version
+        return not _same_graph(offered, kept)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"edges": self.edges}
+
+
+def _same_graph(first: Edges, second: Edges) -> bool:
+    if len(first.tensors) == len(second.tensors) and all(map(same_contents, first.tensors, second.tensors)):
+        return True
+    # The same graph may come in another form, dtype or order, or on another device.
+    with ordinary_tensors():
+        matrices = [_as_matrix(edges) for edges in (first, second)]
+        indices, values = ([part(matrix) for matrix in matrices] for part in (Tensor.indices, Tensor.values))
+        return torch.equal(*indices) and torch.allclose(*values)
+
+
+def _as_matrix(edges: Edges) -> Tensor:
+    index, weights = edges.explicit(torch.float32)
+    size = (edges.num_nodes, edges.num_nodes)
+    return torch.sparse_coo_tensor(
+        index.cpu(), weights.detach().cpu(), size, check_invariants=False
+    ).coalesce()
