@@ -8,14 +8,16 @@ import bz2
 import codecs
 import csv
 import gzip
+import io
 import lzma
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,7 +25,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fastfagcn.data.errors import DataError, reading, shown
-from fastfagcn.data.table import Table, clean_cells, column_name, first, is_blank, matches
+from fastfagcn.data.table import Table, clean_cells, column_name, first, holds_any, is_blank, matches
 
 SPACES = " "
 # In order of preference: a comma may be a decimal mark, and a space part of a name.
@@ -53,10 +55,17 @@ def plain_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
 
 
+def _open(path: Path) -> BinaryIO:
+    return _OPENERS.get(path.suffix.lower(), open)(path, "rb")
+
+
 def read_text_bytes(path: Path) -> bytes:
     """The decompressed contents of a UTF-8 file, without a byte-order mark."""
-    with reading(path), _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-        content = file.read().removeprefix(codecs.BOM_UTF8)
+    with reading(path), _open(path) as file:
+        return _checked_text(path, file.read().removeprefix(codecs.BOM_UTF8), 1)
+
+
+def _checked_text(path: Path, content: bytes, line: int) -> bytes:
     fault = content.find(b"\0")
     try:
         if not content.isascii():
@@ -64,7 +73,7 @@ def read_text_bytes(path: Path) -> bytes:
     except UnicodeDecodeError as error:
         fault = error.start
     if fault >= 0:
-        line = content.count(b"\n", 0, fault) + 1
+        line += content.count(b"\n", 0, fault)
         raise DataError(f'{path}, line {line}: is not UTF-8 text; from a spreadsheet, save it as "CSV UTF-8"')
     return content
 
@@ -82,16 +91,23 @@ def looks_tabular(rows: Sequence[Row]) -> bool:
 class DelimitedFile:
     def __init__(self, path: Path) -> None:
         self.path = path
-        content = read_text_bytes(path)
-        self._quoted = b'"' in content
-        # Memory of Arrow's own, because its threads can outlive the interpreter.
-        self._content = pa.allocate_buffer(len(content) + 2 + len(_END))
-        writer = pa.FixedSizeBufferWriter(self._content)
-        writer.write(content)
-        writer.write(f"\n{_END}\n".encode())
-        self.first_lines = list(self._sample())
+        with reading(path), _open(path) as stream:
+            # A pipe can be read only once.
+            self._piped = None if path.is_file() else stream.read()
+            self.size = path.stat().st_size
+            head = self._piped or stream.read(MAX_LINE_BYTES >> 4)
+            head += b"" if self._piped else stream.readline(MAX_LINE_BYTES)
+        self._start = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
+        self.first_lines = list(self._sample(head[self._start :] + b"\n"))
         if not "".join(self.first_lines).strip():
             raise DataError(f"{path}: is empty")
+
+    @contextmanager
+    def open(self, line: int) -> Iterator[BinaryIO]:
+        """The bytes from one of the first lines on."""
+        with reading(self.path), io.BytesIO(self._piped) if self._piped else _open(self.path) as stream:
+            stream.read(self._start + sum(len(text.encode()) for text in self.first_lines[: line - 1]))
+            yield stream
 
     def first_rows(self, delimiter: str) -> list[Row]:
         """The first rows that are not blank."""
@@ -122,31 +138,40 @@ class DelimitedFile:
         width = max(len(names), usual(widths))
         if width > MAX_COLUMNS:
             raise DataError(f"{self.path}: has {width} columns, over the limit of {MAX_COLUMNS}; use .npz")
-        body = self._content.slice(sum(len(text.encode()) for text in self.first_lines[: line - 1]))
+        body, quoted = self._body(line)
         labels = [*map(column_name, names), *[""] * (width - len(names))]
         if self._splits_on_runs(delimiter):
             table = self._read_spaced(body, line, labels)
         else:
-            table = self._read_delimited(body, line, labels, delimiter, len(names))
+            table = self._read_delimited(body, quoted, line, labels, delimiter, len(names))
         for column in range(len(names), width):
             if (row := first(~is_blank(table.columns[column]))) is not None:
                 raise self._width_error(table.lines[row], column + 1, len(names))
         table = replace(table, names=labels[: len(names)], columns=table.columns[: len(names)])
         return table.without(table.blank_rows(range(len(names))))
 
-    def _sample(self) -> Iterator[str]:
-        content, start, filled = memoryview(self._content), 0, 0
-        for line in range(1, 10_000):
-            match = _LINE.match(content, start, start + MAX_LINE_BYTES)
-            if match is None:
+    def _sample(self, head: bytes) -> Iterator[str]:
+        filled = 0
+        for line, match in enumerate(islice(_LINE.finditer(head), 10_000), 1):
+            text = _checked_text(self.path, match[0], line).decode()
+            if len(match[0]) > MAX_LINE_BYTES:
                 raise DataError(f"{self.path}, line {line}: is longer than {MAX_LINE_BYTES >> 20} MiB")
-            text, start = bytes(match[0]).decode(), match.end()
-            if text.startswith(_END):
-                return
             yield text
             filled += bool(text.strip()) and not re.match(COMMENT, text)
-            if filled >= 100 or (filled >= 10 and start > 1 << 18):
+            if filled >= 100 or (filled >= 10 and match.end() > 1 << 18):
                 return
+
+    def _body(self, line: int) -> tuple[pa.Buffer, bool]:
+        """The text from `line` on with the end mark after it, and whether it has a quote."""
+        with self.open(line) as stream:
+            content = _checked_text(self.path, stream.read(), line)
+        ending = ("" if content.endswith(b"\n") else "\n") + f"{_END}\n"
+        # Memory of Arrow's own, because its threads can outlive the interpreter.
+        body = pa.allocate_buffer(len(content) + len(ending))
+        writer = pa.FixedSizeBufferWriter(body)
+        writer.write(content)
+        writer.write(ending.encode())
+        return body, b'"' in content
 
     def _splits_on_runs(self, delimiter: str) -> bool:
         return delimiter == SPACES and not any(
@@ -187,7 +212,7 @@ class DelimitedFile:
         return replace(table, names=names, columns=columns)
 
     def _read_delimited(
-        self, body: pa.Buffer, line: int, names: list[str], delimiter: str, needed: int
+        self, body: pa.Buffer, quoted: bool, line: int, names: list[str], delimiter: str, needed: int
     ) -> Table:
         width = len(names)
         rejected: list[int] = []
@@ -216,14 +241,14 @@ class DelimitedFile:
                 body,
                 width,
                 delimiter=delimiter,
-                newlines_in_values=self._quoted,
+                newlines_in_values=quoted,
                 invalid_row_handler=on_other_width,
             )
         except DataError:
             if not faults:
                 raise
             fault = faults[0]
-            fault_line = _line_of_record(body, delimiter, fault.number) if self._quoted else fault.number
+            fault_line = _line_of_record(body, delimiter, fault.number) if quoted else fault.number
             if _END in fault.text:
                 raise self._quote_error(line - 1 + fault_line) from None
             raise self._width_error(line - 1 + fault_line, fault.actual_columns, needed, fault.text) from None
@@ -238,18 +263,10 @@ class DelimitedFile:
             ]
             records = np.concatenate([records, list(mended)])
             table = replace(table, columns=columns, lines=records).take(np.argsort(records))
-        table = replace(table, lines=table.lines + (line + self._earlier_breaks(table)))
+        table = replace(table, lines=table.lines + (line + (_earlier_breaks(table) if quoted else 0)))
         if not closed and table.columns[0][-1].as_py() != _END:
             raise self._quote_error(table.lines[-1])
         return table if closed else table.without(np.array([len(table) - 1]))
-
-    def _earlier_breaks(self, table: Table) -> np.ndarray | int:
-        """How many line breaks the quoted cells above each row hold."""
-        breaks = np.zeros(len(table), np.int64) if self._quoted else 0
-        for column in table.columns if self._quoted else ():
-            if any(b"\n" in bytes(chunk.buffers()[2] or b"") for chunk in column.chunks):
-                breaks += np.asarray(pc.count_substring(column, "\n"))
-        return np.cumsum(breaks) - breaks if self._quoted else 0
 
     def _quote_error(self, line: int) -> DataError:
         return DataError(f"{self.path}, line {line}: a quote is never closed; the file may be truncated")
@@ -265,6 +282,15 @@ class DelimitedFile:
 def _is_comment(first_cell: str, width: int) -> bool:
     """Whether a row is a comment. With several cells, "#python" is an id and only "# python" a comment."""
     return bool(re.match(COMMENT if width > 1 else r"\s*[#%]", first_cell))
+
+
+def _earlier_breaks(table: Table) -> np.ndarray:
+    """How many line breaks the quoted cells above each row hold."""
+    breaks = np.zeros(len(table), np.int64)
+    for column in table.columns:
+        if holds_any(column, b"\n"):
+            breaks += np.asarray(pc.count_substring(column, "\n"))
+    return np.cumsum(breaks) - breaks
 
 
 def _line_of_record(body: pa.Buffer, delimiter: str, record: int) -> int:

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, looks_tabular, usual
 from fastfagcn.data.errors import DataError, some_of
-from fastfagcn.data.ids import look_up
+from fastfagcn.data.ids import plain_spelling
 from fastfagcn.data.table import column_name, name_key
 
 _SUFFIX = "(node)?(n?id|name|index)?"
@@ -60,7 +61,10 @@ def find_layout(file: DelimitedFile, ids: pa.Array | None) -> Layout:
         cells = pa.array(
             {cell for rows in samples.values() for row in rows for cell in row.cells}, pa.string()
         )
-        known = set(cells.filter(look_up(cells, ids) >= 0).to_pylist())
+        ids = plain_spelling(ids) if pc.string_is_ascii(cells).false_count else ids
+        spellings = plain_spelling(cells)
+        found = ids.filter(pc.is_in(ids, value_set=spellings))
+        known = set(cells.filter(pc.is_in(spellings, value_set=found)).to_pylist())
     readings = [_Reading(delimiter, rows, known, ids is not None) for delimiter, rows in samples.items()]
     reading = max(readings, key=_Reading.merit)
     if layout := reading.named_layout() or reading.unnamed_layout(str(file.path)):
@@ -75,6 +79,7 @@ class _Reading:
         self.delimiter, self.rows, self.known, self.has_nodes = delimiter, rows, known, has_nodes
         self.body = [row for row in rows if not row.is_comment]
         self.width = usual([len(row.cells) for row in self.body])
+        self.padded_width = usual([row.width for row in self.body])
         self.shapes = Counter(shape for row in self.body for shape in set(map(_shape, row.cells)))
 
     def is_id(self, cell: str) -> bool:
@@ -85,6 +90,13 @@ class _Reading:
         recurs = self.shapes[_shape(cell)] > 1
         return self.is_id(cell) or (recurs and ("0" in _shape(cell) or not self.has_nodes))
 
+    def is_surely_edge(self, row: Row) -> bool:
+        """One number does not make an edge of a title such as "Year,2024"; one word that is an id does."""
+        if row.is_comment or len(row.cells) < 2:
+            return False
+        likely = [cell for cell in row.cells[:2] if cell and self.resembles_id(cell)]
+        return len(likely) == 2 or any("0" not in _shape(cell) for cell in likely)
+
     def merit(self) -> tuple[int, bool, bool]:
         layout = self.named_layout()
         ends = layout.ends if layout else (0, 1)
@@ -93,13 +105,11 @@ class _Reading:
 
     def named_layout(self) -> Layout | None:
         for row in self.rows:
-            ends = named_ends(row.cells)
+            ends = named_ends(row.cells) if len(row.cells) > 1 else None
             fits = len(row.cells) == self.width or not row.is_comment
-            if ends and (not self.body or (fits and len(row.cells) <= usual([r.width for r in self.body]))):
+            if ends and (not self.body or (fits and len(row.cells) <= self.padded_width)):
                 return Layout(self.delimiter, row.last_line + 1, row.cells, ends, True)
-            if not row.is_comment and all(
-                _cell(row, end) and self.resembles_id(_cell(row, end)) for end in (0, 1)
-            ):
+            if self.is_surely_edge(row):
                 break
         return None
 
@@ -110,9 +120,7 @@ class _Reading:
                 len(row.cells) > 2 and not column_name(row.cells[0]) and all(r.cells[0] for r in below)
             )
             is_edge = not is_indexed and any(map(self.resembles_id, filter(None, row.cells[:2])))
-            is_title = (
-                len(row.cells) < 2 or len(row.cells) != self.width or row.cells[0].startswith(("#", "%"))
-            )
+            is_title = len(row.cells) < 2 or len(row.cells) != self.width
             if is_title and not is_edge and not named_ends(row.cells) and (below or len(row.cells) < 2):
                 continue
             numbered = bool(below) and all(self.is_id(_cell(other, end)) for other in below for end in (0, 1))

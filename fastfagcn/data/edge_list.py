@@ -13,7 +13,7 @@ from fastfagcn.data.edge_layout import Layout, find_layout, header_ends
 from fastfagcn.data.errors import DataError, shown
 from fastfagcn.data.ids import (
     Coded,
-    all_integers,
+    as_integers,
     encode,
     look_up,
     near_miss,
@@ -22,45 +22,55 @@ from fastfagcn.data.ids import (
     stored_ids,
 )
 from fastfagcn.data.node_table import Nodes
-from fastfagcn.data.table import Table, is_blank, is_parquet, matches, read_parquet
+from fastfagcn.data.regular_edges import read_regular_edges
+from fastfagcn.data.table import Table, holds_any, is_blank, is_parquet, matches, read_parquet
 
 _SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})")
 
 
 def read_edge_list(path: Path, nodes: Nodes | None) -> Dataset:
     """Without `nodes`, the nodes are the ids that the edges name."""
-    ids = None if nodes is None else nodes.ids
-    table, ends, layout = _read_table(path, ids)
+    if is_parquet(path):
+        table, layout = read_parquet(path), None
+        ends = header_ends(str(path), table.names)
+        coded = encode(table, ends)
+    else:
+        table, coded, layout = _read_text(path, None if nodes is None else nodes.ids)
+        ends = layout.ends
     if len(table) > MAX_COUNT:
         raise DataError(f"{path}: has {len(table)} edges, over the limit of {MAX_COUNT}")
-    coded = encode(table, ends)
-    if layout is not None and len(comments := _comment_rows(coded, ids)):
-        table = table.without(comments)
-        coded = encode(table, ends)
     if cell := coded.first_cell(is_blank(coded.texts)):
         raise table.error(cell[0], ends[cell[1]], "the id is missing; the file may be truncated")
 
     name = plain_name(path).stem
     if nodes is None:
-        numbers, ids = number_nodes(_as_integers(coded.texts))
+        numbers, ids = number_nodes(_from_floats(coded.texts), distinct=coded.distinct)
         if layout is not None:
             _check_no_header_among_edges(table, coded, layout)
-        return Dataset(name, coded.spread(numbers), len(ids), ids=stored_ids(ids))
+        return Dataset(name, coded.recode(numbers), len(ids), ids=stored_ids(ids))
     numbers = look_up(coded.texts, nodes.ids)
     if cell := coded.first_cell(numbers < 0):
         row, end, text = cell
         problem = f"the id {shown(text)} is not in {nodes.path}{near_miss(text, nodes.ids)}"
         raise table.error(row, ends[end], problem)
-    return nodes.with_edges(name, coded.spread(numbers))
+    return nodes.with_edges(name, coded.recode(numbers))
 
 
-def _read_table(path: Path, ids: pa.Array | None) -> tuple[Table, tuple[int, int], Layout | None]:
-    if is_parquet(path):
-        table = read_parquet(path)
-        return table, header_ends(str(path), table.names), None
+def _read_text(path: Path, ids: pa.Array | None) -> tuple[Table, Coded, Layout]:
     file = DelimitedFile(path)
     layout = find_layout(file, ids)
-    table = file.read(layout.delimiter, layout.line, layout.names)
+    coded = read_regular_edges(file, layout, ids)
+    if coded is not None and not len(_comment_rows(coded, ids)):
+        # The cells are not kept: this table only names places.
+        table = Table(
+            path, layout.names, [], range(layout.line, layout.line + coded.codes.shape[1]), layout.delimiter
+        )
+    else:
+        table = file.read(layout.delimiter, layout.line, layout.names)
+        coded = encode(table, layout.ends)
+        if len(comments := _comment_rows(coded, ids)):
+            table = table.without(comments)
+            coded = encode(table, layout.ends)
     for line, text in enumerate(file.first_lines[: layout.line - 1], 1):
         # Some SNAP files count an edge that is listed in both directions once, so only a shortfall tells.
         if (counts := _SNAP_COUNTS.match(text)) and len(table) < int(counts[1]):
@@ -68,22 +78,25 @@ def _read_table(path: Path, ids: pa.Array | None) -> tuple[Table, tuple[int, int
                 f"{path}, line {line}: announces {counts[1]} edges, but there are {len(table)}; "
                 "the file is truncated, or that line is out of date"
             )
-    return table, layout.ends, layout
+    return table, coded, layout
 
 
-def _as_integers(texts: pa.Array) -> pa.Array:
-    """Ids that were all saved as floats, as `numpy.savetxt` does, become the integers they stand for."""
-    if all_integers(plain_spelling(texts[:100])) and all_integers(plain := plain_spelling(texts)):
-        return plain
+def _from_floats(texts: pa.Array) -> pa.Array:
+    """Integer ids that were saved as floats, as `numpy.savetxt` does, become integers again."""
+    if holds_any(texts, b".+") and as_integers(plain_spelling(texts[:100])) is not None:
+        plain = plain_spelling(texts)
+        return texts if as_integers(plain) is None else plain
     return texts
 
 
 def _comment_rows(coded: Coded, ids: pa.Array | None) -> np.ndarray:
     """Comments that happen to have as many cells as an edge."""
+    if not holds_any(coded.texts, b"#%"):
+        return np.empty(0, np.int64)
     is_comment = matches(coded.texts, COMMENT)
     if is_comment.any() and ids is not None:
         is_comment[is_comment] = look_up(coded.texts.filter(is_comment), ids) < 0
-    return np.flatnonzero(coded.spread(is_comment)[0]) if is_comment.any() else np.empty(0, np.int64)
+    return np.flatnonzero(is_comment[coded.codes[0]])
 
 
 def _check_no_header_among_edges(table: Table, coded: Coded, layout: Layout) -> None:
@@ -96,5 +109,5 @@ def _check_no_header_among_edges(table: Table, coded: Coded, layout: Layout) -> 
     if layout.has_header:
         source, target = (np.asarray(pc.equal(coded.texts, layout.names[end]), bool) for end in layout.ends)
         if source.any() and target.any() and not layout.names[layout.ends[0]].isdigit():
-            for row in np.flatnonzero(coded.spread(source)[0] & coded.spread(target)[1])[:1]:
+            for row in np.flatnonzero(source[coded.codes[0]] & target[coded.codes[1]])[:1]:
                 raise DataError(f"{table.path}, {table.place(row)}: repeats the header")

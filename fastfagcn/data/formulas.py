@@ -18,6 +18,4 @@ def escape(texts: pa.Array) -> pa.Array:
 
 
 def unescape(texts: pa.Array) -> pa.Array:
-    if not pc.any(pc.starts_with(texts, "'")).as_py():
-        return texts
     return pc.replace_substring_regex(texts, f"^'({_FORMULA})", r"\1", max_replacements=1)

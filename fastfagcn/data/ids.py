@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastfagcn.data.errors import shown
+from fastfagcn.data.id_table import factorize
 from fastfagcn.data.table import Table, first, is_blank, matches
 
 INTEGER = r"^(0|-?[1-9]\d{0,17})$"
@@ -18,67 +19,43 @@ _FLOAT = r"^((0|[1-9]\d*)\.(00?|0{4,})|\d(\.\d+)?[eE]\+\d\d)$"
 
 
 class Coded(NamedTuple):
-    """Columns of ids: `texts[k]` is the id of each cell whose code is `slots[k]`."""
+    """Columns of ids as `(columns, rows)` codes into `texts`, so that most work is done once for each id.
+
+    Texts other than integers are in order of appearance, row by row, or of the node table.
+    Unless `distinct`, one may repeat, as its cells differed in padding or quotes.
+    """
 
     codes: np.ndarray
-    slots: np.ndarray
     texts: pa.Array
-
-    def spread(self, values: np.ndarray) -> np.ndarray:
-        """One value for each cell, from one for each text."""
-        by_code = np.zeros(self.slots.max(initial=0) + 1, values.dtype)
-        by_code[self.slots] = values
-        return by_code[self.codes]
+    distinct: bool = False
 
     def first_cell(self, wanted: np.ndarray) -> tuple[int, int, str] | None:
         """The row, column and id of the first cell whose text the mask `wanted` selects."""
         if not wanted.any():
             return None
-        row, column = divmod(int(self.spread(wanted).T.argmax()), len(self.codes))
-        return row, column, self.texts[int(self.slots.searchsorted(self.codes[column, row]))].as_py()
+        if (cell := first(wanted[self.codes].T.ravel())) is None:
+            return None
+        row, column = divmod(cell, len(self.codes))
+        return row, column, self.texts[int(self.codes[column, row])].as_py()
+
+    def recode(self, numbers: np.ndarray) -> np.ndarray:
+        """Replace each code by its number, in place."""
+        if len(numbers) != len(self.texts) or not np.array_equal(numbers, np.arange(len(numbers))):
+            for block in np.array_split(self.codes.ravel(), self.codes.size // 2**16 + 1):
+                block[:] = numbers.take(block)
+        return self.codes
 
 
 def encode(table: Table, columns: Sequence[int]) -> Coded:
-    """Code the cells, so that all further work is done once for each distinct id."""
-    codes = np.empty((len(columns), len(table)), np.int32)
-    if all(_fill_small_integers(table.columns[c], out) for c, out in zip(columns, codes, strict=True)):
-        if codes.max(initial=0) > 8 * codes.size + (1 << 20):
-            numbers = pc.dictionary_encode(pa.array(codes.ravel()))
-            return _coded(
-                np.asarray(numbers.indices).reshape(codes.shape), numbers.dictionary.cast(pa.string())
-            )
-        present = np.zeros(codes.max(initial=0) + 1, bool)
-        present[codes] = True
-        slots = np.flatnonzero(present)
-        return Coded(codes, slots, pa.array(slots).cast(pa.string()))
-    cells = pa.chunked_array([chunk for c in columns for chunk in table.raw_text(c).chunks], pa.string())
-    chunks = pc.dictionary_encode(cells).chunks
-    np.concatenate([np.asarray(chunk.indices) for chunk in chunks], out=codes.ravel())
-    return _coded(codes, table.clean(chunks[-1].dictionary))
-
-
-def _coded(codes: np.ndarray, texts: pa.Array) -> Coded:
-    return Coded(codes, np.arange(len(texts)), texts)
-
-
-def _fill_small_integers(column: pa.ChunkedArray, out: np.ndarray) -> bool:
-    """Fill `out` if each cell is a whole number below 2**31 without leading zeros, which spares hashing."""
-    start = 0
-    for chunk in column.chunks if len(column) else ():
-        if chunk.null_count:
-            return False
-        if pa.types.is_string(chunk.type):
-            padded = pc.and_(pc.starts_with(chunk, "0"), pc.greater(pc.binary_length(chunk), 1))
-            if pc.ascii_is_decimal(chunk).false_count or padded.true_count:
-                return False
-        elif not pa.types.is_integer(chunk.type):
-            return False
-        try:
-            out[start : start + len(chunk)] = chunk.cast(pa.int32())
-        except pa.ArrowInvalid:
-            return False
-        start += len(chunk)
-    return out.min(initial=0) >= 0
+    values = [table.columns[column] for column in columns]
+    if all(pa.types.is_signed_integer(column.type) and not column.null_count for column in values):
+        values = [column.cast(pa.int64()) for column in values]
+    else:
+        values = [table.raw_text(column).cast(pa.large_string()) for column in columns]
+    cells = pa.concat_arrays([column.combine_chunks() for column in values])
+    coded = pc.dictionary_encode(cells.take(np.arange(len(cells)).reshape(len(columns), -1).T.ravel()))
+    codes = np.asarray(coded.indices).reshape(-1, len(columns)).T.copy()
+    return Coded(codes, table.clean(coded.dictionary.cast(pa.string())))
 
 
 def node_ids(table: Table, column: int) -> pa.Array:
@@ -86,7 +63,7 @@ def node_ids(table: Table, column: int) -> pa.Array:
     ids = table.text(column).combine_chunks()
     if (row := first(is_blank(ids))) is not None:
         raise table.error(row, column, "the id is missing")
-    codes = np.asarray(pc.dictionary_encode(ids).indices)
+    codes = factorize(ids)
     # Codes count up in order of appearance, so the first that lags behind its row is the first repeat.
     if (row := first(codes != np.arange(len(codes)))) is not None:
         raise table.error(row, column, f"the id {shown(ids[row])} repeats that of {table.place(codes[row])}")
@@ -94,14 +71,17 @@ def node_ids(table: Table, column: int) -> pa.Array:
 
 
 def look_up(texts: pa.Array, ids: pa.Array) -> np.ndarray:
-    """The position of each text in `ids`, or -1. Failing an exact match, one in `plain_spelling` serves."""
-    nodes = np.array(pc.index_in(texts, value_set=ids).fill_null(-1), dtype=np.int32)
+    """The position of each text among distinct `ids`, or -1. An exact match beats one in `plain_spelling`."""
+    if texts.equals(ids):
+        return np.arange(len(ids), dtype=np.int32)
+    nodes = factorize(pa.concat_arrays([ids, texts]))[len(ids) :]
+    nodes[nodes >= len(ids)] = -1
     missed = np.flatnonzero(nodes < 0)
     if len(missed):
         spellings = plain_spelling(ids)
         found = np.asarray(pc.index_in(plain_spelling(texts.take(missed)), value_set=spellings).fill_null(-1))
         if (found >= 0).any():
-            codes = np.asarray(pc.dictionary_encode(spellings).indices)
+            codes = factorize(spellings)
             nodes[missed] = np.where(np.bincount(codes)[codes[found]] == 1, found, -1)
     return nodes
 
@@ -131,22 +111,32 @@ def near_miss(text: str, ids: pa.Array) -> str:
     return f", which has {shown(ids[node])}; ids are compared as text" if node >= 0 else ""
 
 
-def number_nodes(texts: pa.Array) -> tuple[np.ndarray, pa.Array]:
+def number_nodes(texts: pa.Array, *, distinct: bool = False) -> tuple[np.ndarray, pa.Array]:
     """Node numbers for `texts` and the distinct ids: sorted if all are integers, or as they come."""
+    if (numbers := as_integers(texts)) is not None:
+        if (numbers[1:] > numbers[:-1]).all():
+            return np.arange(len(texts), dtype=np.int32), texts
+        ids, nodes = np.unique(numbers, return_inverse=True)
+        return nodes.astype(np.int32), pa.array(ids).cast(pa.string())
+    if distinct:
+        return np.arange(len(texts), dtype=np.int32), texts
     coded = pc.dictionary_encode(texts)
-    nodes, ids = np.asarray(coded.indices), coded.dictionary
-    if not all_integers(ids):
-        return nodes, ids
-    numbers = ids.cast(pa.int64())
-    return (np.asarray(pc.rank(numbers)) - 1).astype(np.int32)[nodes], ids.take(pc.sort_indices(numbers))
+    return np.asarray(coded.indices), coded.dictionary
 
 
-def all_integers(texts: pa.Array) -> bool:
-    return not any(pc.match_substring_regex(part, INTEGER).false_count for part in (texts[:100], texts[100:]))
+def as_integers(texts: pa.Array) -> np.ndarray | None:
+    """The numbers, if each text is an integer written the one plain way."""
+    if not matches(texts[:100], INTEGER).all():
+        return None
+    try:
+        numbers = texts.cast(pa.int64())
+    except pa.ArrowInvalid:
+        return None
+    return np.asarray(numbers) if numbers.cast(texts.type).equals(texts) else None
 
 
 def stored_ids(ids: pa.Array) -> np.ndarray | None:
     """Ids as a `Dataset` holds them: None if they are 0 to n - 1."""
-    if ids.equals(pa.array(np.arange(len(ids))).cast(ids.type)):
+    if all(part.equals(pa.array(np.arange(len(part))).cast(ids.type)) for part in (ids[:100], ids)):
         return None
     return ids.to_numpy(zero_copy_only=False)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +26,7 @@ class Table:
     path: Path
     names: list[str]
     columns: list[pa.ChunkedArray]
-    lines: np.ndarray
+    lines: Any
     delimiter: str | None = None
 
     def __len__(self) -> int:
@@ -99,12 +100,21 @@ def column_name(name: str) -> str:
     return "" if _INDEX_NAME.fullmatch(name) else name
 
 
+def holds_any(texts: pa.Array | pa.ChunkedArray, characters: bytes) -> bool:
+    """A quick test that spares slower ones: false only if no text has any of the bytes."""
+    chunks = texts.chunks if isinstance(texts, pa.ChunkedArray) else [texts]
+    contents = (bytes(chunk.buffers()[2] or b"") for chunk in chunks)
+    return any(character in content for content in contents for character in characters)
+
+
 def clean_cells(texts: pa.Array) -> pa.Array:
-    trimmed = pc.utf8_trim_whitespace(texts)
-    if pc.any(pc.starts_with(trimmed, '"')).as_py():
-        # The parser sees no quotes in `a, "b"`, because of the space before them.
-        trimmed = pc.utf8_trim_whitespace(pc.replace_substring_regex(texts, r'^\s+"([^"]*)"\s*$', r"\1"))
-    return unescape(trimmed)
+    # Every kind of space in UTF-8 begins with one of these bytes.
+    if holds_any(texts, b" \t\n\v\f\r\x1c\x1d\x1e\x1f\xc2\xe1\xe2\xe3"):
+        if holds_any(texts, b'"'):
+            # The parser sees no quotes in `a, "b"`, because of the space before them.
+            texts = pc.replace_substring_regex(texts, r'^\s+"([^"]*)"\s*$', r"\1")
+        texts = pc.utf8_trim_whitespace(texts)
+    return unescape(texts) if holds_any(texts, b"'") else texts
 
 
 def is_blank(texts: pa.Array) -> np.ndarray:
