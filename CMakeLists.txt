@@ -16,7 +16,7 @@ find_package(OpenMP REQUIRED COMPONENTS CXX)
 include_directories(csrc)
 
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
-pybind11_add_module(_native ${bindings} csrc/cpu/sort_edges.cpp)
+pybind11_add_module(_native ${bindings} csrc/cpu/sampler.cpp csrc/cpu/sort_edges.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
 
 function(add_instruction_set name)

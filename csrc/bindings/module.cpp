@@ -5,4 +5,5 @@ PYBIND11_MODULE(_native, module) {
   fastfagcn::bind_kernels(module);
   fastfagcn::bind_sort_edges(module);
   fastfagcn::bind_memory(module);
+  fastfagcn::bind_sampler(module);
 }

@@ -37,5 +37,6 @@ class Host final : public Allocator {
 void bind_kernels(py::module_& module);
 void bind_sort_edges(py::module_& module);
 void bind_memory(py::module_& module);
+void bind_sampler(py::module_& module);
 
 }  // namespace fastfagcn

@@ -1,0 +1,171 @@
+// Nearly every access here misses the cache, so each loop finds its addresses, and prefetches them, well ahead.
+#include "cpu/sampler.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <vector>
+
+namespace fastfagcn::cpu {
+namespace {
+
+constexpr int kAhead = 16;
+
+int threads_for(int64_t edges, int threads) { return int(std::clamp<int64_t>(edges >> 14, 1, threads)); }
+
+// SplitMix64 (Steele, Lea and Flood, 2014), with a stream for each node.
+class Random {
+ public:
+  Random(uint64_t seed, int32_t node) : state_(mix(mix(seed) + uint32_t(node))) {}
+
+  int32_t below(int32_t bound) { return int32_t(__uint128_t(mix(state_ += 0x9E3779B97F4A7C15)) * uint32_t(bound) >> 64); }
+
+ private:
+  static uint64_t mix(uint64_t bits) {
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+    return bits ^ bits >> 31;
+  }
+
+  uint64_t state_;
+};
+
+// A set of small numbers for each thread. It is allocated beforehand, as no exception may leave a parallel region.
+class ThreadSets {
+ public:
+  struct Set {
+    uint64_t* words;
+
+    bool insert(int32_t value) const {
+      const uint64_t bit = uint64_t{1} << (value & 63), before = words[value >> 6];
+      words[value >> 6] = before | bit;
+      return !(before & bit);
+    }
+
+    void clear(const int32_t* members, int32_t count) const {
+      for (int32_t k = 0; k < count; ++k) words[members[k] >> 6] = 0;
+    }
+  };
+
+  // The padding keeps threads off each other's cache lines.
+  ThreadSets(int32_t bound, int threads) : stride_(bound / 64 + 17), words_(stride_ * threads) {}
+
+  Set own() { return {words_.data() + stride_ * omp_get_thread_num()}; }
+
+ private:
+  size_t stride_;
+  std::vector<uint64_t> words_;
+};
+
+void place_own_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, int32_t* neighbors) {
+  constexpr int kEdges = 128;
+  int32_t rows[2 * kEdges], columns[2 * kEdges];
+  int64_t slots[2 * kEdges];
+  for (int64_t start = 0; start < edges.count; start += kEdges) {
+    int count = 0;
+    const auto offer = [&](int32_t row, int32_t column) {  // with no branch, which would be a coin toss
+      rows[count] = row, columns[count] = column;
+      count += (uint32_t(row - first) < uint32_t(last - first)) & (row != column);
+    };
+    for (int64_t e = start; e < std::min(start + kEdges, edges.count); ++e) {
+      offer(edges.targets[e], edges.sources[e]);
+      offer(edges.sources[e], edges.targets[e]);
+    }
+    for (int k = 0; k < count; ++k) __builtin_prefetch(cursors + rows[k], 1);
+    for (int k = 0; k < count; ++k) slots[k] = cursors[rows[k]]++;
+    if (!neighbors) continue;
+    for (int k = 0; k < count; ++k) __builtin_prefetch(neighbors + slots[k], 1);
+    for (int k = 0; k < count; ++k) neighbors[slots[k]] = columns[k];
+  }
+}
+
+// Floyd's algorithm: `count` distinct positions below `length`, in time that does not depend on `length`.
+void choose_positions(Random random, int32_t length, int32_t count, ThreadSets::Set chosen, int32_t* positions) {
+  for (int32_t k = 0; k < count; ++k) {
+    const int32_t newest = length - count + k, position = random.below(newest + 1);
+    positions[k] = chosen.insert(position) ? position : newest;
+    chosen.insert(positions[k]);
+  }
+  chosen.clear(positions, count);
+}
+
+}  // namespace
+
+void place_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, int32_t* neighbors, int threads) {
+  // A thread reads all edges and keeps the ends in its own rows, so each row keeps the order of the list.
+  const int ranges = std::min(threads_for(edges.count, threads), 8);
+  const auto bound = [=](int64_t range) { return int32_t(first + (last - first) * range / ranges); };
+#pragma omp parallel for num_threads(ranges)
+  for (int range = 0; range < ranges; ++range) place_own_ends(edges, bound(range), bound(range + 1), cursors, neighbors);
+}
+
+void drop_repeats(Rows rows, int32_t num_nodes, int threads) {
+  threads = threads_for(rows.count, threads);
+  ThreadSets sets(num_nodes, threads);
+#pragma omp parallel for num_threads(threads) schedule(dynamic, 1024)
+  for (int64_t r = 0; r < rows.count; ++r) {
+    const ThreadSets::Set seen = sets.own();
+    int32_t *row = rows.neighbors + rows.starts[r], kept = 0;
+    for (int64_t k = 0, listed = rows.starts[r + 1] - rows.starts[r]; k < listed; ++k) {
+      const int32_t neighbor = row[kept] = row[k];
+      kept += seen.insert(neighbor);
+    }
+    seen.clear(row, kept);
+    rows.lengths[r] = kept;
+  }
+}
+
+void draw_neighbors(Rows rows, const int32_t* nodes, uint64_t seed, const int64_t* slots, int32_t* drawn,
+                    int32_t* owners, int threads) {
+  if (rows.count == 0) return;
+  threads = threads_for(slots[rows.count], threads);
+  ThreadSets sets(*std::max_element(rows.lengths, rows.lengths + rows.count), threads);
+#pragma omp parallel for num_threads(threads) schedule(dynamic, 16)
+  for (int64_t first = 0; first < rows.count; first += kAhead) {
+    const int64_t last = std::min(first + kAhead, rows.count);
+    for (int64_t r = first; r < last; ++r) {
+      const int32_t *row = rows.neighbors + rows.starts[r], count = int32_t(slots[r + 1] - slots[r]);
+      __builtin_prefetch(row);
+      if (count == rows.lengths[r]) continue;
+      int32_t* positions = drawn + slots[r];
+      choose_positions(Random(seed, nodes[r]), rows.lengths[r], count, sets.own(), positions);
+      for (int32_t k = 0; k < count; ++k) __builtin_prefetch(row + positions[k]);
+    }
+    for (int64_t r = first; r < last; ++r) {
+      const int32_t *row = rows.neighbors + rows.starts[r], count = int32_t(slots[r + 1] - slots[r]);
+      int32_t* out = drawn + slots[r];
+      if (count == rows.lengths[r])
+        std::copy_n(row, count, out);
+      else
+        for (int32_t k = 0; k < count; ++k) out[k] = row[out[k]];
+      if (owners) std::fill_n(owners + slots[r], count, int32_t(r));
+    }
+  }
+}
+
+int32_t relabel(int32_t* ids, int64_t count, int32_t* nodes, int32_t known, int32_t capacity) {
+  // Open addressing, at most half full. Its size follows the sample's, not the graph's.
+  struct Entry { int32_t id, position; };
+  int bits = 1;
+  while ((int64_t{1} << bits) < 2 * int64_t{capacity}) ++bits;
+  std::vector<Entry> table(size_t{1} << bits, Entry{-1, -1});
+  const auto home = [bits](int32_t id) { return size_t(uint64_t(id) * 0x9E3779B97F4A7C15 >> (64 - bits)); };
+  const auto find = [&](int32_t id) -> Entry& {
+    size_t slot = home(id);
+    while (table[slot].id >= 0 && table[slot].id != id) slot = (slot + 1) & (table.size() - 1);
+    return table[slot];
+  };
+  for (int32_t position = known; position-- > 0;) find(nodes[position]) = {nodes[position], position};
+  for (int64_t k = 0; k < count; ++k) {
+    __builtin_prefetch(&table[home(ids[std::min(k + kAhead, count - 1)])], 1);
+    Entry& entry = find(ids[k]);
+    if (entry.id < 0) {
+      entry = {ids[k], known};
+      nodes[known++] = ids[k];
+    }
+    ids[k] = entry.position;
+  }
+  return known;
+}
+
+}  // namespace fastfagcn::cpu
