@@ -9,8 +9,13 @@ import torch
 from torch import Tensor
 
 # On a CPU, a tile of scores and one of their gradients stay in cache. On a GPU, a tile outlasts its launches.
-_CPU_TILE_SIDE = 512
+_CPU_TILE_SIDE = 768
 _DEVICE_TILE_SIDE = 8192
+# A matmul may add its terms one by one, so longer sums lose accuracy.
+LONGEST_SUM = 8192
+# `torch.mm` calls MKL, which leaves AVX-512 unused on AMD processors. The oneDNN inside torch uses it on all.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_NARROWEST_FOR_ONEDNN = 8
 
 
 def forward(q: Tensor, k: Tensor | None, v: Tensor, link: str, shift: float) -> Tensor:
@@ -37,7 +42,6 @@ def backward(
     left, right = grads, _factor(v)
     if k is None and needs_q:
         left, right = torch.cat([left, right], dim=1), torch.cat([right, left], dim=1)
-    buffer = _new_tile(queries, keys)
 
     for rows, columns, weights in _weight_tiles(q, k, link, shift):
         is_mirrored = k is None and rows != columns
@@ -47,7 +51,7 @@ def backward(
                 _add_product(grad_v[rows], weights, grads[columns])
         if not (needs_q or needs_k):
             continue
-        slopes = _row_dots(left[rows], right[columns], buffer)
+        slopes = _matmul(left[rows], right[columns].T)
         if link == "relu":
             torch.ops.aten.threshold_backward(slopes, weights, 0, grad_input=slopes)
         else:
@@ -63,18 +67,17 @@ def backward(
 def _weight_tiles(
     q: Tensor, k: Tensor | None, link: str, shift: float
 ) -> Iterator[tuple[slice, slice, Tensor]]:
-    """link(QKᵀ + shift) by tiles, each overwritten by the next. If k is q, none lies below the diagonal."""
+    """link(QKᵀ + shift) by tiles. If k is q, none lies below the diagonal."""
     queries = _factor(q)
     keys = queries if k is None else _factor(k)
     if shift:
         queries, keys = _with_shift(queries, keys, shift)
     height, width = _tile_shape(queries, keys)
-    buffer = _new_tile(queries, keys)
     for top in range(0, len(queries), height):
         rows = slice(top, top + height)
         for left in range(top if k is None else 0, len(keys), width):
             columns = slice(left, left + width)
-            scores = _row_dots(queries[rows], keys[columns], buffer)
+            scores = _matmul(queries[rows], keys[columns].T)
             yield rows, columns, scores.relu_() if link == "relu" else scores.sigmoid_()
 
 
@@ -92,17 +95,8 @@ def _with_shift(q: Tensor, k: Tensor, shift: float) -> tuple[Tensor, Tensor]:
 def _tile_shape(q: Tensor, k: Tensor) -> tuple[int, int]:
     """Square, unless one side is short: then the other grows, to keep the number of calls low."""
     side = _CPU_TILE_SIDE if q.is_cpu else _DEVICE_TILE_SIDE
-    height = min(len(q), side * side // min(len(k), side))
-    return height, min(len(k), side * side // min(len(q), side))
-
-
-def _new_tile(q: Tensor, k: Tensor) -> Tensor:
-    height, width = _tile_shape(q, k)
-    return q.new_empty(height * width)
-
-
-def _row_dots(left: Tensor, right: Tensor, buffer: Tensor) -> Tensor:
-    return torch.mm(left, right.T, out=buffer[: len(left) * len(right)].view(len(left), len(right)))
+    height = min(len(q), side * side // min(len(k), side), LONGEST_SUM)
+    return height, min(len(k), side * side // min(len(q), side), LONGEST_SUM)
 
 
 def _factor(matrix: Tensor) -> Tensor:
@@ -115,7 +109,17 @@ def _new_sum(rows: int, like: Tensor) -> Tensor:
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if total.dtype == left.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)
+    # Not `addmm_`, which may add each term straight to the total, and lose digits.
+    total.add_(_matmul(left, right))
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right, whatever the state of autocast."""
+    narrowest = min(*left.shape, right.shape[1])
+    on_onednn = left.is_cpu and left.dtype is torch.float32 and _HAS_ONEDNN and torch.backends.mkldnn.enabled
+    if not on_onednn or narrowest < _NARROWEST_FOR_ONEDNN:
+        return torch.mm(left, right, out=left.new_empty((len(left), right.shape[1])))
+    # oneDNN reads its second factor in either layout, but would copy a transposed first one.
+    if left.is_contiguous():
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return torch.ops.mkldnn._linear_pointwise(right.T.contiguous(), left, None, "none", [], "").T

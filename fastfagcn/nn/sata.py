@@ -48,7 +48,7 @@ class SATA(nn.Module):
     Memory is linear in nodes and edges. With `augment`, time is quadratic in the number of nodes.
 
     Args:
-        in_channels, hidden_channels, out_channels: Widths of the features, of U and Z each, and of the output.
+        in_channels, hidden_channels, out_channels: Widths of x, of U and Z each, and of the logits.
         num_layers: Number of updates of U and Z.
         dropout: Rate applied to the features and to the classifier's input.
         prune: Whether edges are weighed by their score. Otherwise each weighs 1.
