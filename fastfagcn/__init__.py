@@ -12,6 +12,8 @@ _HOMES = {
     "FAConv": "nn.fa_conv",
     "FAGCN": "nn.fagcn",
     "Graph": "graph.graph",
+    "GraphPart": "training.distributed.graph_part",
+    "PartitionedFAGCN": "training.distributed.model",
     "Settings": "training.settings",
     "SATA": "nn.sata",
     "SignedAttentionExplainer": "nn.fa_conv_explainer",

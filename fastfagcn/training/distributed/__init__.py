@@ -1,0 +1,1 @@
+"""Full-graph training with the nodes divided among the ranks of a torch.distributed process group."""

@@ -1,0 +1,138 @@
+"""One rank's share of a graph."""
+
+from __future__ import annotations
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fastfagcn.checks import check_count, check_dense, check_device, check_edge_index, check_matrix
+from fastfagcn.data.arrays import as_indices
+from fastfagcn.graph.graph import Graph
+from fastfagcn.graph.structure import MAX_SIZE, ordinary_tensors
+from fastfagcn.graph.weighting import inverse_sqrt
+from fastfagcn.training.distributed.collectives import Peers
+from fastfagcn.training.distributed.exchange import Boundary
+from fastfagcn.training.distributed.partition import EdgeList, Partition
+
+Device = torch.device | str | None
+
+
+class GraphPart:
+    """This rank's nodes and the edges into them, with the weights that `Graph` gives the whole graph.
+
+    Every rank of the group passes the same whole `edge_index`, and later makes the same calls in the same
+    order. The edges are read a block at a time and not kept, so they may be mapped from a file.
+
+    With h holding a row for each of `nodes`, `fa_aggregate(part.exchange(h), part.graph, ...)` gives those
+    nodes' rows of the whole graph's result. So does `spmm`.
+
+    Args:
+        edge_index, num_nodes, self_loops, normalize: as for `Graph`.
+        device: where the part lives; by default the current GPU under NCCL, and otherwise with `edge_index`.
+        group: a torch.distributed process group; by default all ranks.
+
+    Attributes:
+        nodes: int64 (m,), on the CPU: the ids of this rank's nodes, in the order of its rows.
+        graph: a `Graph` with those m targets, followed by the boundary: their sources on other ranks.
+        num_nodes: the number of nodes in the whole graph.
+
+    >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    >>> part = GraphPart(torch.tensor([[0, 1], [1, 2]]), 3)
+    >>> part.nodes.tolist(), part.exchange(torch.ones(3, 8)).shape
+    ([0, 1, 2], torch.Size([3, 8]))
+    >>> dist.destroy_process_group()
+    """
+
+    is_simple_undirected = False
+
+    def __init__(
+        self,
+        edge_index: Tensor,
+        num_nodes: int,
+        *,
+        self_loops: bool = True,
+        normalize: bool = True,
+        device: Device = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        check_edge_index(edge_index)
+        check_count("num_nodes", num_nodes)
+        if num_nodes > MAX_SIZE:
+            raise ValueError(f"num_nodes must be at most {MAX_SIZE:,}, got {num_nodes:,}")
+        if not dist.is_initialized():
+            raise RuntimeError(
+                "a GraphPart needs other ranks: call torch.distributed.init_process_group first"
+            )
+        if device is None:
+            device = "cuda" if dist.get_backend(group) == "nccl" else edge_index.device
+        self.num_nodes = int(num_nodes)
+        self.peers = Peers(group, torch.empty(0, device=device).device)  # "cuda" becomes the current GPU
+        with ordinary_tensors():
+            self.graph = self._own_graph(edge_index, self_loops)
+            if normalize:
+                # A node's owner has all the edges into it, and so its true degree.
+                scale = inverse_sqrt(self.graph.incoming.offsets.diff().double())
+                self.graph = self.graph.with_scales(scale, self._boundary(scale.unsqueeze(1)).squeeze(1))
+        self._boundary.bytes_sent = 0
+
+    @classmethod
+    def undirected(
+        cls,
+        edge_index: Tensor,
+        num_nodes: int,
+        *,
+        device: Device = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> GraphPart:
+        """A part of `Graph.undirected(edge_index, num_nodes)`, which is what FAGCN takes."""
+        part = cls.__new__(cls)
+        part.is_simple_undirected = True
+        cls.__init__(part, edge_index, num_nodes, self_loops=False, device=device, group=group)
+        return part
+
+    def _own_graph(self, edge_index: Tensor, self_loops: bool) -> Graph:
+        peers, array = self.peers, edge_index.numpy(force=True)
+        edges = EdgeList(array, self.num_nodes, self.is_simple_undirected)
+        facts = peers.tabulate([self.num_nodes, array.shape[1], edges.checksum()])
+        if len(differing := (facts != facts[0]).any(1).nonzero()):
+            raise ValueError(
+                f"every rank must have the same whole graph, but rank {int(differing[0])} has another "
+                "edge_index or num_nodes than rank 0"
+            )
+        as_indices("edge_index", array, self.num_nodes)
+        if peers.rank == 0:
+            partition = edges.partition(peers.count, peers.device)
+        else:
+            partition = Partition.empty(self.num_nodes, peers.count)
+        partition = Partition(*(peers.broadcast(field.to(peers.device)).cpu() for field in partition))
+        self.nodes = partition.order.tensor_split(partition.bounds[1:-1])[peers.rank].long()
+        local_edges, wanted = edges.local_edges(partition, peers.rank)
+        self._boundary = Boundary(peers, partition.bounds, wanted)
+        own, local_edges = len(self.nodes), local_edges.to(peers.device)
+        return Graph(local_edges, own + len(wanted), self_loops=self_loops, normalize=False, num_targets=own)
+
+    @property
+    def bytes_sent(self) -> int:
+        """All that this rank has sent in `exchange`, forward and backward."""
+        return self._boundary.bytes_sent
+
+    def exchange(self, h: Tensor) -> Tensor:
+        """h (m, F) and then the boundary's rows, (graph.num_nodes, F). Gradients go back to their owners."""
+        check_matrix("h", h, len(self.nodes))
+        check_device("h", h, self.peers.device)
+        return self._boundary(h)
+
+    def collect(self, rows: Tensor) -> Tensor:
+        """All ranks' rows (m, ...) as one detached CPU tensor (num_nodes, ...), in the order of ids."""
+        check_dense("rows", rows)
+        if rows.shape[:1] != self.nodes.shape:
+            raise ValueError(f"rows has shape {tuple(rows.shape)}, but this rank has {len(self.nodes)} nodes")
+        whole = rows.new_empty(self.num_nodes, *rows.shape[1:], device="cpu")
+        ids, blocks = (self.peers.in_turn(own.detach().to(self.peers.device)) for own in (self.nodes, rows))
+        for nodes, block in zip(ids, blocks, strict=True):
+            whole[nodes.cpu()] = block.cpu()
+        return whole
+
+    def __repr__(self) -> str:
+        return f"GraphPart(rank {self.peers.rank} of {self.peers.count}, {self.graph})"
