@@ -66,8 +66,12 @@ def process_group(device: torch.device) -> Iterator[None]:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield
-    finally:
-        dist.destroy_process_group()
+    except BaseException:
+        # Leaving an NCCL group may wait for the others, which are waiting for this rank's next message.
+        if device.type == "cpu":
+            dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def from_main(function: Callable[[], T]) -> T:
