@@ -1,5 +1,7 @@
 """link(QKᵀ + shift) V and its gradients on Triton kernels. `k=None` means that k is q."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -38,7 +40,7 @@ class _Operand(NamedTuple):
 
 
 def forward(q: Tensor, k: Tensor | None, v: Tensor, link: str, shift: float) -> Tensor:
-    with torch.cuda.device_of(q):
+    with _on_device_of(q):
         queries = _operand(q)
         keys = queries if k is None else _operand(k)
         return _run(queries, keys, _operand(v), None, link, shift, product=True)[0]
@@ -49,7 +51,7 @@ def backward(
 ) -> list[Tensor]:
     """Those of the gradients of q, k and v that `needs` asks for."""
     needs_q, needs_k, needs_v = needs
-    with torch.cuda.device_of(q):
+    with _on_device_of(q):
         queries, values, grads = _operand(q), _operand(v), _operand(grad)
         # The scores' transpose swaps q with k, and v with the gradient. If k is q, it has all the terms.
         if k is None:
@@ -67,6 +69,15 @@ def backward(
         keys = _operand(k)
         by_rows = _run(queries, keys, values, grads, link, shift, slope=needs_q)
         return by_rows + _run(keys, queries, grads, values, link, shift, product=needs_v, slope=needs_k)
+
+
+@contextmanager
+def _on_device_of(tensor: Tensor) -> Iterator[None]:
+    with torch.cuda.device_of(tensor):
+        if tensor.is_cuda:
+            # A tensor descriptor needs a current context, which a thread has only after a call like this.
+            torch.cuda.set_device(tensor.device)
+        yield
 
 
 def _operand(matrix: Tensor) -> _Operand:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,14 @@ def test_follows_the_matmul_precision(tf32):
     assert_pairwise_agrees(q, k, v, shift, backend="triton", dtype=torch.float16)
     with pytest.raises(AssertionError):
         assert_pairwise_agrees(q, k, v, shift, backend="triton")
+
+
+@pytest.mark.gpu
+def test_runs_as_the_first_call_of_a_thread():
+    q, k, v, _ = clear_of_the_kink(70, None, 32, 16, torch.bfloat16, "cuda")
+    pairwise_matmul(q, k, v)  # Its freed result spares the thread an allocation, which would set a context.
+    with ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(pairwise_matmul, q, k, v).result(), pairwise_matmul(q, k, v))
 
 
 @pytest.mark.gpu
