@@ -11,6 +11,7 @@ from typing import Any
 from bench.accuracy.jobs import Job, Runner
 from bench.accuracy.spaces import SPACES, Space
 from bench.accuracy.tables import Case, markdown_table
+from fastfagcn.data.atomic import replacing
 from fastfagcn.training.settings import make_settings
 
 # The tables' runs have other seeds, and so other weights and other 60/20/20 splits.
@@ -80,4 +81,5 @@ def write_choices(winners: dict[Case, tuple[Options, float]], path: Path) -> Non
     for model, graphs in presets.items():
         lines = ",\n".join(f'    "{graph}": {json.dumps(options)}' for graph, options in graphs.items())
         blocks.append(f'  "{model}": {{\n{lines}\n  }}')
-    path.write_text("{\n" + ",\n".join(blocks) + "\n}\n")
+    with replacing(path) as draft:
+        draft.write_text("{\n" + ",\n".join(blocks) + "\n}\n")

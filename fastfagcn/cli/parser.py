@@ -127,7 +127,7 @@ def _add_setting(group: Any, spec: Field) -> None:
         others = [
             f"{own[spec.name]} for {model}" for model, own in MODEL_DEFAULTS.items() if spec.name in own
         ]
-        default = ("off", "on")[spec.default] if kind is bool else str(spec.default)
+        default = ("on" if spec.default else "off") if kind is bool else str(spec.default)
         text += f" (default: {'; '.join([default, *others])})"
     how: dict[type, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},

@@ -1,5 +1,7 @@
 """Pictures of an explanation. They use no global pyplot state, and so need no display."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib import rc_context
@@ -20,7 +22,7 @@ STYLE = {
     "legend.frameon": False,
 }
 # Names come from users' files, and a dollar sign in one must not start a formula.
-_LITERAL = {"parse_math": False, "usetex": False}
+_LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
 _MOST_PANELS, _MOST_CLASSES, _MOST_NUMBERED_CLASSES, _LONGEST_NAME = 6, 50, 12, 24
 
 
@@ -139,7 +141,9 @@ def _class_map(explanation: Explanation) -> Figure:
     colours, low = ("RdBu", -limit) if explanation.model == "fagcn" else ("Blues", 0)
     figure.colorbar(axes.imshow(means, cmap=colours, vmin=low, vmax=limit), label=what, shrink=0.8)
     names = [_label(name) for name in classes]
-    slanted = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}
+    slanted: dict[str, Any] = (
+        {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if max(map(len, names)) > 3 else {}
+    )
     axes.set_xticks(range(len(names)), names, **slanted, **_LITERAL)
     axes.set_yticks(range(len(names)), names, **_LITERAL)
     axes.set(xlabel="class of the source", ylabel="class of the target", facecolor="#dddddd")

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fastfagcn.nn.features import SparseFeatures
 
-Matrix = np.ndarray | sparse.csr_array
+Matrix: TypeAlias = np.ndarray | sparse.csr_array
 
 # Features with a smaller share of non-zeros than this are multiplied as a sparse matrix.
 SPARSE_SHARE = 0.2
@@ -74,9 +75,12 @@ def as_tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array))
 
 
+def count_nonzeros(x: Matrix) -> int:
+    return int(x.nnz if isinstance(x, sparse.csr_array) else np.count_nonzero(x))
+
+
 def is_mostly_zero(x: Matrix) -> bool:
-    nonzeros = x.nnz if isinstance(x, sparse.csr_array) else np.count_nonzero(x)
-    return nonzeros < SPARSE_SHARE * x.shape[0] * x.shape[1]
+    return count_nonzeros(x) < SPARSE_SHARE * x.shape[0] * x.shape[1]
 
 
 def model_input(x: Matrix, device: torch.device) -> Tensor | SparseFeatures:
@@ -86,5 +90,7 @@ def model_input(x: Matrix, device: torch.device) -> Tensor | SparseFeatures:
     csr = sparse.csr_array(x)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
-        parts = (as_tensor(part).to(device) for part in (csr.indptr, csr.indices, csr.data))
-        return SparseFeatures(torch.sparse_csr_tensor(*parts, size=csr.shape, check_invariants=False))
+        rows, columns, values = (as_tensor(part).to(device) for part in (csr.indptr, csr.indices, csr.data))
+        return SparseFeatures(
+            torch.sparse_csr_tensor(rows, columns, values, csr.shape, check_invariants=False)
+        )

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -11,7 +12,7 @@ from fastfagcn.training.features import FeatureScaling, as_tensor, model_input
 from fastfagcn.training.metrics import loss_and_score, mean_loss
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
-from fastfagcn.training.task import features_of, labels_of
+from fastfagcn.training.task import features_of
 
 
 class FullGraphEngine:
@@ -23,20 +24,19 @@ class FullGraphEngine:
         # Recomputing sets the generator back, which a capture forbids. Large graphs gain little anyway.
         self.capturable = device.type == "cuda" and not settings.recompute
         self.x = model_input(scaling(features_of(dataset)), device)
-        self._dataset, self._settings, self._device = dataset, settings, device
-        self._graph: Graph | None = None
+        self._y, self._settings, self._device = dataset.y, settings, device
+        self._graph: Graph | np.ndarray = dataset.edge_index
 
     def graph_for(self, model: Any) -> Graph:
-        """The graph in the model's conventions, which are the same in every run."""
-        if self._graph is None:
-            edge_index = as_tensor(self._dataset.edge_index).to(self._device)
-            self._graph = model.prepare(edge_index, self._dataset.num_nodes)
+        """The graph in the model's conventions, the same for every run. It replaces the edge list."""
+        if not isinstance(self._graph, Graph):
+            self._graph = model.prepare(as_tensor(self._graph).to(self._device), self.x.shape[0])
         return self._graph
 
     def start(self, model: nn.Module, split: Split, metric: str) -> None:
-        self._model, self._metric = model, metric
+        self._model, self._metric, y = model, metric, self._y
+        assert y is not None
         self._nodes = {part: as_tensor(nodes).to(self._device) for part, nodes in split._asdict().items()}
-        y = labels_of(self._dataset)
         self._labels = {part: as_tensor(y[nodes]).to(self._device) for part, nodes in split._asdict().items()}
         self.graph_for(model)
 

@@ -31,11 +31,12 @@ def info(
     """
     device, settings = choose_device(device), make_settings(options, preset)
     dataset = open_data(data, nodes, label)
+    facts = summarize(dataset)
     return {
-        **summarize(dataset),
+        **facts,
         "device": str(device),
         "backend": choose_backend(None, device),
         "available_backends": list(available_backends()),
-        "training_bytes": estimate_memory(dataset, settings),
+        "training_bytes": estimate_memory(dataset, settings, symmetric=facts["symmetric"]),
         "device_bytes": device_memory(device),
     }

@@ -5,35 +5,43 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-from scipy import sparse
 
 from fastfagcn.data import Dataset
 from fastfagcn.training import ranks
-from fastfagcn.training.features import is_mostly_zero
+from fastfagcn.training.features import count_nonzeros, is_mostly_zero
 from fastfagcn.training.settings import Settings
 
 _FLOAT = 4
-# Hidden-sized tensors alive at the peak of a step: some for the model as a whole, and some for each layer.
-_TENSORS = {"fagcn": (6, 2), "recompute": (7, 1), "sata": (14, 16)}
+# These counts are fitted to measured peaks. Hidden-sized tensors: of the whole model, and of each layer.
+_TENSORS = {"fagcn": (6, 2), "recompute": (7, 1), "sata": (10, 13)}
+# Bytes for each given edge, while the graph is prepared and afterwards, by whether the edges are symmetric.
+_EDGE_BYTES = {True: (32, 12), False: (64, 24)}
 # Weights, their gradients, Adam's two moments and the best weights so far.
 _WEIGHT_COPIES = 5
+# The estimate may be too high, and must not turn away what would fit.
+_REFUSAL_MARGIN = 1.3
 
 
-def estimate_memory(dataset: Dataset, settings: Settings) -> int:
-    """Roughly the peak bytes of full-graph training on one device, data included."""
+def estimate_memory(dataset: Dataset, settings: Settings, *, symmetric: bool = True) -> int:
+    """Roughly the peak bytes of full-graph training on one device, data included.
+
+    Edges that are not `symmetric` double when the graph is made undirected.
+    """
     nodes, edges, x = dataset.num_nodes, dataset.num_edges, dataset.x
-    if x is None:
-        features = 0
-    elif is_mostly_zero(x):
-        features = 32 * (x.nnz if sparse.issparse(x) else int((x != 0).sum()))
-    else:
-        features = 2 * _FLOAT * nodes * dataset.num_features
+    features = dropped = 0
+    if x is not None and is_mostly_zero(x):
+        features = 56 * count_nonzeros(x)
+    elif x is not None:
+        features = _FLOAT * nodes * dataset.num_features
+        dropped = features if settings.dropout else 0
     fixed, per_layer = _TENSORS["recompute" if settings.recompute else settings.model]
     hidden = (fixed + per_layer * settings.layers) * settings.hidden
-    activations = _FLOAT * nodes * (hidden + 3 * dataset.num_classes)
-    graph = edges * (20 if settings.model == "fagcn" else 40 + 24 * settings.layers)
+    activations = dropped + _FLOAT * nodes * (hidden + 3 * dataset.num_classes)
+    preparing, per_edge = _EDGE_BYTES[symmetric]
+    if settings.model == "sata":
+        per_edge *= 1 + 2 * settings.layers
     weights = _WEIGHT_COPIES * _FLOAT * settings.hidden * (dataset.num_features + dataset.num_classes)
-    return features + activations + graph + weights
+    return features + max(preparing * edges, per_edge * edges + activations + weights)
 
 
 def device_memory(device: torch.device) -> int:
@@ -65,7 +73,7 @@ def check_fits(dataset: Dataset, settings: Settings, device: torch.device) -> No
     if settings.batch_size is not None or ranks.world_size() > 1:
         return
     needed, total = estimate_memory(dataset, settings), device_memory(device)
-    if needed > total:
+    if needed > _REFUSAL_MARGIN * total:
         raise MemoryError(f"training needs about {format_bytes(needed)} of its {format_bytes(total)}")
 
 

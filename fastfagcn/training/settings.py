@@ -17,7 +17,7 @@ MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 # What float32 can hold, nearly. NaN fails the comparison too.
 _LARGEST = 1e38
-_NUMBER_KINDS: dict[type, tuple[Any, str]] = {
+_NUMBER_KINDS: dict[type, Any] = {
     int: (numbers.Integral, "a whole number"),
     float: (numbers.Real, "a number"),
 }

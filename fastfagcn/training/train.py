@@ -2,15 +2,17 @@
 
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from fastfagcn.data import Dataset
 from fastfagcn.training import ranks
+from fastfagcn.training.distributed.engine import PartitionedEngine
 from fastfagcn.training.duration import forecast_epoch_seconds, format_duration
 from fastfagcn.training.engines import open_engine
 from fastfagcn.training.errors import DivergedError, RunFolderError, SettingsError
@@ -82,8 +84,12 @@ def train(
                     dataset, manifest = request.open(folder, dataset)
             _announce(dataset, manifest, device, progress)
             engine = stack.enter_context(open_engine(dataset, manifest.settings, manifest.scaling, device))
+            if isinstance(engine, PartitionedEngine):
+                progress.note(engine.describe())
             if folder is not None:
                 ranks.from_main(lambda: _claim(folder, manifest, dataset, resume, stack))
+            # From here on the engine alone holds the edges and features, in the form that it needs.
+            dataset = replace(dataset, edge_index=np.empty((2, 0), np.int32), x=None)
             return _Trainer(dataset, manifest, engine, device, folder, progress).train()
 
 
@@ -145,7 +151,7 @@ class _Trainer:
         dataset, settings = self.dataset, self.manifest.settings
         seed, split = settings.seed + index, split_of_run(dataset, settings, index)
         ranks.seed_epoch(self.device, seed, 0)
-        model = build_model(settings, dataset.num_nodes, dataset.num_features, dataset.num_classes)
+        model = build_model(settings, dataset.num_nodes, self.manifest.num_features, dataset.num_classes)
         self.engine.start(model.to(self.device), split, self.manifest.metric)
         run = Run(self.engine, model, settings, seed, self.device)
         try:

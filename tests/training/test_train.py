@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -7,8 +8,9 @@ from scipy import sparse
 
 import fastfagcn as ff
 from fastfagcn.data import load_dataset
+from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.splits import stratified_split
-from fastfagcn.training import capture, duration, full_graph, loop, memory, ranks
+from fastfagcn.training import capture, duration, full_graph, loop, memory, ranks, task
 from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.request import check_ranks
 from fastfagcn.training.results import Progress
@@ -160,6 +162,23 @@ def test_a_failed_allocation_names_the_next_option(small, device, monkeypatch, o
     monkeypatch.setattr(full_graph, "mean_loss", lambda *_: torch.empty(2**55, device=device))
     with pytest.raises(MemoryError, match=f"out of memory on {device}.*{advice}"):
         ff.train(small, device=device, **options)
+
+
+def test_the_edge_list_is_freed_once_the_graph_is_prepared(monkeypatch):
+    watched = []
+
+    def generate():
+        dataset = heterophilous_dataset(50)
+        watched.append(weakref.ref(dataset.edge_index))
+        return dataset
+
+    class Watcher(Progress):
+        def advanced(self, index, run):
+            watched.append(watched[0]() is None)
+
+    monkeypatch.setattr(task, "heterophilous_dataset", generate)
+    ff.train(epochs=1, progress=Watcher())
+    assert watched[1:] == [True]
 
 
 def test_what_cannot_fit_is_refused_before_it_is_tried(small, monkeypatch):
