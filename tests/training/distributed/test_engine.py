@@ -1,0 +1,185 @@
+"""The partitioned engine in real processes, against the engine that holds the whole graph."""
+
+import copy
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import torch.distributed as dist
+from scipy import sparse
+
+import fastfagcn as ff
+from fastfagcn.data import Dataset, Split
+from fastfagcn.data.generate import heterophilous_dataset, uniform_edges
+from fastfagcn.training import request
+from fastfagcn.training.distributed.engine import PartitionedEngine
+from fastfagcn.training.errors import SettingsError
+from fastfagcn.training.features import FeatureScaling
+from fastfagcn.training.full_graph import FullGraphEngine
+from fastfagcn.training.models import build_model
+from fastfagcn.training.optimizer import Optimizer
+from fastfagcn.training.results import Progress
+from fastfagcn.training.settings import Settings
+from tests.tolerance import assert_matches
+
+CPU = torch.device("cpu")
+LABELLED = 100
+
+
+def directed_dataset(classes=3, density=1.0):
+    """Only the first third of the nodes has labels, which leaves none for the last rank."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((300, 12), np.float32) * (rng.random((300, 12)) < density)
+    y = np.where(np.arange(300) < LABELLED, rng.integers(classes, size=300), -1)
+    edge_index = uniform_edges(300, 1500, directed=True, dtype=torch.int32).numpy()
+    split = Split(*np.split(rng.permutation(LABELLED), [50, 75]))
+    return Dataset("directed", edge_index, 300, x if density == 1 else sparse.csr_array(x), y, splits=[split])
+
+
+def one_step(engine_type, dataset, model, metric, settings, device):
+    engine = engine_type(dataset, settings, FeatureScaling("rows"), device)
+    engine.start(model, dataset.splits[0], metric)
+    results = {"logits": engine.logits(model), "val": engine.evaluate("val"), "test": engine.evaluate("test")}
+    results["loss"] = engine.train_epoch(Optimizer(model, settings, device))
+    gradients = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+    return engine, results | {"gradients": gradients}
+
+
+def check_step(device):
+    device = torch.device(device)
+    unlabelled_rank = directed_dataset()
+    all_labelled = heterophilous_dataset(150)
+    all_labelled.splits = [Split(*np.split(np.random.default_rng(0).permutation(150), [70, 110]))]
+    for dataset, metric, options in [
+        (unlabelled_rank, "accuracy", {}),
+        (all_labelled, "accuracy", {"layers": 3, "recompute": True}),
+        (directed_dataset(classes=2, density=0.15), "roc_auc", {}),
+    ]:
+        settings = Settings(dropout=0.0, **options)
+        model = build_model(settings, dataset.num_nodes, dataset.num_features, dataset.num_classes)
+        _, expected = one_step(FullGraphEngine, dataset, copy.deepcopy(model), metric, settings, CPU)
+        engine, results = one_step(PartitionedEngine, dataset, model.to(device), metric, settings, device)
+        if dataset is unlabelled_rank and 0 < dist.get_rank() == dist.get_world_size() - 1:
+            assert (dataset.y[engine.part.nodes] == -1).all()
+        for name, value in results.items():
+            assert_matches(value, expected[name], torch.float32, name)
+            # Each rank decides from these when to stop, so they must agree to the bit.
+            own = value.flatten().to(device)
+            assert all(own.equal(other) for other in list(engine.part.peers.in_turn(own)))
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_ranks_give_the_loss_gradients_and_scores_of_one(on_ranks, ranks):
+    on_ranks(ranks, check_step, "cpu")
+
+
+def check_mixed_precision(device):
+    """With dropout, the ranks learn, keep the same weights, and repeat themselves."""
+    device, dataset = torch.device(device), heterophilous_dataset(300)
+    split = Split(*np.split(np.arange(300), [200, 250]))
+    for precision in ("bfloat16", "float16"):
+        settings, weights = Settings(precision=precision), []
+        engine = PartitionedEngine(dataset, settings, FeatureScaling(), device)
+        for _ in range(2):
+            torch.manual_seed(dist.get_rank())
+            model = build_model(settings, 300, 32, 4).to(device)
+            engine.start(model, split, "accuracy")
+            optimizer, before = Optimizer(model, settings, device), engine.evaluate("val")[0]
+            for _ in range(20):
+                engine.train_epoch(optimizer)
+            assert engine.evaluate("val")[0] < 0.9 * before
+            own = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+            weights += engine.part.peers.in_turn(own)
+        assert all(map(weights[0].equal, weights))
+
+
+def test_mixed_precision_with_dropout(on_ranks):
+    on_ranks(2, check_mixed_precision, "cpu")
+
+
+def check_gpu():
+    check_step("cuda:0")
+    check_mixed_precision("cuda:0")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend, ranks", [("nccl", 1), ("gloo", 2)])
+def test_the_engine_on_one_gpu(on_ranks, backend, ranks):
+    on_ranks(ranks, check_gpu, backend=backend)
+
+
+def check_holdings():
+    dataset, settings = directed_dataset(), Settings(hidden=16)
+    engine = PartitionedEngine(dataset, settings, FeatureScaling(), CPU)
+    part, model = engine.part, build_model(settings, 300, 12, 3)
+    assert np.array_equal(engine.x, dataset.x[part.nodes])
+    whole = ff.Graph.undirected(torch.from_numpy(dataset.edge_index), 300)
+    assert part.graph.num_edges == torch.isin(whole.edge_index[1], part.nodes).sum() < 0.36 * whole.num_edges
+
+    engine.start(model, dataset.splits[0], "accuracy")
+    engine.train_epoch(Optimizer(model, settings, CPU))
+    assert f"exchange {part.peers.tabulate([part.bytes_sent]).sum().item():,} bytes" in engine.describe()
+
+
+def test_a_rank_holds_its_own_share_and_reports_the_true_traffic(on_ranks):
+    on_ranks(3, check_holdings)
+
+
+def check_release():
+    arrays = []
+
+    def open_data(*arguments):
+        dataset = heterophilous_dataset(100)
+        arrays.extend(map(weakref.ref, (dataset.x, dataset.edge_index)))
+        return dataset
+
+    class Watcher(Progress):
+        def advanced(self, index, run):
+            assert [array() is None for array in arrays] == [True, True]
+            arrays.append("checked")
+
+    request.open_data = open_data
+    ff.train(epochs=1, device="cpu", progress=Watcher())
+    assert ("checked" in arrays) == (dist.get_rank() == 0)
+
+
+def test_training_lets_go_of_the_whole_features_and_edges(on_ranks):
+    on_ranks(2, check_release)
+
+
+def train_until(epochs, folder):
+    return ff.train(directed_dataset(), out=folder, resume=True, epochs=epochs, dropout=0.0, device="cpu")
+
+
+def test_a_checkpoint_opens_with_any_number_of_ranks(on_ranks, tmp_path):
+    expected = train_until(12, tmp_path / "alone").runs[0]
+    train_until(3, tmp_path / "mixed")
+    on_ranks(3, train_until, 6, tmp_path / "mixed")
+    on_ranks(2, train_until, 9, tmp_path / "mixed")
+    assert len(pd.read_csv(tmp_path / "mixed" / "run-0" / "history.csv")) == 9
+    run = train_until(12, tmp_path / "mixed").runs[0]
+    assert_matches(torch.tensor(run.history), torch.tensor(expected.history))
+    assert (run.best_epoch, run.test) == (expected.best_epoch, expected.test)
+
+
+def check_prediction(folder, expected):
+    table = ff.predict(folder, replace(directed_dataset(), y=None, splits=[]), device="cpu")
+    pd.testing.assert_frame_equal(table, expected, atol=1e-6)
+
+
+def test_ranks_predict_what_one_does(on_ranks, tmp_path):
+    train_until(3, tmp_path)
+    on_ranks(2, check_prediction, tmp_path, ff.predict(tmp_path, directed_dataset(), device="cpu"))
+
+
+def check_sata(folder):
+    with pytest.raises(SettingsError, match=r"sata .* cannot run under torchrun"):
+        ff.train(model="sata", out=folder, device="cpu")
+
+
+def test_sata_is_refused_before_anything_is_written(on_ranks, tmp_path):
+    on_ranks(2, check_sata, tmp_path / "run")
+    assert not (tmp_path / "run").exists()

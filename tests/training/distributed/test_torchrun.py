@@ -1,0 +1,66 @@
+"""The command under the real launcher."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import pandas as pd
+import psutil
+import pytest
+
+import fastfagcn as ff
+
+PATIENCE_SECONDS = 180
+
+
+@contextmanager
+def torchrun(ranks, environment, folder, *arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    launch = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port} --local-addr 127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "-m", "fastfagcn", *arguments]
+    environment = {**os.environ, **environment, "PYTHONPATH": str(Path(ff.__file__).parents[1])}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as job:
+        try:
+            yield job
+        finally:
+            job.terminate()  # which torchrun passes on to its ranks
+
+
+@pytest.mark.slow
+def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback):
+    options = ["train", "--device", "cpu", "--dropout", "0", "--patience", "0", "--epochs", "200", "--json"]
+    with torchrun(2, loopback, tmp_path, *options) as job:
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while not any(tmp_path.glob("runs/*/run-0/checkpoint.safetensors")):
+            assert job.poll() is None, job.stderr.read()
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+        ranks = {child.environ().get("RANK"): child for child in psutil.Process(job.pid).children()}
+        ranks["1"].kill()
+        output, _ = job.communicate(timeout=PATIENCE_SECONDS)
+    assert job.returncode != 0
+    assert output == ""
+    assert not ranks["0"].is_running()
+
+    with torchrun(3, loopback, tmp_path, *options, "--resume") as job:
+        output, notes = job.communicate(timeout=PATIENCE_SECONDS)
+    assert job.returncode == 0, notes
+    for note in ("training fagcn on cpu", "3 ranks hold up to", "resuming run 0 after epoch"):
+        assert notes.count(note) == 1, notes
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert json.loads(output) == json.loads((folder / "results.json").read_text())
+
+    history = pd.read_csv(folder / "run-0" / "history.csv")
+    alone = ff.train(device="cpu", dropout=0.0, epochs=10).runs[0].history
+    assert len(history) == 200
+    assert history["train_loss"][:10].tolist() == pytest.approx(
+        [epoch.train_loss for epoch in alone], rel=1e-5
+    )
