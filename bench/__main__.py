@@ -16,6 +16,7 @@ from bench.report import comparison, report
 from bench.results import new_path, read_run
 
 _FOLDER = Path(__file__).parent
+_NOTHING_RAN = (4, 5)  # pytest's exit codes for bad usage and for no tests
 
 
 def main(arguments: list[str]) -> int:
@@ -27,7 +28,7 @@ def _measure(arguments: list[str]) -> int:
     options, for_pytest = _run_parser("").parse_known_args(arguments)
     options.out = options.out or new_path(options.set)
     status = _run_pytest(options, for_pytest)
-    if options.out.is_file() and (run := read_run(options.out)).cases:
+    if status not in _NOTHING_RAN and options.out.is_file() and (run := read_run(options.out)).cases:
         print(f"\n{report(run, groups_of(run))}\nSaved in {options.out}")
     return status
 

@@ -13,11 +13,12 @@ def sum_runs_kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     columns = tl.arange(0, COLUMNS)[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    ends = tl.minimum((rows + 1) * run, num_edges)
     step = 0
     while step < run:
         for ahead in tl.static_range(4):
             edges = rows * run + step + ahead
-            live = (edges < num_edges) & (step + ahead < run)
+            live = edges < ends
             source = tl.load(sources + edges, live, other=0).to(tl.int64)
             mask = live[:, None] & (columns < WIDTH)
             total += tl.load(x + source[:, None] * WIDTH + columns, mask, other=0).to(tl.float32)

@@ -17,10 +17,12 @@ from bench.machine import describe_machine
 from bench.memory import cap_host_memory, is_out_of_memory, settle_host_allocator
 from bench.options import add_run_options, matches
 from bench.timing import synchronized_clock, time_call
+from fastfagcn.data import DataError
 
 # A pool of compiler processes would start up in the background of the next measurements.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
+SPARE_GPU_BYTES = 8 * 2**30
 SCOPE = pytest.StashKey[Scope]()
 MEASUREMENT = pytest.StashKey[dict]()
 
@@ -43,6 +45,11 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--on {name}: {graphs.file_of(name, option.data)} does not exist")
     config.stash[SCOPE] = Scope(option.set, device, tuple(option.on or ()), tuple(option.width or ()))
     option.out = option.out or results.new_path(option.set)
+    if option.out.exists() and option.out.stat().st_size:
+        try:
+            results.read_run(option.out)
+        except (OSError, ValueError) as error:
+            raise pytest.UsageError(f"--out adds only to a file of results: {error}") from error
     option.seconds = option.seconds or (0.06 if device == "cuda" else 0.2)
 
 
@@ -150,7 +157,10 @@ def graph_file(case, pytestconfig):
 @pytest.fixture
 def edges(case, device, graph_file, shared, pytestconfig):
     """The case's graph on the device."""
-    return shared("edges", lambda: graphs.load_edges(case.graph, device, pytestconfig.option.data))
+    try:
+        return shared("edges", lambda: graphs.load_edges(case.graph, device, pytestconfig.option.data))
+    except DataError as error:
+        pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
 
 @pytest.fixture
@@ -186,7 +196,10 @@ def measure(request, benchmark, case, peer, device):
         benchmark.extra_info.update(found)
         request.node.stash[MEASUREMENT] = found
 
-    return run
+    yield run
+    # A small tensor placed in one of a peer's huge freed blocks would keep all of it from the next peer.
+    if device == "cuda" and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > SPARE_GPU_BYTES:
+        torch.cuda.empty_cache()
 
 
 def _case_of(item) -> Case | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastfagcn.data import generate
+from fastfagcn.data import generate, load_dataset
 from fastfagcn.data.edges import both_directions
 
 
@@ -78,8 +78,6 @@ def load_edges(name: str, device: str, data_folder: Path) -> Edges:
     """Public graphs are made undirected, as FAGCN trains on them. The user's stay as they are."""
     if is_generated(name):
         return generated_edges(name, device)
-    from fastfagcn.data import load_dataset
-
     dataset = load_dataset(file_of(name, data_folder))
     pairs = both_directions(dataset.edge_index, dataset.num_nodes) if name in PUBLIC else dataset.edge_index
     return Edges(torch.as_tensor(pairs).to(device, torch.int64), dataset.num_nodes)

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch_geometric.nn import FAConv
 
 import fastfagcn as ff
-from bench.compiling import compiled
+from bench.compiling import as_named
 from bench.graphs import Edges
 from bench.sparse_peers import PRODUCTS, Products, SortedEdges
 
@@ -81,8 +81,8 @@ def peer_layer(peer: str, edges: SortedEdges, inputs: Inputs, dropout: float) ->
         products = PRODUCTS[peer](edges)
         apply = _HandWrittenLayer.apply
         return Layer(lambda: apply(inputs.x, inputs.x0, inputs.gate, products, dropout), (inputs.gate,))
-    if peer in ("PyG", "PyG compiled"):
-        return _pyg_layer(edges, inputs, dropout, use_compiler=peer == "PyG compiled")
+    if peer.startswith("PyG"):
+        return _pyg_layer(peer, edges, inputs, dropout)
     return {"torch-scatter": _scatter_layer, "DGL": _dgl_layer}[peer](edges, inputs, dropout)
 
 
@@ -99,12 +99,12 @@ def _call_conv(conv: FAConv, x: Tensor, x0: Tensor, edge_index: Tensor, weights:
     return conv(x, x0, edge_index, weights)
 
 
-def _pyg_layer(edges: SortedEdges, inputs: Inputs, dropout: float, use_compiler: bool) -> Layer:
+def _pyg_layer(peer: str, edges: SortedEdges, inputs: Inputs, dropout: float) -> Layer:
     # Like `cached=True`, but with the edges sorted and the degrees counted in float32.
     conv = FAConv(inputs.x.shape[1], eps=EPS, dropout=dropout, normalize=False)
     gates = load_gate(conv, inputs.gate)
     weights = edges.weights.to(inputs.x.dtype)
-    call = compiled(_call_conv, inputs.x.device.type) if use_compiler else _call_conv
+    call = as_named(_call_conv, peer, inputs.x.device.type)
     return Layer(lambda: call(conv, inputs.x, inputs.x0, edges.edge_index, weights), gates)
 
 

@@ -1,6 +1,7 @@
 """Peak memory of a call, and turning a lack of memory into an exception."""
 
 import ctypes
+import platform
 import re
 import sys
 from collections.abc import Callable
@@ -11,6 +12,8 @@ import torch
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _CLEAR_REFS = Path("/proc/self/clear_refs")
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def peak_bytes(call: Callable[[], object], device: str) -> int | None:
@@ -20,12 +23,11 @@ def peak_bytes(call: Callable[[], object], device: str) -> int | None:
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
-    libc = ctypes.CDLL(None) if _CLEAR_REFS.exists() else None
-    if not hasattr(libc, "malloc_trim"):
+    if not _GLIBC or not _CLEAR_REFS.exists():
         call()
         return None
     # Freed pages that malloc still holds would be used again without showing in the resident size.
-    libc.malloc_trim(0)
+    _GLIBC.malloc_trim(0)
     _CLEAR_REFS.write_text("5")
     before = _resident_peak()
     call()
@@ -46,11 +48,13 @@ def cap_host_memory(gibibytes: float | None) -> None:
 
 
 def settle_host_allocator() -> None:
-    """glibc keeps freed blocks up to the largest size it has seen freed, at most 32 MiB, and unmaps the rest.
+    """Have glibc keep freed blocks of up to 32 MiB, the most that it comes to keep by itself.
 
-    Any long-running program gets to that limit. Starting there makes times independent of the order of cases.
+    Otherwise the pages that a call must fault in depend on what ran before it, and can double its time.
     """
-    torch.empty(2**25 - 2**16, dtype=torch.uint8)
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, 2**25)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

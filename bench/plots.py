@@ -13,9 +13,9 @@ from bench.cases import LIMIT, OURS, Case, role_of
 from bench.ratios import LAYER_GROUPS, TITLES, Group, Row, contenders_of, seconds_of, speed_up, time_ratio
 from bench.results import Run
 
-_USUAL = (OURS, "PyG", "PyG compiled", "composed", "bag", "torch-scatter", "DGL")
-_COLOURS = ("#000000", "#d55e00", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9")
-_MARKERS = "*os^Dvp"
+_USUAL = (OURS, "PyG", "PyG compiled", "composed", "bag", "torch-scatter", "DGL", "PyG compiled, 1 thread")
+_COLOURS = ("#000000", "#d55e00", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#8c6d00")
+_MARKERS = "*os^DvpP"
 
 
 # File names may hold dollar signs. Text left as text keeps an SVG file small.

@@ -25,6 +25,12 @@ TITLES = {
     "inference": "Inference with FAGCN",
     "ops": "The other sparse operations, forward and backward",
     "preparation": "Preparing a graph",
+    "all-pairs": "`pairwise_matmul`, forward and backward",
+    "all-pairs-growth": "`pairwise_matmul` on growing inputs",
+    "gram-residual": "The Gram residual with no link, forward and backward",
+    "sata-growth": "A training step of GNN-SATA on growing graphs",
+    "sampling": "Sampling neighbours",
+    "reading": "Reading an edge list",
     "machine": "The machine's limits",
 }
 # Every group that times a layer's forward and backward, without dropout, against peers.

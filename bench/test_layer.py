@@ -1,6 +1,7 @@
 """One FAGCN layer on a prepared graph, beside its peers and beside two bare gathers."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 
@@ -8,6 +9,7 @@ import fastfagcn as ff
 from bench.agreement import assert_dropped_out, assert_same
 from bench.bare_gather import bare_gather
 from bench.cases import LIMIT, OURS, Case
+from bench.compiling import ONE_THREAD
 from bench.layer_peers import Layer, expected_answer, our_layer, peer_layer, tuned_graph, with_joined_gates
 from bench.sparse_peers import SortedEdges
 
@@ -20,52 +22,47 @@ MORE_GRAPHS = ("citeseer", "actor", "chameleon", "photo", "tolokers", "fb100_cor
 
 
 def plan(scope):
-    cases = list(_cases(scope))
     # Cases with the same inputs follow one another, to share them.
-    for case in sorted(cases, key=lambda case: (case.dtype != "float32", case.width)):
-        peers = [OURS, "PyG", "PyG compiled", "composed", "bag", "torch-scatter", "DGL"]
-        if scope.name != "full" and case.group != "layer":
-            peers = [peer for peer in peers if peer not in _trailing_peers(scope)]
-        if scope.on_gpu and case.group in ("layer", "bfloat16"):
-            peers.append(TRITON)
-        yield case, [*peers, ONE_GATHER if case.group == "forward" else TWO_GATHERS]
+    for case in sorted(_cases(scope), key=lambda case: (case.dtype != "float32", case.width)):
+        yield case, [OURS, *_peers(scope, case), ONE_GATHER if case.group == "forward" else TWO_GATHERS]
 
 
-def _trailing_peers(scope):
-    """Peers that cost much time and are far from the fastest; the "layer" group shows how far."""
-    return ("torch-scatter", "DGL") if scope.on_gpu else ("PyG compiled", "torch-scatter", "DGL")
+def _peers(scope, case):
+    """Peers that are slow to measure and far behind run only in the "layer" group, or in the full set."""
+    peers = ["PyG", "PyG compiled" + ("" if scope.on_gpu else ONE_THREAD), "composed", "bag"]
+    if scope.name == "full" or case.group == "layer":
+        peers += ["torch-scatter", "DGL"]
+        if not scope.on_gpu and scope.name != "quick":
+            peers.insert(1, "PyG compiled")
+    if scope.on_gpu and case.group in ("layer", "bfloat16"):
+        peers.append(TRITON)
+    return peers
 
 
 def _cases(scope):
     small = "arxiv-like" if scope.on_gpu else "skewed"
     usual = scope.graphs(quick=[small], standard=CPU_GRAPHS, gpu=GPU_GRAPHS, full=MORE_GRAPHS)
     widths = scope.widths(quick=[32, 128], standard=[32, 128])
-    for graph in usual:
-        for width in widths:
-            yield Case("layer", graph, width)
-            yield Case("dropout", graph, width, dropout=0.5)
-            if not scope.on_gpu or scope.name != "standard" or scope.own_graphs or graph == small:
-                yield Case("forward", graph, width)
-    halved = scope.graphs(
-        quick=[small], standard=["pubmed", "squirrel"], gpu=[small, "products-like"], full=usual
-    )
-    for graph in halved:
+    for graph, width in product(usual, widths):
+        yield Case("layer", graph, width)
+    for graph, width in product(usual, scope.widths(quick=[128], standard=widths)):
+        yield Case("dropout", graph, width, dropout=0.5)
+    forward = scope.graphs(quick=[small], standard=CPU_GRAPHS, gpu=[small], full=usual)
+    for graph, width in product(forward, scope.widths(quick=[128], standard=widths)):
+        yield Case("forward", graph, width)
+    on_gpu = [small, "products-like"]
+    for graph in scope.graphs(quick=[small], standard=["pubmed", "squirrel"], gpu=on_gpu, full=usual):
         yield Case("bfloat16", graph, widths[-1], "bfloat16")
-    for graph in scope.graphs(quick=[small], standard=[small]) if not scope.own_widths else ():
-        for width in scope.pick(
-            quick=[16], standard=[16, 64, 100, 256, 512], gpu=[16, 512], full=[64, 100, 256]
-        ):
+    if not scope.own_widths:
+        others = scope.pick(standard=[16, 64, 100, 256, 512], gpu=[16, 512], full=[64, 100, 256])
+        for graph, width in product(scope.graphs(standard=["pubmed"], gpu=[small]), others):
             yield Case("widths", graph, width)
-    if scope.own_graphs:
-        return
-    kinds = ["uniform", "communities", "batch-of-1024"]
-    large_kinds = ["arxiv-communities", "batch-of-1024"]
-    for graph in scope.pick(
-        quick=kinds, standard=kinds, gpu=large_kinds, full=["arxiv-uniform", *large_kinds]
-    ):
-        yield Case("structures", graph, widths[-1])
-    for graph in scope.pick(full=["skewed-10k", "skewed-100k", "skewed-1M", "skewed-10M"]):
-        yield Case("scaling", graph, widths[0])
+    if not scope.own_graphs:
+        kinds, large = ["uniform", "communities", "batch-of-1024"], ["arxiv-communities", "batch-of-1024"]
+        for graph in scope.pick(quick=kinds[1:], standard=kinds, gpu=large, full=["arxiv-uniform", *large]):
+            yield Case("structures", graph, widths[-1])
+        for graph in scope.pick(full=["skewed-10k", "skewed-100k", "skewed-1M", "skewed-10M"]):
+            yield Case("scaling", graph, widths[0])
 
 
 @pytest.mark.plan.with_args(plan)

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from bench.agreement import WrongAnswer, assert_same
 from bench.cases import OURS, Case
-from bench.compiling import compiled
+from bench.compiling import ONE_THREAD, as_named
 from bench.model_peers import DenseSATA, PygFAGCN
 from fastfagcn.data import Dataset, load_dataset
 from fastfagcn.training.capture import EAGER_CALLS, Captured
@@ -31,7 +31,7 @@ MOST_DENSE_NODES = 25_000
 def plan_training(scope):
     peers = [OURS, "PyG"]
     if scope.name != "quick":
-        peers += [DENSE_INPUT, "PyG compiled"]
+        peers += [DENSE_INPUT, *_compiled_pyg(scope)]
     if scope.on_gpu:
         peers += [UNCAPTURED, "PyG captured"] + ["PyG compiled, captured"] * (scope.name != "quick")
     for graph in scope.graphs(quick=["skewed"], standard=PUBLIC_GRAPHS, full=["arxiv-like"]):
@@ -49,10 +49,17 @@ def plan_training(scope):
 
 
 def plan_inference(scope):
-    peers = [OURS, "PyG"] + ["PyG compiled"] * (scope.name == "full")
-    for graph in scope.graphs(quick=["skewed"], standard=PUBLIC_GRAPHS, full=["arxiv-like"]):
+    peers = [OURS, "PyG", *(_compiled_pyg(scope) if scope.name != "quick" else ())]
+    graphs = scope.graphs(
+        quick=["skewed"], standard=["pubmed", "tolokers"], full=[*PUBLIC_GRAPHS, "arxiv-like"]
+    )
+    for graph in graphs:
         for width in scope.widths(quick=[32], standard=[32], full=[128]):
             yield Case("inference", graph, width), peers
+
+
+def _compiled_pyg(scope):
+    return scope.pick(standard=["PyG compiled" + ONE_THREAD], gpu=["PyG compiled"], full=["PyG compiled"])
 
 
 @pytest.fixture
@@ -108,11 +115,11 @@ class Contest:
         optimizer = Optimizer(self.model, self.settings, self.device)
         return lambda: self.engine.train_epoch(optimizer)
 
-    def peer_step(self, model, use_compiler):
+    def peer_step(self, model, peer):
         x, nodes = self.dense_features(), torch.tensor(self.split.train, device=self.device)
         labels = torch.tensor(self.dataset.y[self.split.train], device=self.device)
         optimizer = Optimizer(model.train(), self.settings, self.device)
-        loss_of = compiled(_loss, self.device.type) if use_compiler else _loss
+        loss_of = as_named(_loss, peer, self.device.type)
 
         def step():
             loss = loss_of(model, x, nodes, labels)
@@ -146,7 +153,7 @@ def test_training_step(case, peer, device, edges, dataset, measure):
     elif contest.is_sata and device == "cpu" and edges.num_nodes > MOST_DENSE_NODES:
         pytest.skip("too large for the dense model on a CPU")
     else:
-        step, capture = contest.peer_step(contest.peer_model(edges), "compiled" in peer), "captured" in peer
+        step, capture = contest.peer_step(contest.peer_model(edges), peer), "captured" in peer
     if capture:
         measure(Captured(step), check=_assert_finite, warm_ups=EAGER_CALLS + 3, memory_of=step)
     else:
@@ -160,7 +167,7 @@ def test_inference(case, peer, device, edges, dataset, measure):
     if peer == OURS:
         call, arguments = contest.model, (contest.engine.x, contest.engine.graph_for(contest.model))
     else:
-        call = compiled(_logits, device) if "compiled" in peer else _logits
+        call = as_named(_logits, peer, device)
         arguments = contest.peer_model(edges), contest.dense_features()
     with torch.no_grad():
         measure(lambda: call(*arguments), check=lambda logits: assert_same(logits, expected))
