@@ -12,12 +12,23 @@ from fastfagcn.training import ranks
 from fastfagcn.training.engines import open_engine
 from fastfagcn.training.memory import advising_on_memory
 from fastfagcn.training.request import check_ranks
+from fastfagcn.training.sampling.layerwise import BLOCK_VALUES
+from fastfagcn.training.sampling.scratch import scratch_tensor
 from fastfagcn.training.settings import make_settings
 from fastfagcn.training.trained import load_run
 
 
 def node_ids(dataset: Dataset) -> np.ndarray:
     return np.arange(dataset.num_nodes) if dataset.ids is None else dataset.ids
+
+
+def _classify(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Classes and probabilities, a block at a time. Columns are contiguous, so no table need copy them."""
+    nodes, width = logits.shape
+    probabilities, step = scratch_tensor((width, nodes), torch.float32).t(), max(BLOCK_VALUES // width, 1)
+    for block, out in zip(logits.split(step), probabilities.split(step), strict=True):
+        out.copy_(block.float().softmax(1))
+    return logits.argmax(1).cpu().numpy(), probabilities.numpy()
 
 
 def predict(
@@ -52,9 +63,8 @@ def predict(
             advising_on_memory(device, "try --batch-size, or a smaller one"),
             open_engine(dataset, settings, manifest.scaling, device) as engine,
         ):
-            logits = engine.logits(trained.model).float()
-            classes, probabilities = logits.argmax(1).cpu().numpy(), logits.softmax(1).cpu().numpy()
-    if np.isnan(probabilities).any():
+            classes, probabilities = _classify(engine.logits(trained.model))
+    if np.isnan(probabilities.sum()):
         raise DataError(
             f"{dataset.name}: the model's outputs overflow; are the features on the training scale?"
         )

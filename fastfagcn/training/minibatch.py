@@ -1,0 +1,106 @@
+"""The engine that leaves the graph and its features on the host, and trains on sampled mini-batches."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.parallel import DistributedDataParallel
+
+from fastfagcn.data import Dataset, Split
+from fastfagcn.training import ranks
+from fastfagcn.training.distributed.collectives import Peers
+from fastfagcn.training.features import FeatureScaling, as_tensor
+from fastfagcn.training.metrics import loss_and_score
+from fastfagcn.training.optimizer import Optimizer, autocast
+from fastfagcn.training.sampling.feature_rows import FeatureRows
+from fastfagcn.training.sampling.layerwise import BLOCK_VALUES, layerwise_logits
+from fastfagcn.training.sampling.loader import NeighborLoader
+from fastfagcn.training.sampling.sampler import NeighborSampler, SampledFAGCN
+from fastfagcn.training.settings import Settings
+from fastfagcn.training.task import features_of
+
+# From the seeds outwards. The last number serves all further layers.
+DEFAULT_FANOUT = (15, 10, 5)
+# A CPU's cores are busy with the step, so one thread is enough to hide the disk. A GPU waits for its batches.
+PREFETCH = {"cpu": 1, "cuda": 4}
+
+
+def fanout_of(settings: Settings) -> tuple[int, ...]:
+    return settings.fanout or (DEFAULT_FANOUT + DEFAULT_FANOUT[-1:] * settings.layers)[: settings.layers]
+
+
+class MiniBatchEngine:
+    """An epoch has a step for every `batch_size` training nodes, which ranks divide. See `protocol.Engine`."""
+
+    capturable = False
+
+    def __init__(
+        self, dataset: Dataset, settings: Settings, scaling: FeatureScaling, device: torch.device
+    ) -> None:
+        self._features = FeatureRows(features_of(dataset), dataset.num_nodes, scaling)
+        self._sampler = NeighborSampler(as_tensor(dataset.edge_index), dataset.num_nodes)
+        self._y: Any = None if dataset.y is None else as_tensor(dataset.y)
+        self._settings, self._device = settings, device
+        self._peers = Peers(None, device) if ranks.world_size() > 1 else None
+
+    def start(self, model: Any, split: Split, metric: str) -> None:
+        assert self._settings.batch_size is not None
+        self._model, self._split, self._metric = model, split, metric
+        self._sampled: nn.Module = SampledFAGCN(model)
+        if self._peers is not None:
+            self._sampled = DistributedDataParallel(self._sampled)
+        self._loader = NeighborLoader(
+            self._sampler,
+            self._features,
+            as_tensor(split.train),
+            batch_size=self._settings.batch_size,
+            fanout=fanout_of(self._settings),
+            device=self._device,
+            prefetch=PREFETCH[self._device.type],
+            distributed=self._peers is not None,
+        )
+
+    def train_epoch(self, optimizer: Optimizer) -> Tensor:
+        self._sampled.train()
+        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        for batch in self._loader:
+            labels = self._y[batch.seeds.cpu()].to(self._device)
+            with autocast(self._settings, self._device):
+                logits = self._sampled(batch)
+            loss = F.cross_entropy(logits.float(), labels, reduction="sum")
+            # DDP averages over the ranks, whose shares may differ or be empty.
+            optimizer.backward(loss * (batch.share * ranks.world_size() / max(len(labels), 1)))
+            optimizer.step()
+            total += loss.detach()
+            del batch  # before the next one is prepared
+        if self._peers is not None:
+            self._peers.sum(total)
+        return total / len(self._split.train)
+
+    def evaluate(self, part: Literal["val", "test"]) -> Tensor:
+        nodes = as_tensor(getattr(self._split, part))
+        logits = self._logits(self._model, nodes)
+        # Accuracy is a mean over nodes. A ranking is not, but has only two columns.
+        step = max(BLOCK_VALUES // logits.shape[1], 1) if self._metric == "accuracy" else len(nodes)
+        sums = torch.zeros(2, dtype=torch.float64)
+        for block, labels in zip(logits.split(step), self._y[nodes].split(step), strict=True):
+            sums += loss_and_score(block, labels, self._metric) * len(block)
+        if self._metric == "accuracy":
+            sums[1].round_()
+        figures = (sums / len(nodes)).to(self._device)
+        return figures if self._peers is None else self._peers.broadcast(figures)
+
+    def logits(self, model: nn.Module) -> Tensor:
+        return self._logits(model, None, self._settings.batch_size)
+
+    def _logits(self, model: Any, nodes: Tensor | None, batch_size: int | None = None) -> Tensor:
+        with autocast(self._settings, self._device):
+            return layerwise_logits(
+                model,
+                self._features,
+                self._sampler,
+                nodes,
+                batch_size=batch_size,
+                distributed=self._peers is not None,
+            )

@@ -1,0 +1,59 @@
+"""Selected rows of a feature matrix that stays on the host, or on disk."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from scipy import sparse
+from torch import Tensor
+
+from fastfagcn.checks import check_matrix
+from fastfagcn.kernels.native import new_tensor
+from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.training.features import FeatureScaling, as_tensor, model_input
+from fastfagcn.training.sampling.scratch import HOST
+
+_SCALED_AT_ONCE = 1 << 17  # values, so that the temporaries stay in the cache
+
+
+class FeatureRows:
+    """Reads from a tensor, a NumPy array, which may be memory-mapped, or a SciPy or torch sparse matrix."""
+
+    def __init__(self, x: Any, num_nodes: int, scaling: FeatureScaling | None = None) -> None:
+        self._scaling = scaling or FeatureScaling()
+        if isinstance(x, Tensor):
+            x = _from_torch(x)
+        elif isinstance(x, np.ndarray):
+            x = as_tensor(x)
+        if sparse.issparse(x):
+            x = sparse.csr_array(x)
+            if x.shape[0] != num_nodes or x.ndim != 2:
+                raise ValueError(f"x must have shape ({num_nodes}, F), got {x.shape}")
+        else:
+            check_matrix("x", x, num_nodes)
+        self._x, self.width = x, x.shape[1]
+
+    @classmethod
+    def of(cls, x: Any, num_nodes: int) -> "FeatureRows":
+        return x if isinstance(x, cls) else cls(x, num_nodes)
+
+    def take(self, nodes: Tensor, *, pinned: bool = False) -> Tensor | SparseFeatures:
+        """The scaled rows, in memory from which a GPU copies quickly if `pinned`."""
+        if not isinstance(self._x, Tensor):
+            return model_input(self._scaling(self._x[nodes.numpy()]), HOST)
+        shape, dtype = (len(nodes), self.width), self._x.dtype
+        rows = self._x.new_empty(shape, pin_memory=True) if pinned else new_tensor(shape, dtype, HOST)
+        torch.index_select(self._x, 0, nodes, out=rows)
+        if self._scaling.kind != "none":
+            for block in rows.split(max(_SCALED_AT_ONCE // self.width, 1)):
+                block.numpy()[:] = self._scaling(block.numpy())
+        return rows
+
+
+def _from_torch(x: Tensor) -> Tensor | sparse.coo_array:
+    if not x.is_cpu or x.requires_grad:
+        raise ValueError("x must be on the CPU and need no gradient; otherwise index it with batch.nodes")
+    if x.layout is torch.strided:
+        return x
+    entries = x.to_sparse_coo().coalesce()
+    return sparse.coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), x.shape)

@@ -1,0 +1,45 @@
+"""Room for arrays that grow with the graph: memory while there is plenty, and otherwise a temporary file."""
+
+import math
+import mmap
+import os
+import resource
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fastfagcn.kernels.native import new_tensor
+from fastfagcn.training.memory import device_memory, format_bytes
+
+HOST = torch.device("cpu")
+# About five such arrays are alive at once.
+_SHARE_OF_MEMORY = 1 / 16
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def host_memory() -> int:
+    """This process's share of the machine or its container, or its RLIMIT_DATA if that is less."""
+    total = device_memory(HOST)
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
+        total = min(total, int(limit))
+    share = total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return share if cap == resource.RLIM_INFINITY else min(share, cap)
+
+
+def scratch_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Uninitialised room on the host. A file has no name, so it goes with the tensor or the process."""
+    size = math.prod(shape) * dtype.itemsize
+    if size <= _SHARE_OF_MEMORY * host_memory():
+        return new_tensor(shape, dtype, HOST)
+    with tempfile.TemporaryFile() as file:
+        try:
+            file.truncate(size)
+            if hasattr(os, "posix_fallocate"):  # a full disk would otherwise kill the process on some write
+                os.posix_fallocate(file.fileno(), 0, size)
+        except OSError as error:
+            problem = f"no room for {format_bytes(size)} ({error.strerror}); set TMPDIR to a larger disk"
+            raise OSError(error.errno, problem, tempfile.gettempdir()) from None
+        return torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=dtype).view(shape)
