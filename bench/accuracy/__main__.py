@@ -2,16 +2,16 @@
 
 import argparse
 import math
-import os
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from bench.accuracy.jobs import Runner
 from bench.accuracy.search import ROUNDS, format_choices, search, write_choices
 from bench.accuracy.tables import PUBLISHED, format_tables, run_tables
 from bench.accuracy.two_class import run_two_class
-from bench.options import patterns, widths
+from bench.options import add_run_options, patterns, widths
 from fastfagcn.training.ranks import choose_device
 from fastfagcn.training.settings import PRESETS_FILE
 
@@ -27,7 +27,6 @@ def build_parser() -> argparse.ArgumentParser:
     add("--runs", type=int, default=10, metavar="N", help="runs behind each figure (default: 10)")
     add("--rounds", type=widths, default=ROUNDS, metavar="N,...", help="runs in each round of the search")
     add("--adopt", action="store_true", help="make the search's choices the package's presets")
-    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
     add("--jobs", type=int, default=1, metavar="N", help="processes to run at once, with one thread each")
     add("--seconds", type=float, default=math.inf, metavar="S", help="stop then, and report what is done")
     add(
@@ -37,13 +36,12 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="FOLDER",
         help="runs logged here are reused",
     )
-    add(
-        "--data",
-        type=Path,
-        default=Path(os.environ.get("FASTFAGCN_DATA", Path(__file__).parents[3] / "shared" / "data")),
-        metavar="FOLDER",
-        help="the .npz files of the public graphs (default: $FASTFAGCN_DATA)",
-    )
+
+    def add_if_shared(name: str, **how: Any) -> None:
+        if name in ("--data", "--device"):
+            add(name, **how)
+
+    add_run_options(add_if_shared)
     return parser
 
 
@@ -77,6 +75,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(format_tables(runner, cases, options.runs), end="\n\n", flush=True)
         if "figure" in steps:
             print(run_two_class(runner, options.runs, options.out / "two-class.svg"))
+    if runner.failures:
+        raise SystemExit(f"{runner.failures} runs failed")
 
 
 if __name__ == "__main__":

@@ -5,10 +5,11 @@ import math
 import multiprocessing
 import sys
 import time
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -99,6 +100,7 @@ class Runner:
         log.parent.mkdir(parents=True, exist_ok=True)
         for line in log.read_text().splitlines() if log.exists() else ():
             self._remember(json.loads(line))
+        self.failures = 0
         self._pool = None
         if processes > 1:
             context = multiprocessing.get_context("spawn")
@@ -123,11 +125,16 @@ class Runner:
                 print(f"{done} of {len(waiting)} runs", file=sys.stderr, flush=True)
 
     def _outcomes(self, jobs: list[Job]) -> Iterator[dict[str, Any] | None]:
-        if self._pool is None:
-            yield from (_run(job, *self._arguments) for job in jobs)
-        elif time.time() < self._arguments[-1]:
-            futures = [self._pool.submit(_run, job, *self._arguments) for job in jobs]
-            yield from (future.result() for future in as_completed(futures))
+        """A run that fails is reported, and does not cost the others their results."""
+        calls: Iterable[Callable[[], Any]] = (partial(_run, job, *self._arguments) for job in jobs)
+        if self._pool is not None and time.time() < self._arguments[-1]:
+            calls = (future.result for future in as_completed(map(self._pool.submit, calls)))
+        for call in calls:
+            try:
+                yield call()
+            except Exception:
+                self.failures += 1
+                traceback.print_exc()
 
     def _remember(self, record: dict[str, Any]) -> None:
         job = Job(record["graph"], Settings(**record["settings"]), record["split"], record["tested"])

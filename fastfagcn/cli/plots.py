@@ -67,6 +67,7 @@ def _histograms(axes: Axes, edges: pd.DataFrame, column: str, low: float, high: 
         axes.stairs(heights, bounds, color=colour)
     if shares:
         axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_ymargin(0.25)  # room for a legend
     axes.set_ylim(bottom=0)
 
 
