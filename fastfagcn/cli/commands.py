@@ -1,6 +1,7 @@
 """Each command calls one public function, and prints or writes what it returns."""
 
 import json
+import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ def predict_command(out: str, **arguments: Any) -> None:
     table = predict(**arguments)
     if ranks.is_main():
         write_table(table, out)
+    _mention_if_unfinished(arguments["folder"])
     _show(f"wrote {len(table):,} predictions to {printable(out)}")
 
 
@@ -60,6 +62,7 @@ def explain_command(
         with replacing(folder / f"{name}.png") as draft:
             figure.savefig(draft, format="png")
         written.append(str(folder / f"{name}.png"))
+    _mention_if_unfinished(arguments["folder"])
     summary = explanation.summary()
     text = "\n".join([describe_explanation(summary), *(f"wrote {printable(path)}" for path in written)])
     _show(json.dumps({**summary, "files": written}) if as_json else text)
@@ -83,6 +86,14 @@ COMMANDS: dict[str, Any] = {
 def _show(text: str) -> None:
     if ranks.is_main():
         print(text)
+
+
+def _mention_if_unfinished(folder: str) -> None:
+    if ranks.is_main() and not RunFolder(folder).is_finished():
+        print(
+            f"{printable(folder)} has not finished training: these are its best weights so far",
+            file=sys.stderr,
+        )
 
 
 def _protect_inputs(outputs: list[Path], arguments: dict[str, Any]) -> None:

@@ -60,7 +60,7 @@ def describe_info(facts: dict[str, Any]) -> str:
             "splits": str(facts["splits"] or "none"),
             "homophily": _decimal(facts["homophily"]),
             "backend": f"{facts['backend']} on {facts['device']} "
-            f"(available: {', '.join(facts['available_backends'])})",
+            f"(installed: {', '.join(facts['available_backends'])})",
             "training": f"about {format_bytes(facts['training_bytes'])} "
             f"of {format_bytes(facts['device_bytes'])}",
         }

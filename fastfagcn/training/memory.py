@@ -63,8 +63,7 @@ def next_option(settings: Settings) -> str:
             "try a smaller --batch-size or --fanout, and map the features from disk with `fastfagcn prepare`"
         )
     more_ranks = "more ranks" if ranks.world_size() > 1 else "several devices with torchrun"
-    sampling = f"mini-batches (--batch-size 1024 --fanout {','.join(['10'] * settings.layers)})"
-    options = f"{sampling}, or {more_ranks}"
+    options = f"mini-batches (--batch-size with --fanout), or {more_ranks}"
     return f"try {options}" if settings.recompute else f"try --recompute, then {options}"
 
 

@@ -59,14 +59,26 @@ class RunFolder:
     def has_run(self) -> bool:
         return self._manifest.exists()
 
+    def is_finished(self) -> bool:
+        return (self.path / "results.json").exists()
+
     def check_vacant(self) -> None:
-        if self.has_run():
+        """A training that failed before its first checkpoint has left nothing to lose."""
+        # Hidden files are the lock, and what a kill may have left of a write.
+        names = (
+            {path.name for path in self.path.iterdir() if path.name[0] != "."}
+            if self.path.exists()
+            else set()
+        )
+        if not names:
+            return
+        if not self.has_run():
+            raise RunFolderError(f"{self.path} is not empty and holds no run.json: choose another --out")
+        if names - {"run.json", "ids.json"}:
             raise RunFolderError(
                 f"{self.path} already holds a run: continue it with --resume, or choose another --out"
             )
-        # Hidden files are the lock, and what a kill may have left of the first write.
-        if self.path.exists() and any(not path.name.startswith(".") for path in self.path.iterdir()):
-            raise RunFolderError(f"{self.path} is not empty and holds no run.json: choose another --out")
+        self.read_manifest()  # which refuses another program's run.json
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -84,6 +96,8 @@ class RunFolder:
         _write_json(self._manifest, {**header, **manifest.to_json()})
         if dataset.ids is not None:
             _write_json(self.path / "ids.json", list(dataset.ids), indent=None)
+        else:
+            (self.path / "ids.json").unlink(missing_ok=True)
         # They would describe fewer runs or epochs than the folder is about to hold.
         (self.path / "results.json").unlink(missing_ok=True)
 

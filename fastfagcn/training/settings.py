@@ -123,7 +123,7 @@ def _checked(spec: Field, value: Any) -> Any:
     rules, kind = spec.metadata, spec.metadata["kind"]
     if kind is tuple:
         if not isinstance(value, list | tuple) or not all(
-            isinstance(count, numbers.Integral) and (count == -1 or 0 < count < 2**31) for count in value
+            isinstance(count, numbers.Integral) and (count == -1 or 0 < int(count) < 2**31) for count in value
         ):
             raise SettingsError(f"{spec.name} must list positive whole numbers or -1, got {value!r}")
         return tuple(map(int, value))

@@ -198,8 +198,10 @@ class _Trainer:
     def _salvage(self, index: int, run: Run) -> str:
         """Keep the best weights from before the loss diverged, and say what to do."""
         advice = "try a smaller --lr, or --scaling columns"
-        if self.folder is None or not run.history:
+        if self.folder is None:
             return advice
+        if not run.history:
+            return f"run {index} had no good epoch to keep; {advice}"
         if ranks.is_main():
             self.folder.save_best(index, run)
         return f"{self.folder.path} keeps the last good checkpoint and the best weights; {advice}"

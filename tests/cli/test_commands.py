@@ -125,6 +125,13 @@ def test_explain_writes_tables_and_plots(cli, nodes, model, extra):
     assert "'=1+1" in set(pd.read_csv("run/explain/edge_weights.csv")["source"])
 
 
+def test_predicting_from_an_unfinished_training_says_so(cli, capsys):
+    cli("train --epochs 1 --out run")
+    Path("run/results.json").unlink()
+    assert main(["predict", "run", "--out", "p.csv"]) == 0
+    assert "has not finished training" in capsys.readouterr().err
+
+
 def test_a_prepared_folder_trains_like_its_source(cli, nodes):
     cli(f"prepare {FILES} --out prepared")
     first, second = (

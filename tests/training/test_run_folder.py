@@ -120,6 +120,16 @@ def test_a_folder_of_other_files_is_left_alone(small, tmp_path, resume):
     assert list(contents(tmp_path).values()) == [b"mine"]
 
 
+def test_a_folder_is_free_again_after_a_training_that_saved_nothing(small, tmp_path):
+    (tmp_path / "run.json").write_text('{"by": "another program"}')
+    with pytest.raises(RunFolderError, match=r"run\.json"):
+        ff.train(small, out=tmp_path)
+    (tmp_path / "run.json").unlink()
+    with pytest.raises(DivergedError, match="no good epoch"):
+        ff.train(small, out=tmp_path, lr=1e37)
+    assert ff.train(small, out=tmp_path, epochs=1).runs[0].epochs == 1
+
+
 def test_two_trainings_cannot_share_a_folder(small, folder):
     with RunFolder(folder).locked(), pytest.raises(RunFolderError, match="in use"):
         ff.train(small, out=folder, resume=True)
