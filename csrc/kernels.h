@@ -75,6 +75,17 @@ struct EdgeDot : Walk {
   void* out;
 };
 
+// out = x with elements dropped and the rest scaled up, for dense features on the CPU.
+struct DropElements {
+  Dtype dtype;
+  int64_t count;
+  const void* x;
+  const int64_t* seed;
+  double dropout;
+  void* out;
+  Place place;
+};
+
 // Lends one block of memory on the call's device for the length of the call.
 struct Allocator {
   virtual char* allocate(size_t bytes) = 0;
@@ -86,6 +97,7 @@ struct Allocator {
 struct Kernels {
   void (*aggregate)(const Aggregate&, Allocator&);
   void (*edge_dot)(const EdgeDot&, Allocator&);
+  void (*drop_elements)(const DropElements&, Allocator&) = nullptr;  // on a GPU, torch's own is fast
 };
 
 namespace baseline { extern const Kernels kKernels; }

@@ -53,13 +53,22 @@ void edge_dot(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor le
   run(kernels.edge_dot, {to_walk(walk, host.place), address(left), address(out)}, host);
 }
 
+void drop_elements(const Kernels& kernels, py::tuple place, int dtype, int64_t count, Tensor x, Tensor seed,
+                   double dropout, Tensor out) {
+  if (!kernels.drop_elements) throw py::type_error("drop_elements runs on the CPU only");
+  Host host(place);
+  run(kernels.drop_elements, {Dtype(dtype), count, address(x), address<int64_t>(seed), dropout, address(out), host.place},
+      host);
+}
+
 }  // namespace
 
 void bind_kernels(py::module_& module) {
   py::class_<Kernels>(module, "Kernels", py::module_local())
       .def("forward", forward)
       .def("backward", backward)
-      .def("edge_dot", edge_dot);
+      .def("edge_dot", edge_dot)
+      .def("drop_elements", drop_elements);
   py::dict available;
 #ifdef FF_WITH_X86
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, into the namespace FF_ISA.
 #include "cpu/aggregate.h"
+#include "cpu/drop_elements.h"
 #include "cpu/edge_dot.h"
 
 namespace fastfagcn::FF_ISA {
@@ -10,6 +11,9 @@ const Kernels kKernels = {
     },
     [](const EdgeDot& call, Allocator& allocator) {
       with_dtype(call.dtype, [&](auto type) { edge_dot<decltype(type)>(call, allocator); });
+    },
+    [](const DropElements& call, Allocator&) {
+      with_dtype(call.dtype, [&](auto type) { drop_elements<decltype(type)>(call); });
     },
 };
 

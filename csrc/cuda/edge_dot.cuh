@@ -6,7 +6,7 @@ namespace fastfagcn {
 namespace {
 
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 6)
     dot_edges(const EdgeDot call, const RowLayout layout, int64_t num_items, Acc<T> survivor) {
   using A = Acc<T>;
   const Item item = item_or_none(call.adjacency, layout.group_index(), num_items);
@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kThreads)
         lanes[u] = take_lane(live);
         columns[u] = __shfl_sync(kWarp, edge.column, lanes[u]);
       }
+#pragma unroll 1
       for (int vector = layout.lane(); lanes[0] >= 0 && vector < layout.vectors; vector += layout.group) {
         Channels<T> rows[kRowsInFlight] = {};
         FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u)

@@ -5,13 +5,13 @@
 namespace fastfagcn {
 namespace {
 
-constexpr int kRowsInFlight = 4;
+constexpr int kRowsInFlight = FF_FLIGHT;
 
 __device__ __forceinline__ float tanh_of(float z) { return tanhf(z); }
 __device__ __forceinline__ double tanh_of(double z) { return tanh(z); }
 
 __device__ __forceinline__ NodeTerm<float> load_term(const NodeTerm<float>* from) {
-  const float2 term = __ldg(reinterpret_cast<const float2*>(from));
+  const float2 term = FF_LOAD_TERM(reinterpret_cast<const float2*>(from));
   return {term.x, term.y};
 }
 __device__ __forceinline__ NodeTerm<double> load_term(const NodeTerm<double>* from) { return *from; }

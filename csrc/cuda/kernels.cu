@@ -1,3 +1,9 @@
+#ifndef FF_FLIGHT
+#define FF_FLIGHT 4
+#endif
+#ifndef FF_LOAD_TERM
+#define FF_LOAD_TERM __ldg
+#endif
 #ifndef FF_B4
 #define FF_B4 8
 #define FF_B2 6

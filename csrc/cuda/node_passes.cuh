@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads) prepare_nodes(const Gather gather) {
 // Each warp sums dg = [da, db]^T x over a fixed share of the nodes, so the visiting order changes no bit.
 // For rows wider than a tile it also completes dx += da g0 + db g1.
 template <class T>
-__global__ void __launch_bounds__(kThreads) sum_gate_gradient(const Gather gather) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 7) sum_gate_gradient(const Gather gather) {
   using A = Acc<T>;
   const Aggregate& call = gather.call;
   const RowLayout& layout = gather.layout;
@@ -81,6 +81,7 @@ __global__ void __launch_bounds__(kThreads) sum_gate_gradient(const Gather gathe
     A target[kRowsInFlight] = {}, source[kRowsInFlight] = {};
     FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u)
       if (first + u * groups < call.adjacency.rows) x[u] = layout.load<T>(call.x, first + u * groups, vector);
+#pragma unroll 1
     for (int tile = 0; tile < layout.tiles; ++tile) FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) {
       const int64_t row = first + u * groups;
       if (row >= call.adjacency.rows) continue;

@@ -18,7 +18,7 @@ from fastfagcn.kernels.sort_edges import Csr
 
 # Caps the partial sums at 2 · MAX_CHUNKS rows of features, however many edges there are.
 MAX_CHUNKS = 16384
-_CPU_CHUNK = 1024
+_CPU_CHUNK = 256  # a longer float32 sum of like terms drifts by more than 1e-5
 _GPU_UNSPLIT = 256  # up to here, a second launch to merge hubs costs more than it saves
 _SORTING_WINDOW = 2048
 

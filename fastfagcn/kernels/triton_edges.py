@@ -48,13 +48,13 @@ def _tanh(z):
 
 
 @triton.jit
-def _edge(neighbors, edge_ids, key, threshold, position, end, NEEDS_ID: tl.constexpr, DROPS: tl.constexpr):
+def _edge(neighbors, edge_ids, key, threshold, begin, end, step, NEEDS_ID: tl.constexpr, DROPS: tl.constexpr):
     """Column, id, and whether the edge exists and survives dropout (reference/dropout.py)."""
-    live = position < end
-    column = tl.load(neighbors + position, live, 0)
+    live = step < end - begin
+    column = tl.load(neighbors + begin + step, live, 0)
     edge_id = column
     if NEEDS_ID or DROPS:
-        edge_id = tl.load(edge_ids + position, live, 0)
+        edge_id = tl.load(edge_ids + begin + step, live, 0)
     if DROPS:
         mixed = (edge_id.to(tl.uint32) + key.to(tl.uint32)) * 0x9E3779B1
         mixed = (mixed ^ (mixed >> 16) ^ (key >> 32).to(tl.uint32)) * 0x7FEB352D
@@ -100,32 +100,28 @@ def gather_rows(
     values = tl.zeros((ROWS, TILE), ACC)
     slopes = tl.zeros((ROWS, TILE), ACC)
     if MERGE:
-        row, position, end = _item(work, offsets, index, num_hubs, num_hubs, 0, 0, longest)
+        row, begin, end = _item(work, offsets, index, num_hubs, num_hubs, 0, 0, longest)
         own_score, own_scale = _terms(row_terms, row, row >= 0, ACC)
-        steps = tl.max(end - position)
-        while steps > 0:
+        for done in range(0, tl.max(end - begin), 4):
             for step in tl.static_range(4):
-                partial = partials + (position + step).to(tl.int64) * 2 * STRIDE + channels
-                present = (position + step < end) & (channels < STRIDE)
+                chunk = begin + done + step
+                partial = partials + chunk.to(tl.int64) * 2 * STRIDE + channels
+                present = (chunk < end) & (channels < STRIDE)
                 values += tl.load(partial, present, 0)
                 if saved_slopes is not None:
                     slopes += tl.load(partial + STRIDE, present, 0)
-            position += 4
-            steps -= 4
     else:
         row, begin, end = _item(work, offsets, index, num_items, num_listed, num_hubs, num_chunks, longest)
         own_score, own_scale = _terms(row_terms, row, row >= 0, ACC)
         key = 0 if seed is None else tl.load(seed)
-        position = begin.to(tl.uint32)  # it runs on past `end`
-        steps = tl.max(end - begin)
         IDS: tl.constexpr = weights is not None
         DROPS: tl.constexpr = seed is not None
         GATED: tl.constexpr = gate is not None
-        while steps > 0:  # in three phases, so that four rows are in flight
-            edge0 = _edge(neighbors, edge_ids, key, threshold, position, end, IDS, DROPS)
-            edge1 = _edge(neighbors, edge_ids, key, threshold, position + 1, end, IDS, DROPS)
-            edge2 = _edge(neighbors, edge_ids, key, threshold, position + 2, end, IDS, DROPS)
-            edge3 = _edge(neighbors, edge_ids, key, threshold, position + 3, end, IDS, DROPS)
+        for done in range(0, tl.max(end - begin), 4):  # in three phases, so that four rows are in flight
+            edge0 = _edge(neighbors, edge_ids, key, threshold, begin, end, done, IDS, DROPS)
+            edge1 = _edge(neighbors, edge_ids, key, threshold, begin, end, done + 1, IDS, DROPS)
+            edge2 = _edge(neighbors, edge_ids, key, threshold, begin, end, done + 2, IDS, DROPS)
+            edge3 = _edge(neighbors, edge_ids, key, threshold, begin, end, done + 3, IDS, DROPS)
             fetched0 = _fetch(gathered, column_terms, weights, edge0, channels, STRIDE, ACC)
             fetched1 = _fetch(gathered, column_terms, weights, edge1, channels, STRIDE, ACC)
             fetched2 = _fetch(gathered, column_terms, weights, edge2, channels, STRIDE, ACC)
@@ -134,8 +130,6 @@ def gather_rows(
             values, slopes = _add(values, slopes, fetched1, own_score, GATED)
             values, slopes = _add(values, slopes, fetched2, own_score, GATED)
             values, slopes = _add(values, slopes, fetched3, own_score, GATED)
-            position += 4
-            steps -= 4
         partial = partials + index * 2 * STRIDE + channels
         tl.store(partial, values, (index < num_chunks) & (channels < STRIDE))
         if saved_slopes is not None:
@@ -186,11 +180,9 @@ def dot_edges(
     row, begin, end = _item(work, offsets, index, num_items, num_listed, num_hubs, num_chunks, longest)
     own_score, own_scale = _terms(row_terms, row, row >= 0, ACC)
     key = 0 if seed is None else tl.load(seed)
-    position = begin.to(tl.uint32)
-    steps = tl.max(end - begin)
-    while steps > 0:
+    for step in range(tl.max(end - begin)):
         column, edge_id, live = _edge(
-            neighbors, edge_ids, key, threshold, position, end, True, seed is not None
+            neighbors, edge_ids, key, threshold, begin, end, step, True, seed is not None
         )
         products = tl.zeros((ROWS, TILE), ACC)
         for first in range(0, WIDTH, TILE):
@@ -203,5 +195,3 @@ def dot_edges(
             score, scale = _terms(column_terms, column, live, ACC)
             result *= own_scale * scale * _tanh(own_score + score)
         tl.store(out + edge_id, result, live)
-        position += 1
-        steps -= 1

@@ -9,6 +9,7 @@ from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
+from fastfagcn.ops.feature_dropout import feature_dropout
 
 _GAIN = 1.414
 
@@ -77,7 +78,7 @@ class FAGCN(nn.Module):
     def embed(self, x: Tensor | SparseFeatures) -> Tensor:
         """h⁰."""
         rate = self.dropout if self.training else 0.0
-        return nn.functional.dropout(dropout_linear(x, self.encoder, rate).relu_(), rate)
+        return feature_dropout(dropout_linear(x, self.encoder, rate).relu_(), rate)
 
     def propagate(self, layer: int, h: Tensor, h0: Tensor, graph: Graph) -> Tensor:
         """One layer on any graph. `h` has a row for each node, and `h0` one for each target."""

@@ -1,0 +1,36 @@
+// Dropout on dense features, with the hash that edges use and an element's position as its id.
+#pragma once
+#include "cpu/simd.h"
+
+namespace fastfagcn {
+namespace {
+
+template <class T>
+void drop_elements(const DropElements& call) {
+  using A = Acc<T>;
+  using Ids = typename VectorOf<uint32_t, kLanes<T> * sizeof(uint32_t)>::type;
+  constexpr int64_t kPiece = 1 << 14;
+  const int64_t count = call.count;
+  const A survivor = A(survivor_scale(call.dropout));
+  const auto* x = static_cast<const T*>(call.x);
+  auto* out = static_cast<T*>(call.out);
+  Ids lanes;
+  for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = lane;
+#pragma omp parallel for num_threads(count > 2 * kPiece ? call.place.threads : 1)
+  for (int64_t first = 0; first < count; first += kPiece) {
+    Dropout dropout(call.seed, call.dropout);
+    dropout.high += uint32_t(first >> 32);  // ids repeat after 2^32 elements
+    const auto factors = [&](int64_t at) {
+      return __builtin_convertvector(dropout.keeps(lanes + uint32_t(at)), Vec<T>) * -survivor;  // true is -1
+    };
+    const int64_t last = smaller(first + kPiece, count);
+    int64_t at = first;
+    for (; at + kLanes<T> <= last; at += kLanes<T>) store(out + at, factors(at) * load(x + at));
+    if (at == last) continue;
+    const Tail<T> tail(int(last - at));
+    tail.store(out + at, factors(at) * tail.load(x + at));
+  }
+}
+
+}  // namespace
+}  // namespace fastfagcn

@@ -1,0 +1,188 @@
+import copy
+import pickle
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastfagcn as ff
+from fastfagcn.graph import schedule, undirected
+from fastfagcn.graph.structure import MAX_SIZE
+from fastfagcn.kernels.sort_edges import sort_edges, sort_edges_with_torch
+from tests.graphs import AWKWARD, both_ways, edge_lists, random_edges, with_hubs
+from tests.tolerance import assert_matches
+
+EDGES = torch.tensor([[0, 1, 2], [1, 2, 0]])
+
+
+def assert_sorters_agree(edge_index, *arguments):
+    native, portable = sort_edges(edge_index, *arguments), sort_edges_with_torch(edge_index, *arguments)
+    assert native[2:] == portable[2:]
+    for ours, theirs in zip(
+        native.incoming + native.outgoing, portable.incoming + portable.outgoing, strict=True
+    ):
+        assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
+
+
+def test_native_and_portable_sorters_agree(device):
+    @given(
+        edge_lists(),
+        st.booleans(),
+        st.booleans(),
+        st.sampled_from([torch.int32, torch.int64]),
+        st.integers(0, 2),
+    )
+    def agree(edges, drop_loops, add_loops, dtype, extra_sources):
+        edge_index = edges[0].to(device, dtype).t().contiguous().t()
+        assert_sorters_agree(edge_index, edges[1] + extra_sources, edges[1], drop_loops, add_loops)
+
+    agree()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_sorting_a_larger_graph(device, threads):
+    edge_index = torch.cat([random_edges(3000, 60_000)[0], with_hubs()[0]], 1).to(device)
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert_sorters_agree(edge_index, 3000, 3000, True, True)
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_conventions_are_those_of_pyg(device):
+    from torch_geometric.nn.conv.gcn_conv import gcn_norm
+
+    @settings(max_examples=50)
+    @given(edge_lists(), st.booleans(), st.sampled_from(["none", "fixed", "trained"]))
+    def agree(edges, loops, weighting):
+        edge_index, nodes = edges
+        weights = None if weighting == "none" else torch.rand(edge_index.shape[1], dtype=torch.float64) + 0.1
+        if weighting == "trained":
+            weights.requires_grad_()
+        graph = ff.Graph(edge_index.to(device), nodes, None if weights is None else weights.to(device), loops)
+        expected_index, expected = gcn_norm(edge_index, weights, nodes, False, loops, dtype=torch.float64)
+        assert torch.equal(graph.edge_index.cpu(), expected_index)
+        assert_matches(graph.weights(torch.float64), expected)
+
+    agree()
+
+
+@pytest.mark.parametrize("loops", [False, True])
+def test_trained_weights_are_normalised_on_every_call(device, loops):
+    edge_index = AWKWARD["duplicates and loops"][0].to(device)
+    weights = (torch.rand(8, dtype=torch.float64, device=device) + 0.5).requires_grad_()
+    x = torch.randn(4, 3, dtype=torch.float64, device=device)
+    graph = ff.Graph(edge_index, 4, weights, loops)
+    for _ in range(2):
+        ff.spmm(x, graph).sum().backward()
+        with torch.no_grad():
+            weights += torch.rand_like(weights)
+        assert_matches(ff.spmm(x, graph), ff.spmm(x, ff.Graph(edge_index, 4, weights.detach(), loops)))
+    assert torch.autograd.gradcheck(lambda w: ff.spmm(x, ff.Graph(edge_index, 4, w, loops)), weights)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("loops", [False, True])
+def test_a_rectangle_is_the_first_rows_of_the_square(loops, weighted):
+    edge_index, nodes = random_edges(12, 40, targets=5)
+    x, weights = torch.randn(nodes, 3), torch.rand(40) if weighted else None
+    rectangle = ff.Graph(edge_index, nodes, weights, loops, num_targets=5)
+    assert_matches(ff.spmm(x, rectangle), ff.spmm(x, ff.Graph(edge_index, nodes, weights, loops))[:5])
+
+
+def test_given_degrees_and_scales():
+    graph = ff.Graph(EDGES, 3, self_loops=False, degrees=torch.tensor([1, 4, 0]))
+    assert graph.edge_weight.tolist() == [0.5, 0, 0]
+    assert graph.with_scales(torch.tensor([1.0, 2, 3]), torch.tensor([5.0, 7, 11])).edge_weight.tolist() == [
+        10,
+        21,
+        11,
+    ]
+
+
+def test_undirected(device, monkeypatch):
+    monkeypatch.setattr(undirected, "_BLOCK_EDGES", 16)
+
+    @settings(max_examples=50)
+    @given(edge_lists())
+    def is_simple(edges):
+        graph = ff.Graph.undirected(edges[0].to(device), edges[1])
+        pairs = {(j, i) for j, i in both_ways(*edges)[0].t().tolist() if i != j}
+        assert sorted(map(tuple, graph.edge_index.t().tolist())) == sorted(pairs)
+        assert graph.is_symmetric and graph.is_simple_undirected and not graph.has_duplicates
+
+    is_simple()
+
+
+def test_a_symmetric_graph_shares_its_directions(device):
+    edge_index, nodes = AWKWARD["symmetric"]
+    for graph in (ff.Graph(edge_index.to(device), nodes), ff.Graph(edge_index, nodes).to(device)):
+        assert graph.is_symmetric and graph.incoming.neighbors is graph.outgoing.neighbors
+    assert not ff.Graph(*AWKWARD["directed"]).is_symmetric
+
+
+def test_chunks_are_capped_and_cover_each_hub(monkeypatch):
+    monkeypatch.setattr(schedule, "MAX_CHUNKS", 20)
+    side = ff.Graph(*random_edges(8, 30_000)).incoming
+    work = side.work.view(-1, 4)
+    hubs, chunks = work[: side.num_hubs], work[side.num_hubs :]
+    assert 0 < side.num_chunks <= 20 and (chunks[:, 2] - chunks[:, 1]).max() <= side.longest
+    assert hubs[:, 0].tolist() == (side.offsets.diff() > side.longest).nonzero().flatten().tolist()
+    for row, first, end, _ in hubs.tolist():
+        covered = [edge for _, begin, stop, _ in chunks[first:end].tolist() for edge in range(begin, stop)]
+        assert covered == list(range(side.offsets[row], side.offsets[row + 1]))
+
+
+def test_it_owns_its_data_and_survives_copying(device):
+    edge_index, weights = EDGES.to(device, copy=True), torch.rand(3, device=device)
+    with torch.inference_mode():
+        graph = ff.Graph(edge_index, 3, weights, self_loops=False)
+    x = torch.randn(3, 2, device=device, requires_grad=True)
+    expected = ff.spmm(x, graph)
+    edge_index.zero_(), weights.zero_()
+    for other in (graph, copy.deepcopy(graph), pickle.loads(pickle.dumps(graph)), graph.to("cpu").to(device)):
+        out = ff.spmm(x, other)
+        out.sum().backward()
+        assert torch.equal(out, expected)
+
+
+@pytest.mark.parametrize("sort", [sort_edges, sort_edges_with_torch])
+@pytest.mark.parametrize("edge", [(0, 3), (-1, 0), (99, 99), (2**32, 0), (0, -(2**40))])
+def test_index_out_of_range(device, sort, edge):
+    edge_index = torch.cat([EDGES, torch.tensor(edge).unsqueeze(1)], 1).to(device)
+    with pytest.raises(IndexError, match=rf"edge_index\[[01]\] holds {max(edge, key=abs)}, .* 3 nodes"):
+        sort(edge_index, 3, 3, True, True)
+    assert ff.Graph(EDGES.to(device), 3).num_edges == 6
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"edge_index": EDGES.float()}, TypeError, "edge_index must be int64 or int32"),
+        ({"edge_index": EDGES.bool()}, TypeError, "edge_index must be int64 or int32"),
+        ({"edge_index": EDGES.tolist()}, TypeError, "edge_index must be a tensor"),
+        ({"edge_index": EDGES.to_sparse()}, TypeError, "edge_index must be a dense"),
+        ({"edge_index": EDGES.t()}, ValueError, "edge_index must have shape .* transpose"),
+        ({"edge_index": EDGES[:, :1].expand(2, 2**31)}, ValueError, "edge_index has 2,147,483,648 edges"),
+        ({"num_nodes": MAX_SIZE + 1}, ValueError, "num_nodes is"),
+        ({"num_nodes": -1}, ValueError, "num_nodes must be at least 0"),
+        ({"num_nodes": 3.0}, TypeError, "num_nodes must be an integer"),
+        ({"num_targets": 4}, ValueError, "num_targets must be at most"),
+        ({"num_targets": 2}, IndexError, r"edge_index\[1\] holds 2, .* 2 targets"),
+        ({"edge_weight": torch.ones(3, 1)}, ValueError, r"edge_weight must have shape \(3,\)"),
+        ({"edge_weight": torch.ones(3, device="meta")}, ValueError, "edge_weight is on meta"),
+        (
+            {"edge_weight": -2 * torch.ones(3)},
+            ValueError,
+            "edge_weight must not be negative, but node 0 has -1",
+        ),
+        ({"degrees": torch.ones(2)}, ValueError, "degrees must have shape"),
+        ({"degrees": -torch.ones(3)}, ValueError, "degrees must not be negative"),
+        ({"degrees": torch.ones(3), "normalize": False}, ValueError, "degrees has no effect"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    with pytest.raises(error, match=message):
+        ff.Graph(**{"edge_index": EDGES, "num_nodes": 3} | changes)

@@ -1,0 +1,57 @@
+"""Compiles the sparse Triton kernels for sm_80 and sm_90, with no GPU, and prints what each needs."""
+
+import json
+import re
+from unittest.mock import patch
+
+import torch
+
+import fastfagcn as ff
+from fastfagcn.kernels import backends, triton_launch
+from tests.graphs import with_hubs
+from tests.kernels.pairwise_resources import CompileOnly, spilled_bytes
+
+CASES = [(90, torch.float32, 32), (90, torch.bfloat16, 263), (80, torch.float16, 128), (80, torch.float64, 1)]
+
+
+def report(capability, dtype, width):
+    from types import SimpleNamespace
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    names = ("prepare_nodes", "gather_rows", "sum_gate_gradient", "dot_edges")
+    kernels = {name: CompileOnly(getattr(triton_launch, name)) for name in names}
+    graph = ff.Graph(*with_hubs())
+    x, gate, eps, weights = (
+        torch.ones(size, dtype=dtype, requires_grad=True)
+        for size in ((graph.num_nodes, width), (2, width), (1,), (graph.num_edges,))
+    )
+    with patch.multiple(triton_launch, **kernels), patch.dict(backends.LOADED, cpu=triton_launch):
+        if capability == 90:
+            ff.fa_aggregate(x, graph, gate, x0=x, eps=0.1).sum().backward()
+            ff.spmm(x.detach(), graph)
+        else:
+            ff.fa_aggregate(x, graph.with_weights(weights), gate, eps, x, eps, 0.5).sum().backward()
+    for name, recorded in kernels.items():
+        for kernel in recorded.compiled:
+            loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm["ttgir"], re.DOTALL)
+            needs = {
+                "kernel": name,
+                "case": f"sm_{capability} {dtype} width {width}",
+                "spilled_bytes": spilled_bytes(kernel),
+                "loads_16_bytes": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", kernel.asm["ptx"])),
+                "crosses_lanes_in_loop": bool(loop and "convert_layout" in loop[0]),
+            }
+            print(json.dumps(needs))
+
+
+if __name__ == "__main__":
+    for case in CASES:
+        report(*case)

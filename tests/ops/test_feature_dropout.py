@@ -1,0 +1,31 @@
+import pytest
+import torch
+
+from fastfagcn.checks import FEATURE_DTYPES
+from fastfagcn.kernels import drop_elements
+from fastfagcn.kernels.backends import INSTRUCTION_SETS
+from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.reference.dropout import dropout_factors
+from tests.tolerance import assert_matches
+
+
+@pytest.mark.parametrize("dtype", FEATURE_DTYPES, ids=str)
+@pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
+def test_follows_the_reference_mask(monkeypatch, instructions, dtype):
+    monkeypatch.setattr(drop_elements, "INSTRUCTION_SET", instructions)
+    seed = torch.tensor([2**50 + 12345])
+    for shape in ((0, 3), (1, 1), (7, 5), (1001, 67)):
+        x = torch.randn(shape).to(dtype).t()
+        expected = x * dropout_factors(x.numel(), seed, 0.3, torch.float64).view(x.shape)
+        assert_matches(drop_elements.drop_elements(x, seed, 0.3), expected)
+
+
+def test_gradients_use_the_same_mask():
+    def dropped(x):
+        torch.manual_seed(2)
+        return feature_dropout(x, 0.5)
+
+    x = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(dropped, x, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(dropped, x)
+    assert feature_dropout(x, 0.0) is x and not feature_dropout(x, 1.0).any()

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+import fastfagcn as ff
+from fastfagcn.graph.schedule import MAX_CHUNKS
+from tests.graphs import random_edges
+
+WIDTH = 64
+
+
+def peak_bytes(function, device):
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        function()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        function()
+    events = sorted(recording.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max()
+
+
+@pytest.mark.parametrize(("nodes", "edges"), [(50_000, 100_000), (50_000, 2_000_000), (4000, 2_000_000)])
+def test_a_layer_holds_a_few_feature_matrices_whatever_the_edges(device, nodes, edges):
+    graph = ff.Graph(*random_edges(nodes, edges)).to(device)
+    x, x0, grad = (torch.randn(nodes, WIDTH, device=device, requires_grad=True) for _ in range(3))
+    gate = torch.randn(2, WIDTH, device=device, requires_grad=True)
+    chunks = max(graph.incoming.num_chunks, graph.outgoing.num_chunks)
+    workspace = chunks * 2 * WIDTH * 4 + 2**16 * torch.get_num_threads()
+    assert chunks <= MAX_CHUNKS
+
+    def forward():
+        return ff.fa_aggregate(x, graph, gate, x0=x0, eps=0.3, dropout=0.5)
+
+    training = peak_bytes(lambda: torch.autograd.grad(forward(), (x, x0, gate), grad), device)
+    assert 4 * x.nbytes <= training <= 5 * x.nbytes + workspace
+    assert x.nbytes <= peak_bytes(torch.no_grad()(forward), device) <= 2 * x.nbytes + workspace

@@ -1,0 +1,200 @@
+"""How the sparse ops behave under torch's transforms, on other streams, and on bad arguments."""
+
+import gc
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+import fastfagcn as ff
+from tests.graphs import AWKWARD, both_ways, random_edges, with_hubs
+from tests.tolerance import assert_matches
+
+
+@pytest.fixture
+def case(device):
+    graph = ff.Graph(*AWKWARD["hubs"]).to(device)
+    return graph, *(torch.randn(rows, 8, device=device, requires_grad=True) for rows in (graph.num_nodes, 2))
+
+
+def with_gradients(out, *inputs):
+    return out, *torch.autograd.grad(out.square().sum(), inputs)
+
+
+def assert_all_match(actual, expected):
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_matches(got, wanted)
+
+
+def all_ops(x, graph, gate, scalar):
+    trained = graph.with_weights(ff.fa_coefficients(x, graph, gate))
+    out = ff.fa_aggregate(x, trained, gate, scalar, x, scalar * 2) + ff.fa_aggregate(
+        x, graph, gate, x0=x, eps=0.1
+    )
+    return ff.frequency_filter(out, graph, 0.2, "high") + ff.spmm(x, trained, transpose=True)
+
+
+@pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", None), ("inductor", True)])
+def test_compiles_whole_and_serves_many_graphs(device, backend, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(all_ops, fullgraph=True, backend=backend, dynamic=dynamic)
+    sizes = range(11, 31 if backend == "aot_eager" else 13)
+    makers = [lambda n: random_edges(n, 3 * n)]
+    if backend == "aot_eager":
+        makers += [lambda n: both_ways(*random_edges(n, 2 * n)), lambda n: with_hubs(n, 30 * n + 200)]
+    for nodes in sizes:  # more than torch's limit on recompiling, which raises under fullgraph
+        graph = ff.Graph(*makers[nodes % len(makers)](nodes)).to(device)
+        options = {"dtype": torch.float64, "device": device, "requires_grad": True}
+        x, gate, scalar = (torch.randn(size, **options) for size in ((nodes, 8), (2, 8), (1,)))
+        runs = [with_gradients(f(x, graph, gate, scalar), x, gate, scalar) for f in (compiled, all_ops)]
+        assert_all_match(*runs)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_replays_the_dropout_mask(case, reentrant):
+    graph, x, gate = case
+    gradients = []
+    for wrap in (lambda f, *a: f(*a), lambda f, *a: checkpoint(f, *a, use_reentrant=reentrant)):
+        torch.manual_seed(3)
+        x.grad = None
+        wrap(lambda x: ff.fa_aggregate(x, graph, gate, dropout=0.5), x).square().sum().backward()
+        gradients.append(x.grad)
+    assert torch.equal(*gradients)
+    assert not torch.equal(*(ff.fa_aggregate(x, graph, gate, dropout=0.5) for _ in range(2)))
+
+
+def test_functional_transforms(device):
+    graph = ff.Graph(*random_edges(5, 9)).to(device)
+    x, gate = (torch.randn(rows, 2, dtype=torch.float64, device=device) for rows in (5, 2))
+
+    def layer(x):
+        return ff.spmm(ff.fa_aggregate(x, graph, gate, x0=x, eps=0.3), graph)
+
+    jacobian = torch.autograd.functional.jacobian(layer, x)
+    assert_matches(torch.func.jacrev(layer)(x), jacobian)
+    assert_matches(torch.autograd.functional.jacobian(layer, x, vectorize=True), jacobian)
+    assert_matches(torch.vmap(layer)(torch.stack([x, -x]))[1], layer(-x))
+    with forward_ad.dual_level():
+        tangent = forward_ad.unpack_dual(layer(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+    assert_matches(tangent, jacobian.sum((2, 3)))
+
+
+def test_create_graph_when_weights_depend_on_x(case):
+    graph, x, gate = case
+    x, gate = x.double(), gate.double()
+    loss = all_ops(x, graph, gate, x[0, :1]).square().sum()
+    assert_all_match(
+        torch.autograd.grad(loss, (x, gate), create_graph=True), torch.autograd.grad(loss, (x, gate))
+    )
+
+
+def test_autocast_keeps_the_dtype_of_x(case, device):
+    graph, x, gate = case
+    with torch.autocast(device, torch.bfloat16):
+        assert torch.equal(ff.fa_aggregate(x, graph, gate), ff.fa_aggregate(x.detach(), graph, gate))
+        out = ff.fa_aggregate(x.bfloat16(), graph, gate, x0=x, eps=0.1)
+    assert out.dtype == torch.bfloat16
+    assert with_gradients(out, gate)[1].dtype == torch.float32
+
+
+def test_inputs_are_untouched_and_the_output_may_be_changed(case):
+    graph, x, gate = case
+    before = x.detach().clone()
+    out = ff.fa_aggregate(x, graph, gate, x0=x, eps=1.0).mul_(2)
+    first, second = (torch.autograd.grad(out.sum(), x, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(first, second) and torch.equal(x, before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"x": torch.ones(3, 8)}, ValueError, r"x must have shape \(4, F\)"),
+        ({"x": torch.ones(1, 4, 8)}, ValueError, "x must have shape"),
+        ({"x": torch.ones(4, 8).long()}, TypeError, "x must be float32"),
+        ({"x": torch.ones(4, 8).to_sparse()}, TypeError, "x must be a dense"),
+        ({"x": torch.ones(4, 8, device="meta")}, ValueError, "x is on meta, but graph is on cpu"),
+        ({"x": torch.ones(4, 1).expand(4, 2**21)}, ValueError, "x has 2,097,152 channels"),
+        ({"graph": torch.ones(2, 3).long()}, TypeError, "graph must be a Graph"),
+        ({"gate": torch.ones(16)}, ValueError, r"gate must have shape \(2, 8\)"),
+        ({"gate": torch.ones(2, 8).double()}, TypeError, "gate must have dtype"),
+        ({"gate": torch.ones(2, 8, device="meta")}, ValueError, "gate is on meta"),
+        ({"bias": torch.ones(2)}, ValueError, "bias must have one element"),
+        ({"bias": 0.5}, TypeError, "bias must be a tensor"),
+        ({"x0": torch.ones(3, 8)}, ValueError, "x0 must have shape"),
+        ({"x0": torch.ones(4, 8).half()}, TypeError, "x0 must have dtype"),
+        ({"eps": 0.1}, ValueError, "x0 is needed"),
+        ({"eps": torch.ones(2)}, ValueError, "eps must have one element"),
+        ({"eps": "0.1"}, TypeError, "eps must be a number"),
+        ({"dropout": 1.5}, ValueError, "dropout must be between"),
+        ({"dropout": float("nan")}, ValueError, "dropout must be between"),
+        ({"backend": "gpu"}, ValueError, "backend must be None or one of"),
+        ({"backend": "cuda"}, ValueError, "backend 'cuda'"),
+    ],
+)
+def test_bad_arguments_are_named_and_the_next_call_works(changes, error, message):
+    good = {"x": torch.ones(4, 8), "graph": ff.Graph(*random_edges(4, 6)), "gate": torch.ones(2, 8)}
+    with pytest.raises(error, match=message):
+        ff.fa_aggregate(**good | changes)
+    assert ff.fa_aggregate(**good).isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "triton"])
+def test_capture_keeps_the_graph_alive_and_draws_new_masks(backend):
+    graph = ff.Graph(*AWKWARD["hubs"]).to("cuda")
+    x, gate = (torch.randn(rows, 8, device="cuda", requires_grad=True) for rows in (graph.num_nodes, 2))
+
+    def step(graph):
+        outs = [ff.fa_aggregate(x, graph, gate, dropout=p, backend=backend) for p in (0.0, 0.5)]
+        return [t.detach() for t in (*with_gradients(outs[0], x, gate), outs[1])]
+
+    expected = step(graph)
+    recording = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(recording):
+        recorded = step(graph)
+    del graph
+    gc.collect()
+    litter = [torch.full((size,), -1, dtype=torch.int32, device="cuda") for size in (41, 2300) * 50]
+    recording.replay()
+    first_mask = recorded[3].clone()
+    recording.replay()
+    assert all(map(torch.equal, recorded[:3], expected[:3])) and not torch.equal(first_mask, recorded[3])
+    assert all((block == -1).all() for block in litter)
+
+
+@pytest.mark.gpu
+def test_a_graph_may_be_dropped_while_another_stream_uses_it():
+    edge_index, nodes = random_edges(50_000, 1_000_000)
+    edge_index, x, stream = edge_index.cuda(), torch.randn(nodes, 32, device="cuda"), torch.cuda.Stream()
+    expected = ff.spmm(x, ff.Graph(edge_index, nodes))
+    graph = ff.Graph(edge_index, nodes)
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(100_000_000)
+        out = ff.spmm(x, graph)
+    del graph
+    for _ in range(8):
+        edge_index = torch.zeros(1_050_000, dtype=torch.int32, device="cuda")
+    stream.synchronize()
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", [None, "triton"])
+def test_features_beyond_two_to_the_31_elements(backend):
+    nodes, width = 2**23 + 64, 256
+    if torch.cuda.mem_get_info()[0] < 30 << 30:
+        pytest.skip("needs 30 GiB of GPU memory")
+    tail = random_edges(64, 500)[0].cuda()
+    x = torch.zeros(nodes, width, dtype=torch.bfloat16, device="cuda")
+    x[-64:] = torch.randn(64, width)
+    gate, results = torch.randn(2, width, device="cuda") / 16, []
+    for rows in (x, x[-64:]):
+        rows = rows.detach().requires_grad_()
+        out = ff.fa_aggregate(rows, ff.Graph(tail + len(rows) - 64, len(rows)), gate, backend=backend)
+        results.append(
+            [t[-64:].clone() for t in (out.detach(), *torch.autograd.grad(out, rows, rows.detach()))]
+        )
+    del x, out, rows
+    torch.cuda.empty_cache()
+    assert all(map(torch.equal, *results))
