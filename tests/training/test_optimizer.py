@@ -17,7 +17,7 @@ def descend(model, optimizer, x, factor=1.0):
 @pytest.mark.parametrize("precision", ["float32", "float16"])
 @pytest.mark.parametrize("pieces", [(1, 24), (24, 1)])
 def test_it_is_adam_however_it_is_cut_before_and_after_a_checkpoint(device, monkeypatch, precision, pieces):
-    model, x = torch.nn.Linear(301, 33).to(device), torch.randn(50, 301, device=device)
+    model = torch.nn.Linear(301, 33).to(device)
     model.unused = torch.nn.Parameter(torch.ones(3, device=device))
     exact = copy.deepcopy(model).double()
     adam = torch.optim.Adam(exact.parameters(), 0.001, weight_decay=0.1)
@@ -27,13 +27,16 @@ def test_it_is_adam_however_it_is_cut_before_and_after_a_checkpoint(device, monk
         optimizer = Optimizer(model, settings, torch.device(device))
         optimizer.load_state(state or optimizer.state())
         for _ in range(3):
-            descend(model, optimizer, x)
+            # Adam divides by the gradient's size, so one that the weight decay cancels is all rounding.
+            gradient = torch.randn(33, 301).sign().mul(0.02 + torch.rand(33, 301) / 50).to(device)
+            optimizer.backward((model.weight * gradient).sum() + model.bias.sum())
+            optimizer.step()
             adam.zero_grad()
-            exact(x.double()).square().mean().backward()
+            ((exact.weight * gradient).sum() + exact.bias.sum()).backward()
             adam.step()
         state = optimizer.state()
     for name, parameter in model.named_parameters():
-        assert_matches(parameter, exact.get_parameter(name), name=name, floor=1.0)
+        assert_matches(parameter, exact.get_parameter(name), name=name)
 
 
 def test_an_overflow_skips_the_step_and_halves_the_loss_scale(device):
