@@ -16,6 +16,7 @@ from fastfagcn.kernels.pairwise_tiling import (
     choose_tiling,
     float32_parts,
     fuses,
+    halves_values,
     padded_width,
     span_length,
 )
@@ -52,23 +53,29 @@ def backward(
     """Those of the gradients of q, k and v that `needs` asks for."""
     needs_q, needs_k, needs_v = needs
     with _on_device_of(q):
-        queries, values, grads = _operand(q), _operand(v), _operand(grad)
-        # The scores' transpose swaps q with k, and v with the gradient. If k is q, it has all the terms.
         if k is None:
-            return _run(
-                queries,
-                queries,
-                grads,
-                values,
-                link,
-                shift,
-                product=needs_v,
-                slope=needs_q,
-                symmetric=needs_q,
-            )
-        keys = _operand(k)
+            return _symmetric_backward(grad, _operand(q), v, link, shift, needs_q, needs_v)
+        queries, keys, values, grads = map(_operand, (q, k, v, grad))
+        # The scores' transpose swaps q with k, and v with the gradient.
         by_rows = _run(queries, keys, values, grads, link, shift, slope=needs_q)
         return by_rows + _run(keys, queries, grads, values, link, shift, product=needs_v, slope=needs_k)
+
+
+def _symmetric_backward(
+    grad: Tensor, points: _Operand, v: Tensor, link: str, shift: float, needs_q: bool, needs_v: bool
+) -> list[Tensor]:
+    """With symmetric scores, a row holds all the terms of its gradients, so one pass needs no atomics."""
+
+    def run(grads: Tensor, values: Tensor) -> list[Tensor]:
+        operands = points, points, _operand(grads), _operand(values)
+        return _run(*operands, link, shift, product=needs_v, slope=needs_q, symmetric=needs_q)
+
+    parts = points.data.shape[1] // points.padded
+    if not (needs_q and halves_values(points.padded, padded_width(v.shape[1]), parts, card_of(v.device))):
+        return run(grad, v)
+    first, second = map(run, grad.split(64, dim=1), v.split(64, dim=1))
+    grad_q = first[0].add_(second[0])
+    return [grad_q, torch.cat([first[1], second[1]], dim=1)] if needs_v else [grad_q]
 
 
 @contextmanager

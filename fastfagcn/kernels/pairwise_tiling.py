@@ -4,11 +4,12 @@ The choice is fixed, not tuned at run time, so results repeat and no call waits 
 """
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+_LEAST_SHARED_BYTES = 99 * 1024
 _RESERVED_BYTES = 2048
 _MAX_ROWS = 2**30  # Row numbers are 32-bit, and run a span past the end.
 
@@ -55,11 +56,11 @@ _PORTABLE = (Tiling(64, 32, 4, 3), Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 2, 64
 @cache
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter.
-        return Card(is_hopper=False, shared_bytes=99 * 1024, processors=1)
-    properties = torch.cuda.get_device_properties(device)
-    return Card(
-        properties.major == 9, properties.shared_memory_per_block_optin, properties.multi_processor_count
-    )
+        return Card(is_hopper=False, shared_bytes=_LEAST_SHARED_BYTES, processors=1)
+    properties: Any = torch.cuda.get_device_properties(device)
+    # Cards after Hopper also pass the weights through shared memory, so they get the smallest card's tiles.
+    shared = _LEAST_SHARED_BYTES if properties.major > 9 else properties.shared_memory_per_block_optin
+    return Card(properties.major == 9, shared, properties.multi_processor_count)
 
 
 def triton_can_run(q: Tensor, v: Tensor) -> bool:
@@ -102,6 +103,11 @@ def fuses(work: Work, card: Card) -> bool:
     if max(work.keys, work.values) > 128:
         return False
     return not work.scaled or work.keys + work.values <= 128 or (card.is_hopper and work.symmetric)
+
+
+def halves_values(keys: int, values: int, parts: int, card: Card) -> bool:
+    """Whether the symmetric backward is faster for 64 channels of v at a time. All 128 would spill."""
+    return card.is_hopper and parts == 2 and keys == values == 128
 
 
 @cache

@@ -5,6 +5,9 @@ first divided by a power of two, its *unit*, that brings it into float16's range
 float16 *part*, or as two side by side, high and low, whose sum keeps 22 bits.
 """
 
+# Triton reads annotations as part of its own language.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

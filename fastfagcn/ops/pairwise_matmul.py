@@ -13,12 +13,14 @@ from torch.nn import functional
 from fastfagcn.checks import accumulator_dtype, check_matrix, check_number
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.backends import DEVICE_TYPES, choose_backend
-from fastfagcn.kernels.pairwise_tiling import float32_parts, triton_can_run
+from fastfagcn.kernels.pairwise_tiling import triton_can_run
 from fastfagcn.ops.dispatch import backward_backend, differentiable_op, needs_reference, plain_op
 from fastfagcn.reference import pairwise_matmul as reference
 
 LINKS = (None, "relu", "sigmoid")
 _HAS_TRITON = "triton" in DEVICE_TYPES
+# Past this the Triton kernel repeats its scores for each block of output channels, and torch's matmul wins.
+_WIDEST_FOR_TRITON = 128
 
 
 def pairwise_matmul(
@@ -107,10 +109,7 @@ def check_finite(name: str, value: float) -> None:
 
 
 def _kernels(q: Tensor, v: Tensor, prefer_triton: bool) -> ModuleType:
-    # Past 128 channels the Triton kernel repeats its scores for each block of output, and torch's matmul
-    # wins. In full float32 that has no tensor cores, so it takes longer to catch up.
-    widest = 256 if q.dtype is torch.float32 and float32_parts() == 2 else 128
-    is_faster = _HAS_TRITON and q.is_cuda and max(q.shape[1], v.shape[1]) <= widest
+    is_faster = _HAS_TRITON and q.is_cuda and max(q.shape[1], v.shape[1]) <= _WIDEST_FOR_TRITON
     if (prefer_triton or is_faster) and triton_can_run(q, v):
         return import_module("fastfagcn.kernels.pairwise_launch")  # Importing Triton takes a while.
     return pairwise_tiles

@@ -60,8 +60,9 @@ def test_few_rows_share_out_the_columns(shape):
 
 @either_symmetry
 @pytest.mark.parametrize("frozen", ["points", "values"])
-def test_some_gradients_only(frozen, columns):
-    q, k, v, shift = clear_of_the_kink(20, columns, 20, 9, device=DEVICE)
+@pytest.mark.parametrize("widths", [(20, 9), (128, 100)], ids=str)
+def test_some_gradients_only(card, widths, frozen, columns):
+    q, k, v, shift = clear_of_the_kink(20, columns, *widths, device=DEVICE)
     for x in [v] if frozen == "values" else [q, k]:
         x.requires_grad_(False)
     assert_pairwise_agrees(q, k, v, shift, backend="triton")
