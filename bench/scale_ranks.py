@@ -28,7 +28,7 @@ from fastfagcn.training.train import train
 
 FEATURES, CLASSES = 100, 47
 EPOCHS = 4
-SAMPLE_SECONDS = 0.002
+SAMPLE_SECONDS = 0.005
 MIB = 2**20
 
 
@@ -63,21 +63,21 @@ def write_graph(folder: Path, nodes: int, edges: int) -> None:
     save_dataset(Dataset("communities", edge_index, nodes, x, y), folder)
 
 
-def train_rank(rank: int, ranks: int, store: Path, data: str, report: Report) -> None:
+def train_rank(rank: int, ranks: int, store: Path, data: str, recompute: bool, report: Report) -> None:
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks), GLOO_SOCKET_IFNAME="lo")
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=ranks)
     report.baselines[rank] = own_bytes(psutil.Process())
-    train(data, epochs=EPOCHS, device="cpu", progress=report)
+    train(data, epochs=EPOCHS, recompute=recompute, device="cpu", progress=report)
     dist.destroy_process_group()
 
 
-def measure(ranks: int, data: str) -> tuple[int, int, int]:
+def measure(ranks: int, data: str, recompute: bool) -> tuple[int, int, int]:
     """The most that any rank held at any time, the same from the second epoch on, and the bytes of a step."""
     report, peaks, steady = Report(ranks), np.zeros(ranks, int), np.zeros(ranks, int)
     with tempfile.TemporaryDirectory() as folder:
         job = torch.multiprocessing.spawn(
-            train_rank, (ranks, Path(folder, "store"), data, report), ranks, False
+            train_rank, (ranks, Path(folder, "store"), data, recompute, report), ranks, join=False
         )
         processes = [psutil.Process(pid) for pid in job.pids()]
         while not job.join(SAMPLE_SECONDS):
@@ -94,6 +94,7 @@ def main() -> None:
     parser.add_argument("--nodes", type=int, default=600_000)
     parser.add_argument("--edges", type=int, default=31_000_000, help="80%% are inside communities of 2,000")
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--recompute", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.data is None:
@@ -101,7 +102,7 @@ def main() -> None:
         print("| ranks | peak, MiB per rank | steady, MiB per rank | exchanged, MiB per step |")
         print("|---:|---:|---:|---:|")
         for ranks in options.ranks:
-            figures = measure(ranks, options.data or str(Path(folder, "graph")))
+            figures = measure(ranks, options.data or str(Path(folder, "graph")), options.recompute)
             print(f"| {ranks} |", *(f"{figure / MIB:,.0f} |" for figure in figures), flush=True)
 
 

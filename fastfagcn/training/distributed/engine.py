@@ -45,7 +45,8 @@ class PartitionedEngine:
         """How the graph was divided, and the traffic that follows from it."""
         settings, (nodes, edges, with_boundary) = self._settings, self._sizes.t()
         row_bytes = settings.hidden * getattr(torch, settings.precision).itemsize
-        traffic = 2 * settings.layers * row_bytes * int((with_boundary - nodes).sum())
+        exchanges = (3 if settings.recompute else 2) * settings.layers
+        traffic = exchanges * row_bytes * int((with_boundary - nodes).sum())
         return (
             f"{len(nodes)} ranks hold up to {int(nodes.max()):,} nodes and {int(edges.max()):,} edges each, "
             f"and exchange {traffic:,} bytes of boundary rows in a step"

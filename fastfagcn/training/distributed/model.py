@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import checkpoint
 
 from fastfagcn.nn.fagcn import FAGCN
 from fastfagcn.nn.features import SparseFeatures
@@ -63,8 +64,15 @@ class _Layers(nn.Module):
                 f"x has {len(h)} rows, but this rank has {len(part.nodes)} nodes: pass x[part.nodes]"
             )
         for layer in range(self.model.num_layers):
-            h = self.model.propagate(layer, part.exchange(h), h0, part.graph)
+            if self.model.recompute and torch.is_grad_enabled():
+                # The boundary may be several times a rank's own rows, so it is fetched again, not kept.
+                h = checkpoint(self._propagate, layer, h, h0, part, use_reentrant=False)
+            else:
+                h = self._propagate(layer, h, h0, part)
         return self.model.classify(h)
+
+    def _propagate(self, layer: int, h: Tensor, h0: Tensor, part: GraphPart) -> Tensor:
+        return self.model.propagate(layer, part.exchange(h), h0, part.graph)
 
 
 class _SumGradients(torch.autograd.Function):

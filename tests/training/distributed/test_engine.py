@@ -111,8 +111,8 @@ def test_the_engine_on_one_gpu(on_ranks, backend, ranks):
     on_ranks(ranks, check_gpu, backend=backend)
 
 
-def check_holdings():
-    dataset, settings = directed_dataset(), Settings(hidden=16)
+def check_holdings(recompute):
+    dataset, settings = directed_dataset(), Settings(hidden=16, recompute=recompute)
     engine = PartitionedEngine(dataset, settings, FeatureScaling(), CPU)
     part, model = engine.part, build_model(settings, 300, 12, 3)
     assert np.array_equal(engine.x, dataset.x[part.nodes])
@@ -124,8 +124,9 @@ def check_holdings():
     assert f"exchange {part.peers.tabulate([part.bytes_sent]).sum().item():,} bytes" in engine.describe()
 
 
-def test_a_rank_holds_its_own_share_and_reports_the_true_traffic(on_ranks):
-    on_ranks(3, check_holdings)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_rank_holds_its_own_share_and_reports_the_true_traffic(on_ranks, recompute):
+    on_ranks(3, check_holdings, recompute)
 
 
 def check_release():

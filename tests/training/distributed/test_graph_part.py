@@ -1,6 +1,7 @@
 """The public pieces in real processes, against the float64 reference on the whole graph."""
 
 import os
+import weakref
 
 import pytest
 import torch
@@ -87,6 +88,30 @@ def check_model():
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_the_model_matches_one_process(on_ranks, ranks):
     on_ranks(ranks, check_model)
+
+
+def check_recomputation():
+    for graph in (random_edges(50, 200), GRAPHS["fewer nodes than ranks"]):
+        part, model = ff.GraphPart.undirected(*graph), ff.FAGCN(6, 8, 3, num_layers=3)
+        parallel, x = ff.PartitionedFAGCN(model, part), torch.randn(len(part.nodes), 6)
+        extended, gradients = [], []
+
+        def watched(h, exchange=part.exchange, extended=extended):
+            extended.append(weakref.ref((rows := exchange(h)).untyped_storage()))
+            return rows
+
+        part.exchange = watched
+        for model.recompute in (False, True):
+            torch.manual_seed(dist.get_rank())
+            loss = parallel(x).square().sum()
+            assert [storage() is None for storage in extended] == 3 * [model.recompute]
+            gradients.append(torch.autograd.grad(loss, list(model.parameters())))
+            extended.clear()
+        assert all(map(torch.equal, *gradients))
+
+
+def test_recomputation_keeps_no_boundary_rows_and_the_same_dropout(on_ranks):
+    on_ranks(2, check_recomputation)
 
 
 def check_traffic():

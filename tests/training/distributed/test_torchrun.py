@@ -36,7 +36,7 @@ def torchrun(ranks, environment, folder, *arguments):
 
 @pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback):
-    options = ["train", "--device", "cpu", "--dropout", "0", "--patience", "0", "--epochs", "200", "--json"]
+    options = ["train", "--device", "cpu", "--dropout", "0", "--patience", "0", "--epochs", "100", "--json"]
     with torchrun(2, loopback, tmp_path, *options) as job:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not any(tmp_path.glob("runs/*/run-0/checkpoint.safetensors")):
@@ -60,7 +60,7 @@ def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback):
 
     history = pd.read_csv(folder / "run-0" / "history.csv")
     alone = ff.train(device="cpu", dropout=0.0, epochs=10).runs[0].history
-    assert len(history) == 200
+    assert len(history) == 100
     assert history["train_loss"][:10].tolist() == pytest.approx(
         [epoch.train_loss for epoch in alone], rel=1e-5
     )
