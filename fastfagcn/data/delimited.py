@@ -136,14 +136,13 @@ class DelimitedFile:
         """The table that starts on `line`, without blank rows. Further columns must be empty."""
         widths = [row.width for row in self.first_rows(delimiter) if row.line >= line and not row.is_comment]
         width = max(len(names), usual(widths))
-        if width > MAX_COLUMNS:
-            raise DataError(f"{self.path}: has {width} columns, over the limit of {MAX_COLUMNS}; use .npz")
         body, quoted = self._body(line)
         labels = [*map(column_name, names), *[""] * (width - len(names))]
-        if self._splits_on_runs(delimiter):
-            table = self._read_spaced(body, line, labels)
-        else:
-            table = self._read_delimited(body, quoted, line, labels, delimiter, len(names))
+        with reading(self.path):
+            if self._splits_on_runs(delimiter):
+                table = self._read_spaced(body, line, labels)
+            else:
+                table = self._read_delimited(body, quoted, line, labels, delimiter, len(names))
         for column in range(len(names), width):
             if (row := first(~is_blank(table.columns[column]))) is not None:
                 raise self._width_error(table.lines[row], column + 1, len(names))
@@ -155,7 +154,12 @@ class DelimitedFile:
         for line, match in enumerate(islice(_LINE.finditer(head), 10_000), 1):
             text = _checked_text(self.path, match[0], line).decode()
             if len(match[0]) > MAX_LINE_BYTES:
-                raise DataError(f"{self.path}, line {line}: is longer than {MAX_LINE_BYTES >> 20} MiB")
+                raise self._length_error(line)
+            if (
+                max(len(text.split(maxsplit=MAX_COLUMNS)) - 1, *map(text.count, DELIMITERS[:-1]))
+                >= MAX_COLUMNS
+            ):
+                raise DataError(f"{self.path}, line {line}: has over {MAX_COLUMNS} columns; save it as .npz")
             yield text
             filled += bool(text.strip()) and not re.match(COMMENT, text)
             if filled >= 100 or (filled >= 10 and match.end() > 1 << 18):
@@ -188,9 +192,9 @@ class DelimitedFile:
             for cells in reader:
                 yield reader.line_num, cells
 
-    def _parse(self, body: pa.Buffer, width: int, **options: Any) -> list[pa.ChunkedArray]:
+    def _parse(self, body: pa.Buffer, line: int, width: int, **options: Any) -> list[pa.ChunkedArray]:
         names = list(map(str, range(width)))
-        with reading(self.path):
+        try:
             return pa.csv.read_csv(
                 pa.BufferReader(body),
                 # Only the serial reader numbers the rows that it rejects.
@@ -198,9 +202,24 @@ class DelimitedFile:
                 pa.csv.ParseOptions(ignore_empty_lines=False, **options),
                 pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
             ).columns
+        except pa.ArrowInvalid as error:
+            if "straddl" not in str(error):
+                raise
+        # Arrow does not say which row was longer than its block.
+        open_quote = None
+        for number, match in enumerate(_LINE.finditer(memoryview(body)), line):
+            if match.end() - match.start() > MAX_LINE_BYTES:
+                raise self._length_error(number)
+            if bytes(match[0]).count(b'"') % 2:
+                open_quote = None if open_quote else (number, match.start())
+            if open_quote and match.end() - open_quote[1] > MAX_LINE_BYTES:
+                break
+        raise self._quote_error(open_quote[0] if open_quote else line)
 
     def _read_spaced(self, body: pa.Buffer, line: int, names: list[str]) -> Table:
-        texts = pc.ascii_trim_whitespace(self._parse(body, 1, delimiter="\x1f", quote_char=False)[0][:-1])
+        texts = pc.ascii_trim_whitespace(
+            self._parse(body, line, 1, delimiter="\x1f", quote_char=False)[0][:-1]
+        )
         cells = pc.ascii_split_whitespace(texts)
         widths = np.asarray(pc.list_value_length(cells))
         table = Table(self.path, [""], [cells], np.arange(line, line + len(cells)), SPACES)
@@ -239,12 +258,13 @@ class DelimitedFile:
         try:
             columns = self._parse(
                 body,
+                line,
                 width,
                 delimiter=delimiter,
                 newlines_in_values=quoted,
                 invalid_row_handler=on_other_width,
             )
-        except DataError:
+        except pa.ArrowInvalid:
             if not faults:
                 raise
             fault = faults[0]
@@ -267,6 +287,9 @@ class DelimitedFile:
         if not closed and table.columns[0][-1].as_py() != _END:
             raise self._quote_error(table.lines[-1])
         return table if closed else table.without(np.array([len(table) - 1]))
+
+    def _length_error(self, line: int) -> DataError:
+        return DataError(f"{self.path}, line {line}: is longer than {MAX_LINE_BYTES >> 20} MiB")
 
     def _quote_error(self, line: int) -> DataError:
         return DataError(f"{self.path}, line {line}: a quote is never closed; the file may be truncated")

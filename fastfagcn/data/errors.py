@@ -35,7 +35,9 @@ def reading(source: object) -> Iterator[None]:
     except MemoryError as error:
         raise DataError(f"{source}: does not fit in memory ({error})") from error
     except (OSError, *_DAMAGE) as error:
-        reason = getattr(error, "strerror", None) or f"truncated, damaged or in another format ({error})"
+        # Libraries quote the damaged bytes, line breaks and all.
+        detail = "".join(c if c.isprintable() else " " for c in str(error)[:300]).strip()
+        reason = getattr(error, "strerror", None) or f"truncated, damaged or in another format ({detail})"
         raise DataError(f"{source}: {reason}") from error
 
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -106,7 +107,7 @@ def _musae_features(path: Path, ids: pa.Array) -> sparse.csr_array:
     lists = read_json(path)
     if not isinstance(lists, dict):
         raise DataError(f"{path}: must map each node's id to a list of features")
-    rows = [lists.get(node) for node in ids.to_pylist()]
+    rows: list[Any] = [lists.get(node) for node in ids.to_pylist()]
     for node, row in zip(ids, rows, strict=True):
         if not isinstance(row, list) or not all(type(k) is int and 0 <= k < MAX_COUNT for k in row):
             raise DataError(

@@ -55,7 +55,7 @@ def read_labels(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     )
     numbers = {name: number for number, name in enumerate(ordered)}
     y = np.array([numbers.get(name, UNLABELLED) for name in names], np.int64)[codes]
-    if len(ordered) > max(100, np.count_nonzero(y >= 0) // 2):
+    if len(ordered) > max(100, int(np.count_nonzero(y >= 0)) // 2):
         raise DataError(
             f"{table.path}, column {shown(table.names[column])}: its {len(ordered)} different values "
             f"in {len(y)} rows are not classes; choose another label column, or group the values"

@@ -23,8 +23,11 @@ def read_matrix_market(path: Path, nodes: Nodes | None) -> Dataset:
     # SciPy's parser can run past the end of a last line that has no line break.
     content = read_text_bytes(path) + b"\n"
     with reading(path):
-        rows, columns, entries, *_ = scipy.io.mminfo(io.BytesIO(content))
+        rows, columns, entries, form, _, symmetry = scipy.io.mminfo(io.BytesIO(content))
         as_count(f"{path}: the size", max(rows, columns))
+        # SciPy writes out of bounds when such a matrix has too many values.
+        if form == "array" and symmetry != "general":
+            raise DataError(f"{path}: a {symmetry} matrix must be in coordinate format")
         # SciPy allocates what the header announces before it reads a line.
         if entries > len(content):
             raise DataError(f"{path}: is truncated; it announces {entries} entries in {len(content)} bytes")

@@ -17,7 +17,7 @@ class Archive:
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path):
-            self._file = np.lib.npyio.NpzFile(path, allow_pickle=False)
+            self._file = np.lib.npyio.NpzFile(path, allow_pickle=False)  # type: ignore[arg-type]
 
     def __enter__(self) -> "Archive":
         return self
@@ -34,6 +34,8 @@ class Archive:
         with reading(self.place(key)):
             try:
                 return np.asarray(self._file[key])
+            except RuntimeError as error:  # How zipfile reports an encrypted entry.
+                raise ValueError(error) from error
             except ValueError as error:
                 if "allow_pickle" not in str(error):
                     raise

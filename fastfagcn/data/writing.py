@@ -3,7 +3,7 @@
 import csv
 import io
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -62,7 +62,7 @@ def _write_text(table: pa.Table, path: Path, delimiter: str) -> None:
 
     # Arrow's own header is always quoted, which trips up line-based tools.
     header = io.StringIO()
-    quoting = csv.QUOTE_ALL if _needs_quotes(names) else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_ALL if _needs_quotes(names) else csv.QUOTE_MINIMAL
     csv.writer(header, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerow(names.to_pylist())
     options = pa.csv.WriteOptions(
         include_header=False, delimiter=delimiter, quoting_style="needed" if quoted else "none"

@@ -103,6 +103,7 @@ def test_geom_gcn(tmp_path):
 
 
 def test_matrix_market(load):
+    assert load(MATRIX.rstrip() + " ", name="a.mtx").num_edges == 2
     assert load(MATRIX, name="a.mtx").edge_index.tolist() == [[0, 2], [1, 0]]
     assert named_edges(load(MATRIX, "id\n3\n1\n2\n", name="a.mtx")) == [("1", "2"), ("3", "1")]
     assert named_edges(load(MATRIX, "id\n2\n0\n1\n", name="a.mtx")) == [("0", "1"), ("2", "0")]
@@ -118,6 +119,10 @@ def test_matrix_market(load):
         (MATRIX.replace("3 3 3", "3 4 3"), "must be square"),
         (MATRIX.replace("3 3 3", f"3 3 {10**12}"), "truncated"),
         (MATRIX.replace("3 3 3", f"{2**31} {2**31} 3"), "the size must be"),
+        (
+            "%%MatrixMarket matrix array real skew-symmetric\n1 1\n" + "1\n" * 9,
+            "must be in coordinate format",
+        ),
         ("1 2\n", "another format"),
     ],
 )

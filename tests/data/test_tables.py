@@ -315,3 +315,23 @@ def test_any_damage_gives_a_data_set_or_one_line(load, in_nodes, start, length, 
         assert ".csv" in str(error) and "\n" not in str(error)
     else:
         assert dataset.edge_index.max(initial=-1) < dataset.num_nodes
+
+
+@pytest.mark.parametrize(
+    "start, unit, message",
+    [
+        ("", "a", "line 1: is longer than"),
+        ("1,2\n" * 200, "a", "line 201: is longer than"),
+        ("1,2\n" * 200 + '"', "1,2\n", "line 201: a quote is never closed"),
+    ],
+    ids=["first line", "later line", "open quote"],
+)
+def test_rows_past_the_limit(load, monkeypatch, start, unit, message):
+    monkeypatch.setattr("fastfagcn.data.delimited.MAX_LINE_BYTES", 4096)
+    with pytest.raises(DataError, match=message):
+        load(start + unit * 20_000)
+
+
+def test_too_many_columns(load):
+    with pytest.raises(DataError, match="line 1: has over 100000 columns"):
+        load("1," * 100_000)
