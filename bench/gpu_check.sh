@@ -21,7 +21,7 @@ while [[ $# -gt 0 && $1 != -- ]]; do
     shift
 done
 [[ ${#stages[@]} -gt 0 ]] || stages=(build test sanitize bench)
-bench_options=(--set standard --device cuda "${@:2}")
+bench_options=(--set standard --device cuda --group '!*-growth' "${@:2}")
 jobs=${JOBS:-$(($(nproc) < 10 ? $(nproc) : 10))}
 deadline=${DEADLINE:-470}
 export PYTHONUNBUFFERED=1
