@@ -177,4 +177,9 @@ def find_edge_index(
 def _build_graph(
     edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool
 ) -> Graph:
-    return Graph(edge_index.flip(0) if reverse else edge_index, num_nodes, None, self_loops, normalize)
+    try:
+        return Graph(edge_index.flip(0) if reverse else edge_index, num_nodes, None, self_loops, normalize)
+    except IndexError:
+        if reverse:  # so that the error names the caller's row
+            Graph(edge_index, num_nodes)
+        raise

@@ -14,9 +14,9 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 def accelerate(model: Model) -> Model:
     """Turn every `torch_geometric.nn.FAConv` in `model` into a `fastfagcn.FAConv`, and return the model.
 
-    Each layer stays the same object, with its parameters, options and hooks, so optimizers and other references
-    to it remain valid. A layer with `cached=True` keeps the graph of its next call. Instances of a subclass
-    are left alone, with a warning.
+    Each layer stays the same object, with its parameters, options and hooks, so optimizers remain valid.
+    A layer with `cached=True` keeps the graph of its next call. Instances of a subclass are left alone,
+    with a warning.
 
     >>> model = accelerate(torch.nn.ModuleList([PyGFAConv(8), torch.nn.ReLU()]))
     >>> type(model[0]) is FAConv
@@ -44,5 +44,4 @@ def _convert(conv: PyGFAConv) -> None:
     ):
         del conv.propagate
     conv.__class__ = FAConv
-    conv._set_jittable_templates()
     conv._cached_edge_index = conv._cached_adj_t = conv._alpha = None

@@ -14,9 +14,8 @@ from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.nn.fa_conv_checks import check_aggregation, checked_features, checked_residual, read_edges
 from fastfagcn.nn.fa_conv_edges import Edges
-from fastfagcn.nn.fa_conv_kept import KeptEdges
+from fastfagcn.nn.fa_conv_kept import KeptEdges, can_keep
 from fastfagcn.nn.fa_conv_path import Path, obstacle_to_fusing, overrides_a_step
-from fastfagcn.ops.dispatch import is_traced, needs_reference
 
 
 class FAConv(PyGFAConv):
@@ -42,7 +41,6 @@ class FAConv(PyGFAConv):
     """
 
     backend: str | None = None
-    propagate = MessagePassing.propagate
     _cached_edge_index: KeptEdges | None
     _cached_adj_t: KeptEdges | None
 
@@ -81,24 +79,8 @@ class FAConv(PyGFAConv):
             return_attention_weights: if `True` or `False`, return `(out, (edges, alpha))`, with the signed
                 tanh of every edge, loops included, before dropout and weighting.
         """
-        if torch.compiler.is_compiling() and _is_matrix(edge_index):
-            return self._forward_uncompiled(x, x_0, edge_index, edge_weight, return_attention_weights)
-        node_dim = checked_features(self, x)
-        fused = obstacle_to_fusing(self, x) is None
-        edges = self._edges(x, x.shape[node_dim], edge_index, edge_weight, fused)
-        x_0, dtype = checked_residual(self.eps, x_0, x, node_dim, edges)
-        wants_attention = isinstance(return_attention_weights, bool)
-        if fused and x.dim() == 2 and not wants_attention:
-            return self._aggregate(x, x_0, edges, dtype)
-        convolve = self._convolve_fused if fused else self._convolve_unfused
-        outs, listed, alphas = convolve(
-            _matrices(x, node_dim), _matrices(x_0, node_dim), edges, dtype, wants_attention
-        )
-        out = _stacked(outs, x, node_dim)
-        if listed is None:
-            return out
-        alpha = _stacked([alpha.unsqueeze(1) for alpha in alphas], x, node_dim).squeeze(-1)
-        return out, edges.with_attention(listed, alpha.to(_attention_dtype(x)))
+        run = self._run_uncompiled if _is_matrix(edge_index) else self._run_layer
+        return run(x, x_0, edge_index, edge_weight, isinstance(return_attention_weights, bool))
 
     def which_path(self, x: Tensor) -> Path:
         """Whether a call with features `x` would be fused here and now, and why. The graph plays no part.
@@ -111,25 +93,43 @@ class FAConv(PyGFAConv):
             return Path(True, f"the {choose_backend(self.backend, x.device)} kernels apply")
         return Path(False, obstacle)
 
-    @torch.compiler.disable
-    def _forward_uncompiled(self, *arguments: Any) -> Any:
-        return FAConv.forward(self, *arguments)
-
-    def _edges(
-        self, x: Tensor, num_nodes: int, argument: Any, edge_weight: Tensor | None, fused: bool
-    ) -> Edges:
-        slot = "_cached_adj_t" if isinstance(argument, SparseTensor) else "_cached_edge_index"
-        kept = getattr(self, slot)
-        if not (self.cached and self.normalize) or isinstance(argument, Graph):
-            if kept is not None and not self.cached:
-                setattr(self, slot, None)
-            return read_edges(self, argument, edge_weight, num_nodes, x.device)
+    def _run_layer(
+        self,
+        x: Tensor,
+        x_0: Tensor | None,
+        edge_index: Any,
+        edge_weight: Tensor | None,
+        wants_attention: bool,
+    ) -> Any:
+        node_dim = checked_features(self, x)
+        slot = "_cached_adj_t" if isinstance(edge_index, SparseTensor) else "_cached_edge_index"
+        keeps = self.cached and self.normalize and not isinstance(edge_index, Graph)
+        kept = getattr(self, slot) if keeps else None
+        edges = read_edges(
+            self, edge_index, edge_weight, x.shape[node_dim], x.device if kept is None else None
+        )
         if kept is not None:
-            return kept.reuse(read_edges(self, argument, edge_weight, num_nodes, None), argument, x)
-        edges = read_edges(self, argument, edge_weight, num_nodes, x.device)
-        if not (edges.tensors[0].requires_grad or needs_reference() or torch.compiler.is_exporting()):
-            setattr(self, slot, KeptEdges(edges, prepare=fused and not is_traced(x)))
-        return edges
+            edges = kept.reuse(edges, edge_index, x)
+        x_0, dtype = checked_residual(self.eps, x_0, x, node_dim, edges)
+        fused = obstacle_to_fusing(self, x) is None
+        if fused and x.dim() == 2 and not wants_attention:
+            result: Any = self._aggregate(x, x_0, edges, dtype)
+        else:
+            convolve = self._convolve_fused if fused else self._convolve_unfused
+            outs, listed, alphas = convolve(
+                _matrices(x, node_dim), _matrices(x_0, node_dim), edges, dtype, wants_attention
+            )
+            result = _stacked(outs, x, node_dim)
+            if listed is not None:
+                alpha = _stacked([alpha.unsqueeze(1) for alpha in alphas], x, node_dim).squeeze(-1)
+                result = result, edges.with_attention(listed, alpha.to(_attention_dtype(x)))
+        if keeps and kept is None and can_keep(edges):  # last, so that a call that fails keeps nothing
+            setattr(self, slot, KeptEdges(edges))
+        elif not self.cached and getattr(self, slot) is not None:
+            setattr(self, slot, None)
+        return result
+
+    _run_uncompiled = torch.compiler.disable(_run_layer)  # torch.compile cannot follow sparse tensors
 
     def _gate(self, dtype: torch.dtype) -> Tensor:
         modules = self._modules
@@ -187,17 +187,33 @@ class FAConv(PyGFAConv):
     def decomposed_layers(self, _: int) -> None:
         pass
 
+    # PyG generates a `propagate` for TorchScript, which ignores edge masks, and swaps it in and out for
+    # explainers. A subclass inherits the wrong one, so this layer always uses the general `propagate`.
+    propagate = MessagePassing.propagate
+
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
-        # PyG's generated `propagate` ignores edge masks, and a subclass would inherit it for explaining too.
-        cls = type(self)
-        cls._orig_propagate = cls._jinja_propagate = cls.propagate
+        pass
+
+    @property
+    def explain(self) -> bool | None:
+        return self._explain
+
+    @explain.setter
+    def explain(self, explain: bool | None) -> None:
+        assigned = vars(self).get("propagate")
+        MessagePassing.explain.fset(self, explain)
+        vars(self).pop("propagate", None)
+        if assigned is not None:
+            self.propagate = assigned
 
     def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-        # The generated `propagate`, which PyG's layer runs, reads a pair as (senders, receivers) in either flow.
+        # PyG's layer runs a generated `propagate`, which reads a pair as (senders, receivers) always.
         if self.flow == "target_to_source":
             kwargs = {
                 name: value[::-1] if isinstance(value, tuple) else value for name, value in kwargs.items()
             }
+        if isinstance(edge_index, Tensor) and edge_index.is_sparse:
+            edge_index = edge_index.to_sparse_csr()  # PyG marks a COO matrix in place, which autograd refuses
         return super()._collect(args, edge_index, size, kwargs)
 
     def __prepare_scriptable__(self) -> torch.nn.Module:

@@ -59,7 +59,7 @@ def checked_features(conv: PyGFAConv, x: Tensor) -> int:
 def read_edges(
     conv: PyGFAConv, argument: Any, edge_weight: Tensor | None, num_nodes: int, device: torch.device | None
 ) -> Edges:
-    """Check the graph arguments, which must be on `device` if one is given, and apply the layer's conventions."""
+    """Check the graph arguments, which must be on `device` if there is one, and apply the layer's options."""
     normalize = bool(conv.normalize)
     self_loops, reverse = normalize and bool(conv.add_self_loops), conv.flow == "target_to_source"
     if normalize and edge_weight is not None:
@@ -106,6 +106,8 @@ def checked_residual(
     if x_0 is None:
         raise TypeError("x_0 must be a tensor unless eps is the number 0, got None")
     check_dense("x_0", x_0)
+    if x_0.is_complex():
+        raise TypeError(f"x_0 must be real, got {x_0.dtype}")
     check_device("x_0", x_0, x.device)
     shape = x.shape if edges.num_targets is None else x.narrow(node_dim, 0, edges.num_targets).shape
     if x_0.shape != shape:

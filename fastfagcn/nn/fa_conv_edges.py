@@ -159,8 +159,8 @@ class GraphEdges(Edges):
     ) -> None:
         if graph.self_loops != self_loops or (graph.normalize != normalize and not _has_final_weights(graph)):
             raise ValueError(
-                f"edge_index is a Graph with self_loops={graph.self_loops} and normalize={graph.normalize}, but "
-                f"this layer needs Graph(..., self_loops={self_loops}, normalize={normalize})"
+                f"edge_index is a Graph with self_loops={graph.self_loops} and normalize={graph.normalize}, "
+                f"but this layer needs Graph(..., self_loops={self_loops}, normalize={normalize})"
             )
         if graph.num_nodes != num_nodes:
             raise ValueError(f"x has {num_nodes} nodes, but edge_index is a Graph of {graph.num_nodes}")
@@ -201,6 +201,6 @@ def weights_per_edge(weights: Tensor, num_edges: int, device: torch.device) -> T
 def check_node_numbers(index: Tensor, num_nodes: int) -> None:
     """Check an edge list that no `Graph` is made from."""
     index = torch.func.debug_unwrap(index)
-    if index.dim() == 2 and not torch.jit.is_tracing():  # under vmap over graphs there is no one list
+    if index.dim() == 2 and not (index.is_meta or torch.jit.is_tracing()):
         with ordinary_tensors():
             _check_range(index, num_nodes, num_nodes)

@@ -58,7 +58,7 @@ class SignedAttentionExplainer(ExplainerAlgorithm):
 def _attention_by_layer(
     model: torch.nn.Module, x: Tensor, edge_index: Tensor, kwargs: dict[str, Any]
 ) -> Tensor:
-    """Shape (layer calls, E), aligned with `edge_index` even if it has loops, which the layers move to the end."""
+    """Shape (layer calls, E), aligned with `edge_index` even if it has loops, which a layer would move."""
     alphas = []
 
     def record(conv: PyGFAConv, args: tuple[Any, ...], keywords: dict[str, Any], _: Any) -> None:

@@ -15,16 +15,19 @@ from fastfagcn.nn.fa_conv_edges import Edges, IndexEdges
 from fastfagcn.ops.dispatch import needs_reference
 
 
+def can_keep(edges: Edges) -> bool:
+    """Trained values would go stale, and a transform's tensors must not outlive it."""
+    return not (edges.tensors[0].requires_grad or needs_reference() or torch.compiler.is_exporting())
+
+
 class KeptEdges:
     """Owns its data, follows the features to other devices, and warns if it is handed another graph."""
 
     _last_argument: weakref.ref | None = None
     _last_version = 0
 
-    def __init__(self, edges: Edges, prepare: bool) -> None:
-        if prepare:
-            edges.prepare()  # which swaps the caller's tensors for the cache's copies, shared by all layers
-        else:
+    def __init__(self, edges: Edges) -> None:
+        if edges.graph is None:  # once prepared, it holds the cache's copies, which all layers share
             edges.tensors = tuple(tensor.clone() for tensor in edges.tensors)
         edges.given = None
         self.edges = edges

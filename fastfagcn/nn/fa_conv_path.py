@@ -48,11 +48,16 @@ def obstacle_to_fusing(conv: PyGFAConv, x: Tensor) -> str | None:
 
 def overrides_a_step(conv: PyGFAConv) -> bool:
     """Whether a subclass, or an assignment to the instance, has replaced part of message passing."""
+    cls, assigned = type(conv), conv.__dict__
     return (
-        getattr(conv.message, "__func__", None) is not PyGFAConv.message
-        or getattr(conv.aggregate, "__func__", None) is not MessagePassing.aggregate
-        or getattr(conv.update, "__func__", None) is not MessagePassing.update
-        or getattr(conv.propagate, "__func__", None) is not MessagePassing.propagate
+        cls.message is not PyGFAConv.message
+        or cls.aggregate is not MessagePassing.aggregate
+        or cls.update is not MessagePassing.update
+        or cls.propagate is not MessagePassing.propagate
+        or "message" in assigned
+        or "aggregate" in assigned
+        or "update" in assigned
+        or "propagate" in assigned
         or conv.fuse
     )
 

@@ -1,0 +1,76 @@
+"""torch.library.opcheck on every registered sparse op, with the arguments of real calls."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+import fastfagcn as ff
+from tests.graphs import with_hubs
+
+OPS = [
+    "edge_dot",
+    "fa_aggregate",
+    "fa_aggregate_backward",
+    "graph_handle",
+    "handle_edge_index",
+    "handle_fa_aggregate",
+    "handle_fa_aggregate_backward",
+    "spmm",
+]
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "fastfagcn":
+            self.calls.setdefault(func.name().removeprefix("fastfagcn::"), (func, args))
+        return func(*args, **kwargs or {})
+
+
+def record_calls(device, everything):
+    """Either few arguments in bfloat16, or every optional one in float64."""
+    edge_index, nodes = with_hubs()
+    edge_index, dtype = edge_index.to(device), torch.float64 if everything else torch.bfloat16
+    x, x0, gate, bias, eps, weights = (
+        torch.randn(size, dtype=dtype, device=device, requires_grad=True)
+        for size in ((nodes, 5), (nodes, 5), (2, 5), 1, 1, edge_index.shape[1])
+    )
+    graph = ff.Graph(edge_index, nodes, self_loops=not everything)
+    dropout = 0.5 * everything
+    conv = ff.FAConv(5, float(everything), dropout, normalize=not everything).to(device, dtype)
+    with Recorder() as recorder:
+        if everything:
+            graph = graph.with_weights(weights)
+        outs = [
+            ff.fa_aggregate(x, graph, gate, *((bias, x0, eps, dropout) if everything else ())),
+            ff.spmm(x, graph, transpose=everything, dropout=dropout),
+            ff.edge_dot(x, x0, graph),
+            conv(x, x0, edge_index, weights if everything else None, True)[0],
+        ]
+        sum(out.sum() for out in outs).backward()
+    return recorder.calls
+
+
+def test_every_sparse_op_is_listed():
+    record_calls("cpu", True)
+    names = {
+        name.removeprefix("fastfagcn::")
+        for name in torch._C._dispatch_get_all_op_names()
+        if "fastfagcn" in name
+    }
+    assert {name for name in names if not name.startswith("pairwise")} == set(OPS)
+
+
+@pytest.mark.parametrize("everything", [False, True])
+@pytest.mark.parametrize("name", OPS)
+def test_opcheck(device, name, everything):
+    op, arguments = record_calls(device, everything)[name]
+    trains = not name.endswith("backward")
+    arguments = tree_map_only(
+        torch.Tensor, lambda t: t.detach().requires_grad_(trains and t.requires_grad), arguments
+    )
+    assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
