@@ -39,10 +39,14 @@ class CacheEntry:
     graph: Graph
     source: weakref.ref
     serial: int = field(default_factory=itertools.count().__next__)
+    measured: int | None = None  # forgotten on a hit, since a graph that is reused gains a visiting order
 
     @property
     def nbytes(self) -> int:
-        return self.graph.nbytes + sum(copy.nbytes for copy in self.copies)
+        nbytes = self.measured
+        if nbytes is None:
+            nbytes = self.measured = self.graph.nbytes + sum(copy.nbytes for copy in self.copies)
+        return nbytes
 
 
 def same_contents(first: Tensor, second: Tensor) -> bool:
@@ -89,7 +93,7 @@ class GraphCache:
                 "edge_index cannot be read while a CUDA graph is being captured: pass a fastfagcn.Graph, "
                 "or use cached=True and call the layer once before the capture"
             )
-        kind = (last.shape, last.dtype, last.device, build, options)
+        kind = (last.numel(), last.dtype, last.device, build, options)
         key = (last.data_ptr(), kind)
         with self._lock:
             found_key = key if key in self._entries else self._latest_key(kind)
@@ -100,6 +104,7 @@ class GraphCache:
             return self._add(key, tensors, build, options)
         with self._lock:
             self._hits += 1
+            entry.measured = None
             self._entries.pop(found_key, None)
             if entry.source() is None:
                 entry.source, found_key = self._watch(last), key
@@ -157,9 +162,9 @@ class GraphCache:
                     self._entries.pop(key, None)
 
     def _trim(self) -> None:
-        nbytes = 0
-        for count, (key, entry) in enumerate(reversed(list(self._entries.items())), start=1):
-            nbytes += entry.nbytes
+        count = nbytes = 0
+        for key, entry in reversed(list(self._entries.items())):
+            count, nbytes = count + 1, nbytes + entry.nbytes
             if count > self.max_entries or nbytes > self.max_bytes:
                 self._entries.pop(key, None)
 

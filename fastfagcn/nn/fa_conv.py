@@ -43,6 +43,7 @@ class FAConv(PyGFAConv):
     backend: str | None = None
     _cached_edge_index: KeptEdges | None
     _cached_adj_t: KeptEdges | None
+    _alpha: Tensor | None
 
     def __init__(
         self,
@@ -200,9 +201,9 @@ class FAConv(PyGFAConv):
 
     @explain.setter
     def explain(self, explain: bool | None) -> None:
-        assigned = vars(self).get("propagate")
+        assigned = self.__dict__.get("propagate")
         MessagePassing.explain.fset(self, explain)
-        vars(self).pop("propagate", None)
+        self.__dict__.pop("propagate", None)
         if assigned is not None:
             self.propagate = assigned
 

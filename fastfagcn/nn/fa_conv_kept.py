@@ -78,9 +78,8 @@ def _same_graph(first: Edges, second: Edges) -> bool:
         return True
     # The same graph may come in another form, dtype or order, or on another device.
     with ordinary_tensors():
-        matrices = [_as_matrix(edges) for edges in (first, second)]
-        indices, values = ([part(matrix) for matrix in matrices] for part in (Tensor.indices, Tensor.values))
-        return torch.equal(*indices) and torch.allclose(*values)
+        one, other = _as_matrix(first), _as_matrix(second)
+        return torch.equal(one.indices(), other.indices()) and torch.allclose(one.values(), other.values())
 
 
 def _as_matrix(edges: Edges) -> Tensor:

@@ -101,7 +101,7 @@ def _forward(
     check_features("x", x, graph)
     check_matrix("gate", gate, 2, x.shape[1], like=x.new_empty(0, dtype=accumulator_dtype(x.dtype)))
     if x0 is not None:
-        check_matrix("x_0", x0, *x.shape, like=x)
+        check_matrix("x_0", x0, x.shape[0], x.shape[1], like=x)
     weights, arrays, sizes = graph_operands(graph, x, backend)
     return gather.fa_aggregate(
         x, gate, None, x0, None, weights, seed, arrays, sizes, eps, dropout, for_training, backend
