@@ -1,7 +1,9 @@
 """The public pieces in real processes, against the float64 reference on the whole graph."""
 
 import os
+import re
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -190,3 +192,16 @@ def check_lost_rank():
 
 def test_a_lost_rank_is_an_error_even_with_no_launcher_to_notice(on_ranks):
     on_ranks(2, check_lost_rank)
+
+
+def check_example(code):
+    with pytest.MonkeyPatch.context() as patch:  # the group is joined already
+        for name in ("init_process_group", "destroy_process_group"):
+            patch.setattr(dist, name, lambda *arguments: None)
+        exec(code, names := {})
+    assert (names["logits"].argmax(1).numpy() == names["data"].y)[1000:].mean() > 0.5
+
+
+def test_the_manuals_loop_learns(on_ranks):
+    page = (Path(__file__).parents[3] / "docs" / "distributed.md").read_text(encoding="utf-8")
+    on_ranks(2, check_example, re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
