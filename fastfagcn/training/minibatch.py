@@ -31,7 +31,7 @@ def fanout_of(settings: Settings) -> tuple[int, ...]:
 
 
 class MiniBatchEngine:
-    """An epoch has a step for every `batch_size` training nodes, which ranks divide. See `protocol.Engine`."""
+    """An epoch has a step for every `batch_size` training nodes. See `protocol.Engine`."""
 
     capturable = False
 

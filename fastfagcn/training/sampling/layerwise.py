@@ -6,6 +6,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -72,6 +73,10 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         model.train(was_training)
+
+
+def _as_bytes(rows: Tensor) -> np.ndarray:
+    return rows.view(torch.uint8).numpy()
 
 
 class _Pass:
@@ -155,7 +160,7 @@ class _Pass:
             for sender, (block, rows) in enumerate(zip(turn, results, strict=True)):
                 if peers is not None:
                     peers.broadcast(rows, sender)
-                h.index_copy_(0, block.long(), rows.cpu())
+                _as_bytes(h)[block.numpy()] = _as_bytes(rows.cpu())  # NumPy copies whole rows, torch elements
         return h
 
     def _rows(self, h: Tensor, nodes: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from fastfagcn.graph.weighting import inverse_sqrt
 from fastfagcn.kernels.native import extension
 from fastfagcn.training.sampling.scratch import HOST, host_memory, scratch_tensor
 
-_BLOCK_EDGES = 1 << 21
+_BLOCK_EDGES = 1 << 18
 
 
 def checked_ids(name: str, ids: Tensor, num_nodes: int) -> Tensor:
@@ -44,8 +44,8 @@ def checked_nodes(name: str, nodes: Tensor, num_nodes: int) -> Tensor:
 def running_total(counts: Tensor) -> Tensor:
     """int64 sums of the first 0, 1, ..., len(counts) counts."""
     totals = counts.new_zeros(len(counts) + 1, dtype=torch.int64)
-    torch.cumsum(counts, 0, dtype=torch.int64, out=totals[1:])
-    return totals
+    totals[1:] = counts
+    return totals.cumsum_(0)
 
 
 class NeighborLists:
@@ -75,7 +75,6 @@ class NeighborLists:
             torch.get_num_threads(),
         )
         self.starts, self.neighbors = starts, neighbors
-        self._scale = inverse_sqrt(self.degrees.double())
 
     def of(self, node: int) -> Tensor:
         return self.neighbors[int(self.starts[node]) : int(self.starts[node + 1])]
@@ -105,7 +104,7 @@ class NeighborLists:
         nodes[: len(targets)] = targets
         nodes = nodes[: extension.relabel(edges[0], nodes, len(targets))]
         graph = Graph(edges, len(nodes), self_loops=False, normalize=False, num_targets=len(targets))
-        scale = self._scale.index_select(0, nodes)
+        scale = inverse_sqrt(self.degrees.index_select(0, nodes).double())
         return nodes, graph.with_scales(scale[: len(targets)] * boost, scale)
 
 

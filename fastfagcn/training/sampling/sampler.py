@@ -110,7 +110,7 @@ class SampledFAGCN(nn.Module):
         self.model = model
 
     def forward(self, batch: MiniBatch, x: Tensor | SparseFeatures | None = None) -> Tensor:
-        """The logits of `batch.seeds`. `x` has a row for each of `batch.nodes`; by default it is `batch.x`."""
+        """The seeds' logits. `x` has a row for each of `batch.nodes`, and defaults to `batch.x`."""
         model, x = self.model, batch.x if x is None else x
         if len(batch.graphs) != model.num_layers:
             raise ValueError(

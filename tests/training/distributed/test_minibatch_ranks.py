@@ -1,0 +1,41 @@
+"""Mini-batches under DistributedDataParallel, in real processes."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import fastfagcn as ff
+from fastfagcn.data.generate import heterophilous_dataset
+from fastfagcn.training.sampling import layerwise
+
+DATA = heterophilous_dataset(120)
+# Of the 72 training nodes, the last batch has two, so that one of three ranks gets none.
+OPTIONS = {"batch_size": 35, "fanout": (4, 3), "dropout": 0.0, "epochs": 4, "runs": 2}
+
+
+def _train_like_one_process(folder, device, alone, probabilities):
+    layerwise.BLOCK_VALUES = 32 * 40
+    result = ff.train(DATA, out=folder / "ranks", device=device, **OPTIONS)
+    for run, expected in zip(result.runs, alone, strict=True):
+        np.testing.assert_allclose(run.history, expected.history, rtol=1e-4)
+        assert run.test == expected.test
+    table = ff.predict(folder / "alone", DATA, batch_size=9, device=device)
+    np.testing.assert_allclose(table.filter(like="p_"), probabilities, atol=1e-5)
+
+    noisy = {**OPTIONS, "dropout": 0.5, "runs": 1, "precision": "bfloat16", "recompute": True}
+    straight = ff.train(DATA, device=device, **noisy)
+    ff.train(DATA, out=folder / "resumed", device=device, **{**noisy, "epochs": 2})
+    resumed = ff.train(DATA, out=folder / "resumed", device=device, resume=True, epochs=4)
+    assert resumed.runs[0].history == straight.runs[0].history
+    weights = torch.nn.utils.parameters_to_vector(resumed.model.parameters()).detach()
+    of_rank_0 = weights.clone()
+    dist.broadcast(of_rank_0, 0)
+    assert torch.equal(weights, of_rank_0)
+
+
+@pytest.mark.parametrize("ranks, device", [(3, "cpu"), pytest.param(2, "cuda:0", marks=pytest.mark.gpu)])
+def test_ranks_take_the_steps_of_one_process_and_resume(on_ranks, tmp_path, ranks, device):
+    alone = ff.train(DATA, out=tmp_path / "alone", device=device, **OPTIONS).runs
+    probabilities = ff.predict(tmp_path / "alone", DATA, device=device).filter(like="p_").to_numpy()
+    on_ranks(ranks, _train_like_one_process, tmp_path, device, alone, probabilities)

@@ -1,0 +1,98 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+from scipy import sparse
+
+import fastfagcn as ff
+from fastfagcn.training.sampling.loader import prefetched
+from tests.graphs import random_edges
+from tests.tolerance import assert_matches
+
+EDGES, NODES = random_edges(60, 300)
+X = torch.rand(NODES, 30, generator=torch.Generator().manual_seed(0)).sub(0.9).relu()
+
+
+def loader_of(x=X, nodes=None, **options):
+    nodes = torch.arange(10, 35) if nodes is None else nodes
+    options = {"batch_size": 10, "fanout": [3, 2], **options}
+    return ff.NeighborLoader(ff.NeighborSampler(EDGES, NODES), x, nodes, **options)
+
+
+def test_an_epoch_has_each_node_once_in_a_new_order(device):
+    loader = loader_of(device=device)
+    epochs = [list(loader) for _ in range(2)]
+    orders = [torch.cat([batch.seeds for batch in epoch]).tolist() for epoch in epochs]
+    assert len(loader) == 3 and [len(batch.seeds) for batch in epochs[0]] == [10, 10, 5]
+    assert sorted(orders[0]) == sorted(orders[1]) == list(range(10, 35)) and orders[0] != orders[1]
+    for batch in epochs[0]:
+        assert torch.equal(batch.x, X.to(device)[batch.nodes])
+        assert {graph.device.type for graph in batch.graphs} == {device}
+
+
+def test_without_shuffling_features_or_nodes():
+    (batch,) = loader_of(None, torch.arange(NODES) < 4, shuffle=False)
+    assert batch.seeds.tolist() == [0, 1, 2, 3] and batch.x is None
+    assert list(loader_of(nodes=torch.arange(0))) == []
+
+
+def test_prefetching_changes_nothing():
+    def epoch(prefetch):
+        torch.manual_seed(3)
+        return [(batch.nodes.tolist(), torch.rand(1).item()) for batch in loader_of(prefetch=prefetch)]
+
+    assert epoch(0) == epoch(1) == epoch(5)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+@pytest.mark.parametrize("form", ["array", "columns", "mapped", "scipy", "scipy matrix", "coo", "csr"])
+def test_every_form_of_features_gives_the_same_logits(form, tmp_path, device):
+    np.save(tmp_path / "x.npy", X.numpy())
+    x = {
+        "array": X.numpy,
+        "columns": lambda: np.asfortranarray(X.numpy()),
+        "mapped": lambda: np.load(tmp_path / "x.npy", mmap_mode="r"),
+        "scipy": lambda: sparse.csr_array(X.numpy()),
+        "scipy matrix": lambda: sparse.coo_matrix(X.numpy()),
+        "coo": X.to_sparse,
+        "csr": X.to_sparse_csr,
+    }[form]()
+    net = ff.SampledFAGCN(ff.FAGCN(30, 8, 3)).to(device).eval()
+    for batch in loader_of(x, device=device):
+        assert_matches(net(batch), net(batch, X.to(device)[batch.nodes]))
+
+
+def test_jobs_run_ahead_but_only_so_far():
+    started = [threading.Event() for _ in range(9)]
+    results = prefetched((event.set for event in started), 2)
+    next(results)
+    assert started[2].wait(60) and not started[3].is_set()
+    results.close()
+    assert not any(thread.name.startswith("fastfagcn") for thread in threading.enumerate())
+
+
+def test_a_jobs_error_reaches_the_caller():
+    results = prefetched([lambda: 1, lambda: 1 / 0, lambda: 3], 2)
+    assert next(results) == 1
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+@pytest.mark.parametrize(
+    "options, error, message",
+    [
+        ({"x": X[1:]}, ValueError, r"x must have shape \(60, F\)"),
+        ({"x": sparse.csr_array(X[1:].numpy())}, ValueError, r"x must have shape \(60, F\)"),
+        ({"x": X.long()}, TypeError, "x must be float32"),
+        ({"x": X.tolist()}, TypeError, "x must be a tensor"),
+        ({"x": X.clone().requires_grad_()}, ValueError, "need no gradient"),
+        ({"nodes": torch.tensor([60])}, IndexError, "nodes holds 60"),
+        ({"batch_size": 0}, ValueError, "batch_size"),
+        ({"prefetch": -1}, ValueError, "prefetch"),
+        ({"fanout": [0]}, ValueError, "fanout"),
+    ],
+)
+def test_bad_arguments_are_refused_at_once(options, error, message):
+    with pytest.raises(error, match=message):
+        loader_of(**options)
