@@ -16,7 +16,7 @@ from fastfagcn.training.settings import make_settings
 
 # The tables' runs have other seeds, and so other weights and other 60/20/20 splits.
 FIRST_SEED = 1000
-# Each round keeps the best third of the candidates, and runs them on this many splits.
+# Each round keeps the best third of the candidates, until one is left, and has this many runs.
 ROUNDS = (1, 3, 10)
 SHRINK = 3
 
@@ -44,21 +44,23 @@ def search(
 ) -> dict[Case, tuple[Options, float]]:
     """The winner and its mean validation score, for each case whose last round ended in time."""
     alive = {(model, graph): candidates(SPACES[model][graph]) for model, graph in cases}
-    winners = {}
+    winners: dict[Case, tuple[Options, float]] = {}
     for runs in rounds:
         runner.run(
             job for case, field in alive.items() for options in field for job in _jobs(case, options, runs)
         )
-        winners.clear()
         for case, field in list(alive.items()):
             records = [runner.records(_jobs(case, options, runs)) for options in field]
             if any(len(found) < runs for found in records):
                 del alive[case]
+                winners.pop(case, None)
                 continue
             means = [statistics.fmean(record["val"] for record in found) for found in records]
             ranked = sorted(zip(field, means, strict=True), key=lambda pair: -pair[1])
             winners[case] = ranked[0]
             alive[case] = [options for options, _ in ranked[: -(-len(ranked) // SHRINK)]]
+            if len(alive[case]) == 1:
+                del alive[case]
     return winners
 
 

@@ -89,7 +89,7 @@ def model_input(x: Matrix, device: torch.device) -> Tensor | SparseFeatures:
         return as_tensor(x.toarray() if isinstance(x, sparse.csr_array) else x).to(device)
     csr = sparse.csr_array(x)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta|Sparse invariant checks")
         rows, columns, values = (as_tensor(part).to(device) for part in (csr.indptr, csr.indices, csr.data))
         return SparseFeatures(
             torch.sparse_csr_tensor(rows, columns, values, csr.shape, check_invariants=False)

@@ -34,12 +34,14 @@ def test_every_preset_has_a_table_row_and_is_a_candidate_of_its_search():
 
 
 def test_the_search_chooses_by_validation_and_logs_no_test_score(command, tmp_path, monkeypatch):
-    monkeypatch.setitem(SPACES["fagcn"], "cora", Space({"epochs": 15, "lr": 0.0}, {"lr": (1e-6, 0.05)}, 3))
-    _, records = command("search --model fagcn --rounds 1,2")
+    monkeypatch.setitem(
+        SPACES["fagcn"], "cora", Space({"epochs": 15, "lr": 0.0}, {"lr": (1e-6, 1e-5, 0.05)}, 4)
+    )
+    _, records = command("search --model fagcn --rounds 1,2,5")
     assert json.loads((tmp_path / "choices.json").read_text()) == {
         "fagcn": {"cora": {"epochs": 15, "lr": 0.05}}
     }
-    assert len(records) == 4 and not any("test" in record for record in records)
+    assert len(records) == 4 + 2 and not any("test" in record for record in records)
 
 
 def test_the_table_shows_what_train_gives_and_repeats_no_run(command, small, tmp_path, monkeypatch):
