@@ -17,7 +17,9 @@ from fastfagcn.ops.dispatch import needs_reference
 
 def can_keep(edges: Edges) -> bool:
     """Trained values would go stale, and a transform's tensors must not outlive it."""
-    return not (edges.tensors[0].requires_grad or needs_reference() or torch.compiler.is_exporting())
+    # torch 2.11 claims to be exporting under torch.compile too. A strict export assigns nothing anyway.
+    is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return not (edges.tensors[0].requires_grad or needs_reference() or is_exporting)
 
 
 class KeptEdges:
@@ -50,7 +52,10 @@ class KeptEdges:
         if offered.num_nodes == edges.num_nodes:
             return edges
         index, weights = edges.explicit(torch.float64)  # further nodes get no edges, as in PyG
-        return IndexEdges(index, weights.to(x.dtype), offered.num_nodes, False, False, False)
+        reverse = isinstance(edges, IndexEdges) and edges.reverse
+        return IndexEdges(
+            index.flip(0) if reverse else index, weights.to(x.dtype), offered.num_nodes, False, False, reverse
+        )
 
     def _is_other_graph(self, offered: Edges, argument: Any, device: torch.device) -> bool:
         """Contents are compared once for each new object or version, so that a training loop never waits."""

@@ -137,11 +137,11 @@ def test_dropout_autocast_and_checkpointing(device):
     assert all(map(torch.equal, *runs))
 
 
-@pytest.mark.parametrize(("strict", "cached"), [(True, False), (False, True)])
-def test_export_with_dynamic_sizes_survives_saving(strict, cached):
+@pytest.mark.parametrize("strict", [True, False])
+def test_export_with_dynamic_sizes_survives_saving(strict):
     ours, theirs = twin_stacks()
     for conv in ours.convs:
-        conv.cached = cached
+        conv.cached = True  # an export must not fill the cache
     shapes = ({0: Dim("nodes")}, {1: Dim("edges")})
     program, file = (
         torch.export.export(ours, graph_of_size(11), dynamic_shapes=shapes, strict=strict),

@@ -48,8 +48,9 @@ def test_cached_reuses_the_first_graph_and_warns_of_another(device, path):
 
 
 @both_paths
-def test_cached_with_another_number_of_nodes(path):
-    (ours, theirs), case = twins(cached=True), small_case()
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+def test_cached_with_another_number_of_nodes(path, flow):
+    (ours, theirs), case = twins(cached=True, flow=flow), small_case()
     assert_like_pyg((path(ours), theirs), *case)
     with pytest.warns(UserWarning, match="another graph"):
         assert_like_pyg((ours, theirs), features(12, WIDTH), features(12, WIDTH), case[2], attention=True)
