@@ -63,7 +63,8 @@ def process_group(device: torch.device) -> Iterator[None]:
     if world_size() == 1 or dist.is_initialized():
         yield
         return
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    with _stdout_to_stderr():  # some versions of gloo greet there, which would spoil --json
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield
     except BaseException:
@@ -72,6 +73,18 @@ def process_group(device: torch.device) -> Iterator[None]:
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Unlike `contextlib.redirect_stdout`, this holds for native code too."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def from_main(function: Callable[[], T]) -> T:
