@@ -1,6 +1,7 @@
 """Saved results as pictures."""
 
 import re
+import textwrap
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,8 +11,18 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from bench.cases import LIMIT, OURS, Case, role_of
-from bench.ratios import LAYER_GROUPS, TITLES, Group, Row, contenders_of, seconds_of, speed_up, time_ratio
-from bench.results import Run
+from bench.ratios import (
+    LAYER_GROUPS,
+    TITLES,
+    Group,
+    Row,
+    contenders_of,
+    edges_of,
+    seconds_of,
+    speed_up,
+    time_ratio,
+)
+from bench.results import OUT_OF_MEMORY, Run
 
 _USUAL = (OURS, "PyG", "PyG compiled", "composed", "bag", "torch-scatter", "DGL", "PyG compiled, 1 thread")
 _COLOURS = ("#000000", "#d55e00", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#8c6d00")
@@ -65,6 +76,10 @@ def _dots(
             axes.plot(*zip(*points, strict=True), linestyle="", **_style(peer, peers))
     if not axes.lines:
         return None
+    for y, row in enumerate(group.values()):
+        if failed := [peer for peer in peers if peer in row and row[peer].status == OUT_OF_MEMORY]:
+            note = textwrap.fill(f"{OUT_OF_MEMORY}: {', '.join(failed)}", 32)
+            axes.text(1.01, y, note, transform=axes.get_yaxis_transform(), va="center", size=7, color="grey")
     axes.set_yticks(range(len(group)), [case.label for case in group])
     axes.set(title=title, xlabel=unit, xscale="log", ylim=(len(group) - 0.5, -0.5))
     _plain_numbers(axes.xaxis)
@@ -75,7 +90,7 @@ def _dots(
 
 def _scaling(layers: Group, hardware: str) -> Figure | None:
     """Time against edges at the width with the most graphs, and against width on the graph with the most."""
-    layers = {case: row for case, row in layers.items() if case.dtype == "float32" and _edges_of(row)}
+    layers = {case: row for case, row in layers.items() if case.dtype == "float32" and edges_of(row)}
     if len(layers) < 2:
         return None
     widths, graphs = [case.width for case in layers], [case.graph for case in layers]
@@ -86,7 +101,7 @@ def _scaling(layers: Group, hardware: str) -> Figure | None:
     by_edges = {case: row for case, row in layers.items() if case.width == width}
     by_width = {case: row for case, row in layers.items() if case.graph == graph}
     # Graphs of different kinds lie on no one curve, so only the widths are joined.
-    _curves(left, by_edges, peers, lambda case: _edges_of(layers[case]), linestyle="")
+    _curves(left, by_edges, peers, lambda case: edges_of(layers[case]), linestyle="")
     _curves(right, by_width, peers, lambda case: case.width, linestyle="-")
     left.set(title=f"F={width}", xlabel="edges", ylabel="milliseconds")
     right.set(title=Path(graph).name, xlabel="width")
@@ -105,10 +120,6 @@ def _curves(
     _plain_numbers(axes.xaxis)
     _plain_numbers(axes.yaxis)
     axes.grid(alpha=0.3)
-
-
-def _edges_of(row: Row) -> int:
-    return max(result.edges or 0 for result in row.values())
 
 
 def _style(peer: str, peers: list[str]) -> dict:

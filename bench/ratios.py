@@ -39,9 +39,14 @@ LAYER_GROUPS = ("layer", "bfloat16", "structures", "widths", "scaling")
 
 def groups_of(run: Run) -> dict[str, Group]:
     groups: dict[str, Group] = {name: {} for name in TITLES}
-    for case, row in run.cases.items():
+    # Smaller graphs first. Cases that tie, such as those without a graph, stay in the order they ran.
+    for case, row in sorted(run.cases.items(), key=lambda item: edges_of(item[1])):
         groups.setdefault(case.group, {})[case] = row
     return {name: group for name, group in groups.items() if group}
+
+
+def edges_of(row: Row) -> int:
+    return max(result.edges or 0 for result in row.values())
 
 
 def contenders_of(group: Group) -> list[str]:

@@ -13,7 +13,7 @@ from bench.memory import peak_bytes
 OUR_WARM_UPS = 5
 # A round holds enough calls to last this long, so that waiting for a GPU at its end adds little.
 ROUND_SECONDS = 0.004
-SLOW_SECONDS = 0.25
+SLOW_SECONDS = 1.0
 
 
 def synchronized_clock() -> float:
@@ -52,14 +52,14 @@ def time_call(
 
     for _ in range(warm_ups - 1):
         estimate = _seconds_of(run)
-    if warm_ups == 1 and estimate < 4 * SLOW_SECONDS:
+    if warm_ups == 1 and estimate < SLOW_SECONDS:
         # Imports and other costs of a first call can make a fast one look slow.
         estimate = _seconds_of(run)
     for _ in range(min(int(seconds / 4 / estimate), 10)):
         estimate = _seconds_of(run)
 
     iterations = max(1, int(ROUND_SECONDS / estimate))
-    fewest = 5 if estimate < SLOW_SECONDS / 5 else 3 if estimate < 4 * SLOW_SECONDS else 2
+    fewest = 5 if estimate < SLOW_SECONDS / 20 else 3 if estimate < SLOW_SECONDS else 2
     rounds = max(fewest, int(seconds / (iterations * estimate)))
     if estimate >= SLOW_SECONDS and memory_of is None:
         # Spare a slow contender the extra call: watching its memory does not change its time.
