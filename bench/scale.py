@@ -5,7 +5,7 @@
 
     full        peak memory and step time of `fastfagcn.train` at this size and a tenth of it, on the CPU
     capped      sampled training and `predict`, under an RLIMIT_DATA below the size of the feature file
-    accuracy    sampled against full-graph training on pubmed and photo
+    accuracy    sampled against full-graph training on pubmed and photo, with the same budget of steps
     billion     full-graph steps on 1 billion edges, on one GPU
 
 Each measurement on the CPU is a new process, whose peak includes Python, torch and the data.
@@ -13,6 +13,7 @@ Each measurement on the CPU is a new process, whose peak includes Python, torch 
 
 import argparse
 import json
+import math
 import multiprocessing
 import resource
 import statistics
@@ -46,6 +47,7 @@ from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.memory import format_bytes
 from fastfagcn.training.metrics import mean_loss
 from fastfagcn.training.optimizer import Optimizer
+from fastfagcn.training.task import split_of_run
 
 FEATURES, CLASSES, WIDTH = 100, 47, 32
 TRAIN_SHARE, VAL_SHARE = 0.08, 0.016  # as in ogbn-products
@@ -154,9 +156,10 @@ def accuracy(options: argparse.Namespace) -> None:
     print("| test accuracy, % | full graph | sampled | difference |\n|---|---:|---:|---:|")
     for name in ("pubmed", "photo"):
         dataset = load_dataset(options.data / f"{name}.npz")
-        whole, sampled = (
-            ff.train(dataset, runs=options.runs, device=options.device, **extra) for extra in ({}, SAMPLING)
-        )
+        train = partial(ff.train, dataset, runs=options.runs, device=options.device)
+        whole = train()
+        steps = math.ceil(len(split_of_run(dataset, whole.settings, 0).train) / SAMPLING["batch_size"])
+        sampled = train(epochs=whole.settings.epochs // steps, **SAMPLING)
         figures = (
             f"{100 * result.test_mean:.1f} ± {100 * result.test_std:.1f}" for result in (whole, sampled)
         )

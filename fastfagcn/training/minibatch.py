@@ -17,6 +17,7 @@ from fastfagcn.training.sampling.feature_rows import FeatureRows
 from fastfagcn.training.sampling.layerwise import BLOCK_VALUES, layerwise_logits
 from fastfagcn.training.sampling.loader import NeighborLoader
 from fastfagcn.training.sampling.sampler import NeighborSampler, SampledFAGCN
+from fastfagcn.training.sampling.scratch import spare_bytes
 from fastfagcn.training.settings import Settings
 from fastfagcn.training.task import features_of
 
@@ -57,9 +58,16 @@ class MiniBatchEngine:
             batch_size=self._settings.batch_size,
             fanout=fanout_of(self._settings),
             device=self._device,
-            prefetch=PREFETCH[self._device.type],
+            prefetch=self._batches_ahead(self._settings.batch_size),
             distributed=self._peers is not None,
         )
+
+    def _batches_ahead(self, batch_size: int) -> int:
+        nodes, rows = self._sampler.num_nodes, batch_size // ranks.world_size()
+        for most in fanout_of(self._settings):
+            rows = nodes if most < 0 else min(rows * (1 + most), nodes)
+        batch_bytes = self._features.nbytes * rows // nodes
+        return min(PREFETCH[self._device.type], spare_bytes() // max(batch_bytes, 1))
 
     def train_epoch(self, optimizer: Optimizer) -> Tensor:
         self._sampled.train()

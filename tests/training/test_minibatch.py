@@ -95,8 +95,8 @@ def test_commands_run_under_a_cap_below_the_feature_file(tmp_path):
     features = 1024
     nodes = int(1.1 * cap) // (4 * features)
     y = np.arange(nodes) % 3
-    x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (nodes, features))
-    x[:3000, :3] = np.eye(3)[y[:3000]]
+    x = np.ones((nodes, features), np.int8)  # saved as float32
+    x[np.arange(nodes), y] = 100
     split = Split(*np.arange(3000).reshape(3, -1))
     edge_index = uniform_edges(nodes, 4 * nodes).numpy()
     save_dataset(Dataset("wide", edge_index, nodes, x, y, splits=[split]), tmp_path / "data")

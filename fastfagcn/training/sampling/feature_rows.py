@@ -32,6 +32,7 @@ class FeatureRows:
         else:
             check_matrix("x", x, num_nodes)
         self._x, self.width = x, x.shape[1]
+        self.nbytes = x.nbytes if isinstance(x, Tensor) else x.data.nbytes + x.indices.nbytes
 
     @classmethod
     def of(cls, x: Any, num_nodes: int) -> "FeatureRows":

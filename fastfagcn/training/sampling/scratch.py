@@ -29,10 +29,15 @@ def host_memory() -> int:
     return share if cap == resource.RLIM_INFINITY else min(share, cap)
 
 
+def spare_bytes() -> int:
+    """How much memory one array, or one queue of batches, may take."""
+    return int(_SHARE_OF_MEMORY * host_memory())
+
+
 def scratch_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Uninitialised room on the host. A file has no name, so it goes with the tensor or the process."""
     size = math.prod(shape) * dtype.itemsize
-    if size <= _SHARE_OF_MEMORY * host_memory():
+    if size <= spare_bytes():
         return new_tensor(shape, dtype, HOST)
     with tempfile.TemporaryFile() as file:
         try:
