@@ -3,38 +3,62 @@
 #pragma once
 #include "kernels.h"
 
+// FF_UNROLLED is a loop that is unrolled in full, so that the arrays it indexes stay in registers.
 #ifdef __CUDACC__
 #define FF_INLINE __host__ __device__ __forceinline__
+#define FF_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #else
 #define FF_INLINE inline __attribute__((always_inline))
+#define FF_UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); ++i)
 #endif
 
 namespace fastfagcn {
 namespace {
 
-struct BFloat16 { uint16_t bits; };
-struct Float16 { uint16_t bits; };
+struct BFloat16 {
+  uint16_t bits;
+};
+struct Float16 {
+  uint16_t bits;
+};
 
-template <class T> struct Accumulator { using type = float; };
-template <> struct Accumulator<double> { using type = double; };
-template <class T> using Acc = typename Accumulator<T>::type;
+template <class T>
+struct Accumulator {
+  using type = float;
+};
+template <>
+struct Accumulator<double> {
+  using type = double;
+};
+template <class T>
+using Acc = typename Accumulator<T>::type;
 
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <class Body>
 void with_dtype(Dtype dtype, Body body) {
   switch (dtype) {
-    case Dtype::kFloat32: return body(float{});
-    case Dtype::kFloat64: return body(double{});
-    case Dtype::kBFloat16: return body(BFloat16{});
-    case Dtype::kFloat16: return body(Float16{});
+    case Dtype::kFloat32:
+      return body(float{});
+    case Dtype::kFloat64:
+      return body(double{});
+    case Dtype::kBFloat16:
+      return body(BFloat16{});
+    case Dtype::kFloat16:
+      return body(Float16{});
   }
 }
 
 // What a gather sums: the first accumulator alone, both for a later backward pass, or both within it.
 enum class Pass { kValues, kValuesAndSlopes, kBackward };
 
-template <class T> FF_INLINE constexpr T smaller(T a, T b) { return a < b ? a : b; }
-template <class T> FF_INLINE constexpr T larger(T a, T b) { return a < b ? b : a; }
+template <class T>
+FF_INLINE constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+FF_INLINE constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
 FF_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Item `index` of a schedule. A hub met as a whole row comes back with no row and no edges.

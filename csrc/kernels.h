@@ -49,6 +49,8 @@ struct Walk {
   const void* weights;  // by edge id, or null
   const int64_t* seed;  // null without dropout
   double dropout;
+  int tile_bytes;  // GPU: how much of each row one pass gathers
+  bool streamed;   // GPU: whether gathered rows are too many and too scattered to be found in the cache again
   Place place;
 };
 
@@ -100,9 +102,17 @@ struct Kernels {
   void (*drop_elements)(const DropElements&, Allocator&) = nullptr;  // on a GPU, torch's own is fast
 };
 
-namespace baseline { extern const Kernels kKernels; }
-namespace avx2 { extern const Kernels kKernels; }
-namespace avx512 { extern const Kernels kKernels; }
-namespace gpu { extern const Kernels kKernels; }
+namespace baseline {
+extern const Kernels kKernels;
+}
+namespace avx2 {
+extern const Kernels kKernels;
+}
+namespace avx512 {
+extern const Kernels kKernels;
+}
+namespace gpu {
+extern const Kernels kKernels;
+}
 
 }  // namespace fastfagcn

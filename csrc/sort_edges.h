@@ -39,7 +39,11 @@ struct EdgeSorter {
   GraphTraits (*sort)(const SortEdges&, Place, Allocator&);
 };
 
-namespace cpu { extern const EdgeSorter kEdgeSorter; }
-namespace gpu { extern const EdgeSorter kEdgeSorter; }
+namespace cpu {
+extern const EdgeSorter kEdgeSorter;
+}
+namespace gpu {
+extern const EdgeSorter kEdgeSorter;
+}
 
 }  // namespace fastfagcn

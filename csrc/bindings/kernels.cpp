@@ -9,17 +9,28 @@ namespace {
 Adjacency to_adjacency(const py::tuple& direction) {
   const auto number = [&](int field) { return direction[field].cast<int32_t>(); };
   const Item* work = address<Item>(direction[3]);
-  return {address<int32_t>(direction[0]), address<int32_t>(direction[1]), address<int32_t>(direction[2]),
-          work, work + number(7),
-          number(4), number(5), number(6), number(7), number(8), number(9), direction[10].cast<bool>(),
-          address<double>(direction[11]), address<double>(direction[12])};
+  return {address<int32_t>(direction[0]),
+          address<int32_t>(direction[1]),
+          address<int32_t>(direction[2]),
+          work,
+          work + number(7),
+          number(4),
+          number(5),
+          number(6),
+          number(7),
+          number(8),
+          number(9),
+          direction[10].cast<bool>(),
+          address<double>(direction[11]),
+          address<double>(direction[12])};
 }
 
 // The fields of fastfagcn.kernels.interface.Walk, in order.
 Walk to_walk(const py::tuple& walk, Place place) {
   return {to_adjacency(walk[0]), Dtype(walk[1].cast<int>()), walk[2].cast<int32_t>(),
-          address(walk[3]), address(walk[4]), address(walk[5]), address(walk[6]), address<int64_t>(walk[7]),
-          walk[8].cast<double>(), place};
+          address(walk[3]),      address(walk[4]),           address(walk[5]),
+          address(walk[6]),      address<int64_t>(walk[7]),  walk[8].cast<double>(),
+          walk[9].cast<int>(),   walk[10].cast<bool>(),      place};
 }
 
 template <class Call>
@@ -39,8 +50,9 @@ void forward(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor gat
       host);
 }
 
-void backward(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor gate, Tensor x0, Tensor eps_tensor,
-              double eps, Tensor x, Tensor slopes, Tensor grad_x, Tensor grad_x0, Tensor grad_parameters) {
+void backward(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor gate, Tensor x0,
+              Tensor eps_tensor, double eps, Tensor x, Tensor slopes, Tensor grad_x, Tensor grad_x0,
+              Tensor grad_parameters) {
   Host host(place);
   run(kernels.aggregate,
       {to_walk(walk, host.place), true, address(gate), nullptr, address(x0), address(eps_tensor), eps,
@@ -57,8 +69,8 @@ void drop_elements(const Kernels& kernels, py::tuple place, int dtype, int64_t c
                    double dropout, Tensor out) {
   if (!kernels.drop_elements) throw py::type_error("drop_elements runs on the CPU only");
   Host host(place);
-  run(kernels.drop_elements, {Dtype(dtype), count, address(x), address<int64_t>(seed), dropout, address(out), host.place},
-      host);
+  run(kernels.drop_elements,
+      {Dtype(dtype), count, address(x), address<int64_t>(seed), dropout, address(out), host.place}, host);
 }
 
 }  // namespace
@@ -71,7 +83,8 @@ void bind_kernels(py::module_& module) {
       .def("drop_elements", drop_elements);
   py::dict available;
 #ifdef FF_WITH_X86
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+  const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     available["avx512"] = avx512::kKernels;

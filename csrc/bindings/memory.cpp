@@ -28,7 +28,8 @@ bool same_bytes(uintptr_t first, uintptr_t second, int64_t bytes, int threads) {
 void prefer_huge_pages([[maybe_unused]] uintptr_t start, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage, last = (start + bytes) / kHugePage * kHugePage;
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage,
+                  last = (start + bytes) / kHugePage * kHugePage;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
 #endif
 }

@@ -1,4 +1,5 @@
-// What the bindings share. The module does not link libtorch: it asks a tensor for its address, and nothing more.
+// What the bindings share. The module does not link libtorch: it asks a tensor for its address, and nothing
+// more.
 #pragma once
 #include <pybind11/pybind11.h>
 
@@ -19,7 +20,8 @@ T* address(py::handle tensor) {
 class Host final : public Allocator {
  public:
   explicit Host(const py::tuple& place)
-      : place{place[0].cast<int>(), place[1].cast<int>(), reinterpret_cast<void*>(place[2].cast<uintptr_t>())},
+      : place{place[0].cast<int>(), place[1].cast<int>(),
+              reinterpret_cast<void*>(place[2].cast<uintptr_t>())},
         make_buffer_(place[3]) {}
 
   char* allocate(size_t bytes) override {

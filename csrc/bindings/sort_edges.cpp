@@ -8,8 +8,13 @@ namespace {
 
 EdgeList to_edge_list(py::handle edge_index, int32_t sources, int32_t targets) {
   const py::tuple strides = edge_index.attr("stride")();
-  return {address(edge_index), edge_index.attr("itemsize").cast<int>() == 8, edge_index.attr("size")(1).cast<int64_t>(),
-          strides[0].cast<int64_t>(), strides[1].cast<int64_t>(), sources, targets};
+  return {address(edge_index),
+          edge_index.attr("itemsize").cast<int>() == 8,
+          edge_index.attr("size")(1).cast<int64_t>(),
+          strides[0].cast<int64_t>(),
+          strides[1].cast<int64_t>(),
+          sources,
+          targets};
 }
 
 Csr to_csr(const py::tuple& arrays) {
@@ -22,20 +27,23 @@ auto without_gil(Body body) {
   return body();
 }
 
-py::tuple survey(const EdgeSorter& sorter, py::tuple place, py::handle edge_index, int32_t sources, int32_t targets) {
+py::tuple survey(const EdgeSorter& sorter, py::tuple place, py::handle edge_index, int32_t sources,
+                 int32_t targets) {
   Host host(place);
   const EdgeList edges = to_edge_list(edge_index, sources, targets);
   const EdgeSurvey counts = without_gil([&] { return sorter.survey(edges, host.place, host); });
   return py::make_tuple(counts.out_of_range, counts.loops);
 }
 
-py::tuple sort(const EdgeSorter& sorter, py::tuple place, py::handle edge_index, int32_t sources, int32_t targets,
-               int32_t dropped_loops, int32_t added_loops, py::tuple incoming, py::tuple outgoing) {
+py::tuple sort(const EdgeSorter& sorter, py::tuple place, py::handle edge_index, int32_t sources,
+               int32_t targets, int32_t dropped_loops, int32_t added_loops, py::tuple incoming,
+               py::tuple outgoing) {
   Host host(place);
-  const SortEdges call = {to_edge_list(edge_index, sources, targets), dropped_loops, added_loops, to_csr(incoming),
-                          to_csr(outgoing)};
+  const SortEdges call = {to_edge_list(edge_index, sources, targets), dropped_loops, added_loops,
+                          to_csr(incoming), to_csr(outgoing)};
   const GraphTraits traits = without_gil([&] { return sorter.sort(call, host.place, host); });
-  return py::make_tuple(traits.longest_incoming, traits.longest_outgoing, !traits.asymmetric, traits.has_duplicates != 0);
+  return py::make_tuple(traits.longest_incoming, traits.longest_outgoing, !traits.asymmetric,
+                        traits.has_duplicates != 0);
 }
 
 }  // namespace

@@ -3,8 +3,6 @@
 #include "cpu/block.h"
 #include "cpu/node_passes.h"
 
-#define FF_EACH_VECTOR _Pragma("GCC unroll 8") for (int k = 0; k < K; ++k)
-
 namespace fastfagcn {
 namespace {
 
@@ -38,7 +36,8 @@ class Tile {
     for (int r = 0, begin = 0; r < block.num_rows; begin = block.ends[r++]) {
       V values[K] = {}, slopes[K] = {};
       if (kind == Rows::kHubs) tile.merge(gather.call.adjacency.hubs[index + r], values, slopes);
-      else if (prefetcher.bytes) tile.template sum<true>(block, begin, block.ends[r], prefetcher, values, slopes);
+      else if (prefetcher.bytes)
+        tile.template sum<true>(block, begin, block.ends[r], prefetcher, values, slopes);
       else tile.template sum<false>(block, begin, block.ends[r], prefetcher, values, slopes);
       if (kind == Rows::kChunks) tile.keep_partial(index + r, values, slopes);
       else tile.finish(block.rows[r], values, slopes);
@@ -54,7 +53,10 @@ class Tile {
   const Tail<T> tail_;
 
   Tile(const Gather<T>& gather, int first)
-      : gather_(gather), call_(gather.call), width_(call_.width), first_(first),
+      : gather_(gather),
+        call_(gather.call),
+        width_(call_.width),
+        first_(first),
         tail_(smaller(W, call_.width - first - (K - 1) * W)) {}
 
   template <class E = T>
@@ -75,7 +77,7 @@ class Tile {
     const T* array_end = static_cast<const T*>(call_.gathered) + call_.adjacency.columns * width_;
     for (int64_t e = begin; e < end; ++e) {
       if (kPrefetch) prefetcher.fetch(block.columns[e + prefetcher.distance]);
-      FF_EACH_VECTOR {
+      FF_UNROLLED(k, K) {
         const V features = get(call_.gathered, block.columns[e], k, array_end);
         values[k] += block.values[e] * features;
         if (kSlopes) slopes[k] += block.slopes[e] * features;
@@ -83,51 +85,59 @@ class Tile {
     }
   }
 
-  FF_INLINE A* partial(int64_t chunk) const { return gather_.partials + chunk * 2 * gather_.padded_width + first_; }
+  FF_INLINE A* partial(int64_t chunk) const {
+    return gather_.partials + chunk * 2 * gather_.padded_width + first_;
+  }
 
   FF_INLINE void keep_partial(int64_t chunk, const V* values, const V* slopes) const {
-    FF_EACH_VECTOR {
+    FF_UNROLLED(k, K) {
       store(partial(chunk) + k * W, values[k]);
       if (kSlopes) store(partial(chunk) + gather_.padded_width + k * W, slopes[k]);
     }
   }
 
   FF_INLINE void merge(Item hub, V* values, V* slopes) const {
-    for (int chunk = hub.begin; chunk < hub.end; ++chunk) FF_EACH_VECTOR {
-      values[k] += load(partial(chunk) + k * W);
-      if (kSlopes) slopes[k] += load(partial(chunk) + gather_.padded_width + k * W);
-    }
+    for (int chunk = hub.begin; chunk < hub.end; ++chunk)
+      FF_UNROLLED(k, K) {
+        values[k] += load(partial(chunk) + k * W);
+        if (kSlopes) slopes[k] += load(partial(chunk) + gather_.padded_width + k * W);
+      }
   }
 
   FF_INLINE void finish(int32_t row, V* values, const V* slopes) const {
     const auto* terms = static_cast<const NodeTerm<A>*>(call_.row_terms);
     const A scale = gather_.survivor * (terms ? terms[row].scale : A{1});
-    FF_EACH_VECTOR values[k] *= scale;
+    FF_UNROLLED(k, K) values[k] *= scale;
     if constexpr (kPass == Pass::kBackward) {
       add_gate_gradient(row, scale, values, slopes);
     } else {
-      if (call_.x0) FF_EACH_VECTOR values[k] += gather_.eps * get(call_.x0, row, k);
-      if (kSlopes) FF_EACH_VECTOR put(call_.slopes, row, k, scale * slopes[k]);
+      if (call_.x0)
+        FF_UNROLLED(k, K) values[k] += gather_.eps * get(call_.x0, row, k);
+      if (kSlopes)
+        FF_UNROLLED(k, K) put(call_.slopes, row, k, scale * slopes[k]);
     }
-    FF_EACH_VECTOR put(call_.out, row, k, values[k]);
+    FF_UNROLLED(k, K) put(call_.out, row, k, values[k]);
   }
 
   // da = G.S and db = x.Q, and with them dx = P + da g0 + db g1 if this tile is the whole row.
   FF_INLINE void add_gate_gradient(int32_t row, A scale, V* values, const V* slopes) const {
     V as_source = {}, as_target = {}, for_eps = {};
-    FF_EACH_VECTOR as_source += get(call_.x, row, k) * slopes[k];
-    if (row < call_.adjacency.columns) FF_EACH_VECTOR {
-      const V grad = get(call_.gathered, row, k);
-      as_target += grad * get(call_.slopes, row, k);
-      if (call_.x0) for_eps += grad * get(call_.x0, row, k);
-      if (call_.grad_x0) put(call_.grad_x0, row, k, gather_.eps * grad);
-    }
-    RowGradient<A> sums = {sum_lanes(as_target), scale * sum_lanes(as_source), call_.x0 ? sum_lanes(for_eps) : 0};
+    FF_UNROLLED(k, K) as_source += get(call_.x, row, k) * slopes[k];
+    if (row < call_.adjacency.columns)
+      FF_UNROLLED(k, K) {
+        const V grad = get(call_.gathered, row, k);
+        as_target += grad * get(call_.slopes, row, k);
+        if (call_.x0) for_eps += grad * get(call_.x0, row, k);
+        if (call_.grad_x0) put(call_.grad_x0, row, k, gather_.eps * grad);
+      }
+    RowGradient<A> sums = {sum_lanes(as_target), scale * sum_lanes(as_source),
+                           call_.x0 ? sum_lanes(for_eps) : 0};
     RowGradient<A>& total = gather_.row_gradients[row];
     if (first_ > 0) sums = {total.target + sums.target, total.source + sums.source, total.eps + sums.eps};
     total = sums;
     if (width_ <= K * W)
-      FF_EACH_VECTOR values[k] += sums.target * get<A>(call_.gate, 0, k) + sums.source * get<A>(call_.gate, 1, k);
+      FF_UNROLLED(k, K)
+        values[k] += sums.target * get<A>(call_.gate, 0, k) + sums.source * get<A>(call_.gate, 1, k);
   }
 };
 

@@ -79,7 +79,8 @@ struct Block {
   }
 
   int64_t collect(const Walk& walk, int64_t first, int64_t last, bool needs_ids) {
-    return walk.seed ? collect<true>(walk, first, last, needs_ids) : collect<false>(walk, first, last, needs_ids);
+    return walk.seed ? collect<true>(walk, first, last, needs_ids)
+                     : collect<false>(walk, first, last, needs_ids);
   }
 
   // Turns the collected edges into `values` and `slopes`.
@@ -187,7 +188,8 @@ struct Prefetcher {
 
   FF_INLINE void fetch(int32_t column) const {
     const uintptr_t row = uintptr_t(base) + uintptr_t(column * stride);
-    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(reinterpret_cast<const void*>(row + line));
+    for (int line = 0; line < bytes; line += 64)
+      __builtin_prefetch(reinterpret_cast<const void*>(row + line));
   }
 
   void start(const int32_t* columns, int count) const {
@@ -210,9 +212,11 @@ void share_items(const Adjacency& adjacency, Body body) {
   const int64_t chunk_step = ceil_div(chunks, tasks) + 1, total = adjacency.num_items();
   const int64_t row_step = larger<int64_t>(ceil_div(total - chunks, tasks), 32);
 #pragma omp for schedule(dynamic) nowait
-  for (int64_t first = 0; first < chunks; first += chunk_step) body(first, smaller(first + chunk_step, chunks), true);
+  for (int64_t first = 0; first < chunks; first += chunk_step)
+    body(first, smaller(first + chunk_step, chunks), true);
 #pragma omp for schedule(dynamic)
-  for (int64_t first = chunks; first < total; first += row_step) body(first, smaller(first + row_step, total), false);
+  for (int64_t first = chunks; first < total; first += row_step)
+    body(first, smaller(first + row_step, total), false);
 }
 
 }  // namespace

@@ -40,7 +40,8 @@ void fill_node_terms(const Aggregate& call) {
       as_target = sum_lanes(target) + bias;
       as_source = sum_lanes(source);
     }
-    if (node < adjacency.rows) row_terms[node] = {as_target, adjacency.row_scale ? A(adjacency.row_scale[node]) : 1};
+    if (node < adjacency.rows)
+      row_terms[node] = {as_target, adjacency.row_scale ? A(adjacency.row_scale[node]) : 1};
     if (node < adjacency.columns)
       column_terms[node] = {as_source, adjacency.column_scale ? A(adjacency.column_scale[node]) : 1};
   }
@@ -48,7 +49,8 @@ void fill_node_terms(const Aggregate& call) {
 
 // dx += da g0 + db g1, for rows wider than a tile, whose da and db are known only after their last tile.
 template <class T>
-void add_gate_terms(const Aggregate& call, const RowGradient<Acc<T>>* gradients, const int32_t* rows, int count) {
+void add_gate_terms(const Aggregate& call, const RowGradient<Acc<T>>* gradients, const int32_t* rows,
+                    int count) {
   const RowShape<T> shape(call.width);
   const auto* target_gate = static_cast<const Acc<T>*>(call.gate);
   const auto* source_gate = target_gate + shape.width;
@@ -58,7 +60,8 @@ void add_gate_terms(const Aggregate& call, const RowGradient<Acc<T>>* gradients,
     const auto sums = gradients[rows[r]];
     T* row = static_cast<T*>(call.out) + int64_t{rows[r]} * shape.width;
     for (int f = 0; f < shape.body; f += kLanes<T>)
-      store(row + f, load(row + f) + sums.target * load(target_gate + f) + sums.source * load(source_gate + f));
+      store(row + f,
+            load(row + f) + sums.target * load(target_gate + f) + sums.source * load(source_gate + f));
     row += shape.body;
     shape.tail.store(row, shape.tail.load(row) + sums.target * target_tail + sums.source * source_tail);
   }
@@ -73,7 +76,9 @@ class GateReduction {
 
  public:
   explicit GateReduction(const Aggregate& call)
-      : call_(call), shape_(call.width), padded_width_(shape_.body + kLanes<T>),
+      : call_(call),
+        shape_(call.width),
+        padded_width_(shape_.body + kLanes<T>),
         part_size_(2 * padded_width_ + 64 / sizeof(A)),
         part_rows_(larger<int64_t>(256, ceil_div(call.adjacency.rows, 256))),
         parts_(ceil_div(call.adjacency.rows, part_rows_)) {}
@@ -97,7 +102,8 @@ class GateReduction {
           Vec<T> target = {}, source = {};
           for (int64_t row = first; row < last; ++row) {
             const T* from = x + row * shape.width + f;
-            __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(from) + kRowsAtOnce * shape.width * sizeof(T)));
+            __builtin_prefetch(
+                reinterpret_cast<const void*>(uintptr_t(from) + kRowsAtOnce * shape.width * sizeof(T)));
             const Vec<T> features = f < shape.body ? load(from) : shape.tail.load(from, x_end);
             target += gradients[row].target * features;
             source += gradients[row].source * features;
@@ -119,7 +125,8 @@ class GateReduction {
     for (int section = 0; section < 3; ++section)
       for (int64_t f = 0; f < counts[section]; ++f) {
         double total = 0;
-        for (int64_t part = 0; part < parts_; ++part) total += sums[part * part_size_ + section * padded_width_ + f];
+        for (int64_t part = 0; part < parts_; ++part)
+          total += sums[part * part_size_ + section * padded_width_ + f];
         *out++ = A(total);
       }
   }

@@ -24,17 +24,29 @@ template <class E, int kBytes = kVectorBytes>
 struct VectorOf {
   typedef E type __attribute__((vector_size(kBytes)));
 };
-template <class T> using Vec = typename VectorOf<Acc<T>>::type;
-template <class T> constexpr int kLanes = kVectorBytes / sizeof(Acc<T>);
+template <class T>
+using Vec = typename VectorOf<Acc<T>>::type;
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(Acc<T>);
 using Floats = Vec<float>;
 using Words = VectorOf<uint32_t>::type;
 using HalfWords = VectorOf<uint16_t, kVectorBytes / 2>::type;
 
 // A vector's worth of features as they lie in memory.
-template <class T> struct StoredAs { using type = HalfWords; };
-template <> struct StoredAs<float> { using type = Vec<float>; };
-template <> struct StoredAs<double> { using type = Vec<double>; };
-template <class T> using Stored = typename StoredAs<T>::type;
+template <class T>
+struct StoredAs {
+  using type = HalfWords;
+};
+template <>
+struct StoredAs<float> {
+  using type = Vec<float>;
+};
+template <>
+struct StoredAs<double> {
+  using type = Vec<double>;
+};
+template <class T>
+using Stored = typename StoredAs<T>::type;
 
 template <class V>
 FF_INLINE V read(const void* from) {
@@ -44,10 +56,14 @@ FF_INLINE V read(const void* from) {
 }
 
 template <class V>
-FF_INLINE void write(void* to, V value) { __builtin_memcpy(to, &value, sizeof value); }
+FF_INLINE void write(void* to, V value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
 
 template <class A>
-FF_INLINE Vec<A> splat(A value) { return value - Vec<A>{}; }
+FF_INLINE Vec<A> splat(A value) {
+  return value - Vec<A>{};
+}
 
 FF_INLINE Words zero_extend(HalfWords halves) {
 #if defined(__AVX512F__)
@@ -100,8 +116,14 @@ FF_INLINE HalfWords narrow(Floats value, Float16) {
 #endif
 }
 
-template <class T> FF_INLINE Vec<T> load(const T* from) { return widen(read<Stored<T>>(from), T{}); }
-template <class T> FF_INLINE void store(T* to, Vec<T> value) { write(to, narrow(value, T{})); }
+template <class T>
+FF_INLINE Vec<T> load(const T* from) {
+  return widen(read<Stored<T>>(from), T{});
+}
+template <class T>
+FF_INLINE void store(T* to, Vec<T> value) {
+  write(to, narrow(value, T{}));
+}
 
 // The last vector of a row, of which only the first `count` lanes exist. The others load as zero.
 template <class T>
@@ -163,7 +185,8 @@ struct RowShape {
   int width, body;
   Tail<T> tail;
 
-  explicit RowShape(int width) : width(width), body((width - 1) / kLanes<T> * kLanes<T>), tail(width - body) {}
+  explicit RowShape(int width)
+      : width(width), body((width - 1) / kLanes<T> * kLanes<T>), tail(width - body) {}
 };
 
 template <class V>

@@ -8,7 +8,9 @@
 namespace fastfagcn::cpu {
 namespace {
 
-int threads_for(int64_t edges, Place place) { return int(std::clamp<int64_t>(edges >> 12, 1, place.threads)); }
+int threads_for(int64_t edges, Place place) {
+  return int(std::clamp<int64_t>(edges >> 12, 1, place.threads));
+}
 
 template <class Index>
 EdgeSurvey survey(const EdgeList& edges, Place place) {
@@ -18,7 +20,8 @@ EdgeSurvey survey(const EdgeList& edges, Place place) {
 #pragma omp parallel for num_threads(threads_for(edges.count, place)) reduction(+ : out_of_range, loops)
   for (int64_t e = 0; e < edges.count; ++e) {
     const int64_t source = sources[e * edges.edge_stride], target = targets[e * edges.edge_stride];
-    out_of_range += (uint64_t(source) >= uint64_t(edges.sources)) | (uint64_t(target) >= uint64_t(edges.targets));
+    out_of_range +=
+        (uint64_t(source) >= uint64_t(edges.sources)) | (uint64_t(target) >= uint64_t(edges.targets));
     loops += source == target;
   }
   return {out_of_range, loops};

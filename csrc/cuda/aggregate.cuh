@@ -12,12 +12,14 @@ struct Sums {
 
 template <class T>
 __device__ __forceinline__ Acc<T>* partial_of(const Gather& gather, int64_t chunk, int which, int vector) {
-  return static_cast<Acc<T>*>(gather.partials) + ((chunk * 2 + which) * gather.layout.vectors + vector) * kPerLane<T>;
+  return static_cast<Acc<T>*>(gather.partials) +
+         ((chunk * 2 + which) * gather.layout.vectors + vector) * kPerLane<T>;
 }
 
 // Writes a row's results. The whole warp must call it; groups that have no row pass a negative one.
 template <class T, Pass kPass>
-__device__ __forceinline__ void finish_row(const Gather& gather, int row, Acc<T> row_scale, const Sums<T>& sums) {
+__device__ __forceinline__ void finish_row(const Gather& gather, int row, Acc<T> row_scale,
+                                           const Sums<T>& sums) {
   using A = Acc<T>;
   const Aggregate& call = gather.call;
   const RowLayout& layout = gather.layout;
@@ -27,20 +29,21 @@ __device__ __forceinline__ void finish_row(const Gather& gather, int row, Acc<T>
   Channels<T> out = sums.values.times(scale);
   if constexpr (kPass == Pass::kBackward) {
     // da = G.S and db = x.Q, and with them dx = P + da g0 + db g1 if this tile is the whole row.
-    A as_target = 0, as_source = 0, for_eps = 0;
-    if (row >= 0) as_source = scale * sums.slopes.dot(layout.load<T>(call.x, row, vector));
-    if (row >= 0 && row < call.adjacency.columns) {
-      const Channels<T> grad = layout.load<T, false>(call.gathered, row, vector);
-      as_target = grad.dot(layout.load<T>(call.slopes, row, vector));
-      if (call.x0) for_eps = grad.dot(layout.load<T>(call.x0, row, vector));
-      if (call.grad_x0) layout.store(call.grad_x0, row, vector, grad.times(eps));
-    }
+    const int target = row < call.adjacency.columns ? row : -1;
+    const uint4 x = layout.fetch<T>(call.x, row, vector),
+                saved = layout.fetch<T>(call.slopes, target, vector);
+    const Channels<T> grad = layout.load<T, false>(call.gathered, target, vector);
+    A as_target = grad.dot(unpack<T>(saved)), as_source = scale * sums.slopes.dot(unpack<T>(x));
+    A for_eps = call.x0 ? grad.dot(layout.load<T>(call.x0, target, vector)) : 0;
+    if (call.grad_x0) layout.store(call.grad_x0, target, vector, grad.times(eps));
     as_target = layout.sum_within_group(as_target);
     as_source = layout.sum_within_group(vector < layout.vectors ? as_source : A{0});
     if (call.x0) for_eps = layout.sum_within_group(for_eps);
     if (row < 0) return;
     if (layout.lane() < (call.x0 ? 3 : 2))
-      gather.row_gradient<A>(layout.lane(), blockIdx.y, row) = layout.lane() == 0 ? as_target : layout.lane() == 1 ? as_source : for_eps;
+      gather.row_gradient<A>(layout.lane(), blockIdx.y, row) = layout.lane() == 0   ? as_target
+                                                               : layout.lane() == 1 ? as_source
+                                                                                    : for_eps;
     if (layout.tiles == 1) {
       out.add(as_target, layout.load_gate<T>(call.gate, 0, vector));
       out.add(as_source, layout.load_gate<T>(call.gate, 1, vector));
@@ -55,7 +58,7 @@ __device__ __forceinline__ void finish_row(const Gather& gather, int row, Acc<T>
 
 // A group sums one item. Whole rows go straight to the outputs; a hub's chunks leave partial sums.
 template <class T, Pass kPass>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? FF_B4 : FF_B2) gather_rows(const Gather gather) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? 8 : 6) gather_rows(const Gather gather) {
   using A = Acc<T>;
   constexpr bool kSlopes = kPass != Pass::kValues;
   const Aggregate& call = gather.call;
@@ -65,21 +68,24 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? FF_B4 : FF_B2) gath
   const NodeTerm<A> own = term_or_unit<A>(call.row_terms, item.row);
   // Lanes past the row's end fetch its last vector again, which costs no traffic and saves a branch.
   const int vector = layout.vector_in_tile();
-  const uint4* features = (gather.repacked ? gather.repacked : static_cast<const uint4*>(call.gathered)) + smaller(vector, layout.vectors - 1);
+  const uint4* features = (gather.repacked ? gather.repacked : static_cast<const uint4*>(call.gathered)) +
+                          smaller(vector, layout.vectors - 1);
+  const RowLoader load_row(call.streamed);
   Sums<T> sums = {};
   for (EdgeReader reader(call, layout, item, call.weights); reader.warp_has_more();) {
     const Edge edge = reader.next();
     const NodeTerm<A> other = term_or_unit<A>(call.column_terms, edge.column);
-    const A weight = call.weights && edge.column >= 0 ? __ldg(static_cast<const A*>(call.weights) + edge.id) : A{1};
+    const A weight =
+        call.weights && edge.column >= 0 ? __ldg(static_cast<const A*>(call.weights) + edge.id) : A{1};
     A value = 0, slope = 0;
     bool weighed = false;
     for (unsigned live = live_lanes(layout, edge); __any_sync(kWarp, live);) {
       int lanes[kRowsInFlight];
       uint4 rows[kRowsInFlight];
-      FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) {
+      FF_UNROLLED(u, kRowsInFlight) {
         lanes[u] = take_lane(live);
         const unsigned column = __shfl_sync(kWarp, edge.column, lanes[u]);
-        rows[u] = lanes[u] >= 0 ? FF_LOAD_ROW(features + uint64_t{column} * unsigned(layout.vectors)) : uint4{};
+        rows[u] = lanes[u] >= 0 ? load_row(features + uint64_t{column} * unsigned(layout.vectors)) : uint4{};
       }
       if (!weighed) {  // only now, so that the node terms and the first rows travel together
         const A t = kSlopes || call.gate ? tanh_of(own.score + other.score) : A{1};
@@ -87,7 +93,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 4 ? FF_B4 : FF_B2) gath
         slope = other.scale * weight * (1 - t * t);
         weighed = true;
       }
-      FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) {
+      FF_UNROLLED(u, kRowsInFlight) {
         A edge_value = __shfl_sync(kWarp, value, lanes[u]), edge_slope = 0;
         if (kSlopes) edge_slope = __shfl_sync(kWarp, slope, lanes[u]);
         if (lanes[u] < 0) edge_value = edge_slope = 0;
@@ -118,10 +124,11 @@ __global__ void __launch_bounds__(kThreads) merge_hubs(const Gather gather) {
 #pragma unroll 4
     for (int chunk = hub.begin + group_in_warp; chunk < hub.end; chunk += 32 >> layout.group_shift) {
       sums.values.add(1, RowLayout::load_wide<T>(partial_of<T>(gather, chunk, 0, vector)));
-      if (kPass != Pass::kValues) sums.slopes.add(1, RowLayout::load_wide<T>(partial_of<T>(gather, chunk, 1, vector)));
+      if (kPass != Pass::kValues)
+        sums.slopes.add(1, RowLayout::load_wide<T>(partial_of<T>(gather, chunk, 1, vector)));
     }
   }
-  FF_EACH_CHANNEL {
+  FF_UNROLLED(k, kPerLane<T>) {
     sums.values[k] = layout.sum_across_groups(sums.values[k]);
     if (kPass != Pass::kValues) sums.slopes[k] = layout.sum_across_groups(sums.slopes[k]);
   }
@@ -133,22 +140,28 @@ template <class T, Pass kPass>
 void launch_gather(const Gather& gather) {
   const RowLayout& layout = gather.layout;
   launch(gather_rows<T, kPass>, gather.num_items * layout.group, layout.tiles, gather.call.place, gather);
-  launch(merge_hubs<T, kPass>, gather.call.adjacency.num_hubs * int64_t{32}, layout.tiles, gather.call.place, gather);
+  launch(merge_hubs<T, kPass>, gather.call.adjacency.num_hubs * int64_t{32}, layout.tiles, gather.call.place,
+         gather);
 }
 
 template <class T>
 void aggregate(const Aggregate& call, Allocator& allocator) {
   using A = Acc<T>;
   const Adjacency& adjacency = call.adjacency;
-  const RowLayout layout(call.width, kPerLane<T>, getenv("FF_GROUP") ? atoi(getenv("FF_GROUP")) : 32,
+  const RowLayout layout(call.width, kPerLane<T>, call.tile_bytes / 16,
                          {call.gathered, call.gate, call.x0, call.out, call.slopes, call.x, call.grad_x0});
-  // Enough warps to fill the GPU, each with enough rows that its sums stay small beside the features.
-  const int parts = int(smaller<int64_t>(ceil_div(int64_t{adjacency.rows} * layout.group, 32 * 16), ceil_div(4096, layout.tiles)));
+  // Few enough warps to be resident together on a large GPU, each with enough rows that its sums stay small
+  // beside the features.
+  const int parts = int(smaller<int64_t>(ceil_div(int64_t{adjacency.rows} * layout.group, 32 * 16),
+                                         larger(2048 / layout.tiles, 1)));
   const int parameters = 2 * call.width + 2;
   Arena arena;
-  const size_t repacked = arena.reserve(layout.aligned ? 0 : size_t(adjacency.columns) * layout.vectors * sizeof(uint4));
-  const size_t partials = arena.reserve(size_t(adjacency.num_chunks) * 2 * layout.vectors * sizeof(Channels<T>));
-  const size_t row_gradients = arena.reserve(call.backward ? size_t(adjacency.rows) * layout.tiles * (call.x0 ? 3 : 2) * sizeof(A) : 0);
+  const size_t repacked =
+      arena.reserve(layout.aligned ? 0 : size_t(adjacency.columns) * layout.vectors * sizeof(uint4));
+  const size_t partials =
+      arena.reserve(size_t(adjacency.num_chunks) * 2 * layout.vectors * sizeof(Channels<T>));
+  const size_t row_gradients = arena.reserve(
+      call.backward ? size_t(adjacency.rows) * layout.tiles * (call.x0 ? 3 : 2) * sizeof(A) : 0);
   const size_t gate_sums = arena.reserve(call.backward ? size_t(parts) * parameters * sizeof(A) : 0);
   char* const memory = arena.bytes ? allocator.allocate(arena.bytes) : nullptr;
   const Gather gather = {call,
@@ -165,11 +178,12 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
     launch(prepare_nodes<T>, groups * layout.group, 1, call.place, gather);
   }
   if (!call.backward)
-    return call.slopes ? launch_gather<T, Pass::kValuesAndSlopes>(gather) : launch_gather<T, Pass::kValues>(gather);
+    return call.slopes ? launch_gather<T, Pass::kValuesAndSlopes>(gather)
+                       : launch_gather<T, Pass::kValues>(gather);
   launch_gather<T, Pass::kBackward>(gather);
   launch(sum_gate_gradient<T>, parts * int64_t{32}, layout.tiles, call.place, gather);
-  launch(finish_gate_gradient<A>, parameters * int64_t{32}, 1, call.place, static_cast<const A*>(gather.gate_sums), parts,
-         parameters, static_cast<A*>(call.grad_parameters));
+  launch(finish_gate_gradient<A>, parameters * int64_t{32}, 1, call.place,
+         static_cast<const A*>(gather.gate_sums), parts, parameters, static_cast<A*>(call.grad_parameters));
 }
 
 }  // namespace

@@ -18,19 +18,19 @@ __global__ void __launch_bounds__(kThreads, 6)
     for (unsigned live = live_lanes(layout, edge); __any_sync(kWarp, live);) {
       int lanes[kRowsInFlight], columns[kRowsInFlight];
       A sums[kRowsInFlight] = {};
-      FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) {
+      FF_UNROLLED(u, kRowsInFlight) {
         lanes[u] = take_lane(live);
         columns[u] = __shfl_sync(kWarp, edge.column, lanes[u]);
       }
 #pragma unroll 1
       for (int vector = layout.lane(); lanes[0] >= 0 && vector < layout.vectors; vector += layout.group) {
-        Channels<T> rows[kRowsInFlight] = {};
-        FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u)
-          if (lanes[u] >= 0) rows[u] = layout.load<T, false>(call.gathered, columns[u], vector);
+        uint4 rows[kRowsInFlight];
+        FF_UNROLLED(u, kRowsInFlight)
+          rows[u] = layout.fetch<T, false>(call.gathered, lanes[u] >= 0 ? columns[u] : -1, vector);
         const Channels<T> left = layout.load<T, false>(call.left, item.row, vector);
-        FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) sums[u] += left.dot(rows[u]);
+        FF_UNROLLED(u, kRowsInFlight) sums[u] += left.dot(unpack<T>(rows[u]));
       }
-      FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) {
+      FF_UNROLLED(u, kRowsInFlight) {
         const A sum = layout.sum_within_group(sums[u]);
         if (lanes[u] == int(threadIdx.x & 31)) product = sum;
       }
@@ -44,7 +44,8 @@ template <class T>
 void edge_dot(const EdgeDot& call) {
   const RowLayout layout(call.width, kPerLane<T>, 32, {call.gathered, call.left});
   const int64_t num_items = call.adjacency.num_items();
-  launch(dot_edges<T>, num_items * layout.group, 1, call.place, call, layout, num_items, Acc<T>(survivor_scale(call.dropout)));
+  launch(dot_edges<T>, num_items * layout.group, 1, call.place, call, layout, num_items,
+         Acc<T>(survivor_scale(call.dropout)));
 }
 
 }  // namespace

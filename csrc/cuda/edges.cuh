@@ -5,13 +5,13 @@
 namespace fastfagcn {
 namespace {
 
-constexpr int kRowsInFlight = FF_FLIGHT;
+constexpr int kRowsInFlight = 4;
 
 __device__ __forceinline__ float tanh_of(float z) { return tanhf(z); }
 __device__ __forceinline__ double tanh_of(double z) { return tanh(z); }
 
 __device__ __forceinline__ NodeTerm<float> load_term(const NodeTerm<float>* from) {
-  const float2 term = FF_LOAD_TERM(reinterpret_cast<const float2*>(from));
+  const float2 term = __ldg(reinterpret_cast<const float2*>(from));
   return {term.x, term.y};
 }
 __device__ __forceinline__ NodeTerm<double> load_term(const NodeTerm<double>* from) { return *from; }
@@ -20,6 +20,32 @@ template <class A>
 __device__ __forceinline__ NodeTerm<A> term_or_unit(const void* terms, int node) {
   return terms && node >= 0 ? load_term(static_cast<const NodeTerm<A>*>(terms) + node) : NodeTerm<A>{0, 1};
 }
+
+// Loads gathered rows. Rows that will not be met again while they are cached are marked to leave the L2 cache
+// first, which keeps the node terms in it.
+class RowLoader {
+#if __CUDA_ARCH__ >= 800
+  uint64_t policy_;
+
+ public:
+  __device__ __forceinline__ explicit RowLoader(bool streamed) {
+    if (streamed) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy_));
+    else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy_));
+  }
+
+  __device__ __forceinline__ uint4 operator()(const uint4* from) const {
+    uint4 row;
+    asm volatile("ld.global.nc.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+                 : "=r"(row.x), "=r"(row.y), "=r"(row.z), "=r"(row.w)
+                 : "l"(from), "l"(policy_));
+    return row;
+  }
+#else
+ public:
+  __device__ __forceinline__ explicit RowLoader(bool) {}
+  __device__ __forceinline__ uint4 operator()(const uint4* from) const { return __ldg(from); }
+#endif
+};
 
 __device__ __forceinline__ Item item_or_none(const Adjacency& adjacency, int64_t index, int64_t num_items) {
   return index < num_items ? item_at(adjacency, index) : Item{-1, 0, 0, 0};
@@ -34,8 +60,12 @@ struct Edge {
 class EdgeReader {
  public:
   __device__ __forceinline__ EdgeReader(const Walk& walk, const RowLayout& layout, Item item, bool needs_ids)
-      : walk_(walk), dropout_(walk.seed, walk.dropout), step_(layout.group), position_(unsigned(item.begin) + layout.lane()),
-        end_(item.end), needs_ids_(needs_ids || walk.seed) {
+      : walk_(walk),
+        dropout_(walk.seed, walk.dropout),
+        step_(layout.group),
+        position_(unsigned(item.begin) + layout.lane()),
+        end_(item.end),
+        needs_ids_(needs_ids || walk.seed) {
     fetch();
   }
 

@@ -1,16 +1,3 @@
-#ifndef FF_FLIGHT
-#define FF_FLIGHT 4
-#endif
-#ifndef FF_LOAD_TERM
-#define FF_LOAD_TERM __ldg
-#endif
-#ifndef FF_B4
-#define FF_B4 8
-#define FF_B2 6
-#endif
-#ifndef FF_LOAD_ROW
-#define FF_LOAD_ROW __ldg
-#endif
 #include "cuda/aggregate.cuh"
 #include "cuda/edge_dot.cuh"
 

@@ -8,13 +8,11 @@
 
 #include "cuda/runtime.cuh"
 
-#define FF_UNROLL _Pragma("unroll")
-#define FF_EACH_CHANNEL FF_UNROLL for (int k = 0; k < kPerLane<T>; ++k)
-
 namespace fastfagcn {
 namespace {
 
-template <class T> constexpr int kPerLane = 16 / sizeof(T);
+template <class T>
+constexpr int kPerLane = 16 / sizeof(T);
 
 __device__ __forceinline__ float widen(float value) { return value; }
 __device__ __forceinline__ double widen(double value) { return value; }
@@ -25,7 +23,9 @@ __device__ __forceinline__ void narrow(double value, double& to) { to = value; }
 __device__ __forceinline__ void narrow(float value, BFloat16& to) {
   to.bits = __bfloat16_as_ushort(__float2bfloat16_rn(value));
 }
-__device__ __forceinline__ void narrow(float value, Float16& to) { to.bits = __half_as_ushort(__float2half_rn(value)); }
+__device__ __forceinline__ void narrow(float value, Float16& to) {
+  to.bits = __half_as_ushort(__float2half_rn(value));
+}
 
 // One lane's channels of a row, widened for arithmetic.
 template <class T>
@@ -35,17 +35,19 @@ struct Channels {
   __device__ __forceinline__ Acc<T>& operator[](int k) { return of[k]; }
   __device__ __forceinline__ Acc<T> operator[](int k) const { return of[k]; }
 
-  __device__ __forceinline__ void add(Acc<T> factor, const Channels& other) { FF_EACH_CHANNEL of[k] += factor * other[k]; }
+  __device__ __forceinline__ void add(Acc<T> factor, const Channels& other) {
+    FF_UNROLLED(k, kPerLane<T>) of[k] += factor * other[k];
+  }
 
   __device__ __forceinline__ Channels times(Acc<T> factor) const {
     Channels product;
-    FF_EACH_CHANNEL product[k] = factor * of[k];
+    FF_UNROLLED(k, kPerLane<T>) product[k] = factor * of[k];
     return product;
   }
 
   __device__ __forceinline__ Acc<T> dot(const Channels& other) const {
     Acc<T> sum = 0;
-    FF_EACH_CHANNEL sum += of[k] * other[k];
+    FF_UNROLLED(k, kPerLane<T>) sum += of[k] * other[k];
     return sum;
   }
 };
@@ -57,8 +59,9 @@ __device__ __forceinline__ unsigned word_of(uint4 bytes, int index) {
 template <class T>
 __device__ __forceinline__ Channels<T> unpack(uint4 bytes) {
   Channels<T> channels;
-  FF_EACH_CHANNEL {
-    if constexpr (sizeof(T) == 8) channels[k] = __hiloint2double(word_of(bytes, 2 * k + 1), word_of(bytes, 2 * k));
+  FF_UNROLLED(k, kPerLane<T>) {
+    if constexpr (sizeof(T) == 8)
+      channels[k] = __hiloint2double(word_of(bytes, 2 * k + 1), word_of(bytes, 2 * k));
     else if constexpr (sizeof(T) == 4) channels[k] = __uint_as_float(word_of(bytes, k));
     else channels[k] = widen(T{uint16_t(word_of(bytes, k / 2) >> k % 2 * 16)});
   }
@@ -69,28 +72,33 @@ template <>
 __device__ __forceinline__ Channels<BFloat16> unpack(uint4 bytes) {
   using T = BFloat16;
   Channels<T> channels;  // one instruction for each channel
-  FF_EACH_CHANNEL channels[k] = __uint_as_float(k % 2 ? word_of(bytes, k / 2) & 0xFFFF0000u : word_of(bytes, k / 2) << 16);
+  FF_UNROLLED(k, kPerLane<T>)
+    channels[k] = __uint_as_float(k % 2 ? word_of(bytes, k / 2) & 0xFFFF0000u : word_of(bytes, k / 2) << 16);
   return channels;
 }
 
 template <class T>
 __device__ __forceinline__ uint4 pack(const Channels<T>& channels) {
   T elements[kPerLane<T>];
-  FF_EACH_CHANNEL narrow(channels[k], elements[k]);
+  FF_UNROLLED(k, kPerLane<T>) narrow(channels[k], elements[k]);
   uint4 bytes;
   memcpy(&bytes, elements, sizeof bytes);
   return bytes;
 }
 
-// A row is `vectors` runs of 16 bytes, in `tiles` of `group` lanes. When every matrix is `aligned`, a vector is
-// adjacent channels. Otherwise vector v is channels v, v + vectors, ..., which lanes read and write coalesced
-// one element at a time, and the gathered matrix is first copied to that layout.
+// A row is `vectors` runs of 16 bytes, in `tiles` of `group` lanes. When every matrix is `aligned`, a vector
+// is adjacent channels. Otherwise a tile's channels are dealt to its vectors in turn, so that lanes read and
+// write coalesced one element at a time, and the gathered matrix is first copied to that layout.
 struct RowLayout {
   int width, vectors, group, group_shift, tiles;
   bool aligned;
 
   RowLayout(int width, int per_lane, int widest_group, std::initializer_list<const void*> matrices)
-      : width(width), vectors(int(ceil_div(width, per_lane))), group(4), group_shift(2), aligned(width % per_lane == 0) {
+      : width(width),
+        vectors(int(ceil_div(width, per_lane))),
+        group(4),
+        group_shift(2),
+        aligned(width % per_lane == 0) {
     while (group < smaller(vectors, widest_group)) group *= 2, ++group_shift;
     tiles = int(ceil_div(vectors, group));
     for (const void* matrix : matrices) aligned &= uintptr_t(matrix) % 16 == 0;
@@ -102,29 +110,43 @@ struct RowLayout {
 
   template <class T>
   __device__ __forceinline__ int channel(int vector, int k) const {
-    return aligned ? vector * kPerLane<T> + k : k * vectors + vector;
+    if (aligned) return vector * kPerLane<T> + k;
+    const int tile_start = vector & -group;
+    return tile_start * kPerLane<T> + k * smaller(group, vectors - tile_start) + vector - tile_start;
   }
 
-  // Channels past the row's end read as zero. `kOnce` marks data that should not displace gathered rows.
+  // A lane's 16 bytes, not yet waited for. A negative row, and channels past a row's end, read as zero.
+  // `kOnce` marks data that should not displace gathered rows.
+  template <class T, bool kOnce = true>
+  __device__ __forceinline__ uint4 fetch(const void* matrix, int64_t row, int vector) const {
+    uint4 bytes = {};
+    const bool exists = row >= 0 && vector < vectors;
+    if (aligned) {
+      const auto* all = static_cast<const uint4*>(matrix);
+      if (exists) bytes = kOnce ? __ldcs(all + row * vectors + vector) : __ldg(all + row * vectors + vector);
+      return bytes;
+    }
+    T elements[kPerLane<T>] = {};
+    FF_UNROLLED(k, kPerLane<T>)
+      if (exists && channel<T>(vector, k) < width)
+        elements[k] = static_cast<const T*>(matrix)[row * width + channel<T>(vector, k)];
+    memcpy(&bytes, elements, sizeof bytes);
+    return bytes;
+  }
+
   template <class T, bool kOnce = true>
   __device__ __forceinline__ Channels<T> load(const void* matrix, int64_t row, int vector) const {
-    Channels<T> channels = {};
-    if (vector >= vectors) return channels;
-    if (aligned) {
-      const uint4* from = static_cast<const uint4*>(matrix) + row * vectors + vector;
-      return unpack<T>(kOnce ? __ldcs(from) : __ldg(from));
-    }
-    const T* from = static_cast<const T*>(matrix) + row * width + vector;
-    FF_EACH_CHANNEL if (k * vectors + vector < width) channels[k] = widen(from[k * vectors]);
-    return channels;
+    return unpack<T>(fetch<T, kOnce>(matrix, row, vector));
   }
 
   template <class T>
-  __device__ __forceinline__ void store(void* matrix, int64_t row, int vector, const Channels<T>& channels) const {
-    if (vector >= vectors) return;
+  __device__ __forceinline__ void store(void* matrix, int64_t row, int vector,
+                                        const Channels<T>& channels) const {
+    if (row < 0 || vector >= vectors) return;
     if (aligned) return __stcs(static_cast<uint4*>(matrix) + row * vectors + vector, pack(channels));
-    T* to = static_cast<T*>(matrix) + row * width + vector;
-    FF_EACH_CHANNEL if (k * vectors + vector < width) narrow(channels[k], to[k * vectors]);
+    T* to = static_cast<T*>(matrix) + row * width;
+    FF_UNROLLED(k, kPerLane<T>)
+      if (channel<T>(vector, k) < width) narrow(channels[k], to[channel<T>(vector, k)]);
   }
 
   // Row 0 or 1 of the gate, which is held in the accumulator's type.
@@ -134,7 +156,8 @@ struct RowLayout {
     Channels<T> channels = {};
     if (vector >= vectors) return channels;
     if (aligned) return load_wide<T>(from + vector * kPerLane<T>);
-    FF_EACH_CHANNEL if (k * vectors + vector < width) channels[k] = __ldg(from + k * vectors + vector);
+    FF_UNROLLED(k, kPerLane<T>)
+      if (channel<T>(vector, k) < width) channels[k] = __ldg(from + channel<T>(vector, k));
     return channels;
   }
 
@@ -143,9 +166,9 @@ struct RowLayout {
   static __device__ __forceinline__ Channels<T> load_wide(const Acc<T>* from) {
     using A = Acc<T>;
     Channels<T> channels;
-    FF_UNROLL for (int part = 0; part < kPerLane<T> / kPerLane<A>; ++part) {
+    FF_UNROLLED(part, kPerLane<T> / kPerLane<A>) {
       const Channels<A> piece = unpack<A>(__ldg(reinterpret_cast<const uint4*>(from) + part));
-      FF_UNROLL for (int k = 0; k < kPerLane<A>; ++k) channels[part * kPerLane<A> + k] = piece[k];
+      FF_UNROLLED(k, kPerLane<A>) channels[part * kPerLane<A> + k] = piece[k];
     }
     return channels;
   }
@@ -153,9 +176,9 @@ struct RowLayout {
   template <class T>
   static __device__ __forceinline__ void store_wide(Acc<T>* to, const Channels<T>& channels) {
     using A = Acc<T>;
-    FF_UNROLL for (int part = 0; part < kPerLane<T> / kPerLane<A>; ++part) {
+    FF_UNROLLED(part, kPerLane<T> / kPerLane<A>) {
       Channels<A> piece;
-      FF_UNROLL for (int k = 0; k < kPerLane<A>; ++k) piece[k] = channels[part * kPerLane<A> + k];
+      FF_UNROLLED(k, kPerLane<A>) piece[k] = channels[part * kPerLane<A> + k];
       reinterpret_cast<uint4*>(to)[part] = pack(piece);
     }
   }

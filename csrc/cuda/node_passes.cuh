@@ -25,48 +25,60 @@ struct Gather {
 
 constexpr int kNodesPerGroup = 4;
 
+// Sums each of four values over a group, and gives lane l the total of value l % 4. Halving the values at
+// each step takes a third of the shuffles that four separate sums would.
+template <class A>
+__device__ __forceinline__ A sum_four(const RowLayout& layout, const A (&values)[kNodesPerGroup]) {
+  const auto halve = [](A low, A high, int bit) {
+    const bool keeps_high = threadIdx.x & bit;
+    return (keeps_high ? high : low) + __shfl_xor_sync(kWarp, keeps_high ? low : high, bit);
+  };
+  const A first_pair = halve(values[0], values[1], 1), second_pair = halve(values[2], values[3], 1);
+  A total = halve(first_pair, second_pair, 2);
+  for (int step = 4; step < layout.group; step *= 2) total += __shfl_xor_sync(kWarp, total, step);
+  return total;
+}
+
 // Fills the node terms in the forward pass, and repacks the gathered matrix if need be.
 template <class T>
-__global__ void __launch_bounds__(kThreads) prepare_nodes(const Gather gather) {
+__global__ void __launch_bounds__(kThreads, 8) prepare_nodes(const Gather gather) {
   using A = Acc<T>;
   const Aggregate& call = gather.call;
   const Adjacency& adjacency = call.adjacency;
   const RowLayout& layout = gather.layout;
-  const int64_t first = layout.group_index() * kNodesPerGroup;
+  const int64_t first = layout.group_index() * kNodesPerGroup, node = first + layout.lane();
   const bool scoring = !call.backward && call.gate;
+  const bool writes = !call.backward && call.row_terms && layout.lane() < kNodesPerGroup;
+  const bool is_row = writes && node < adjacency.rows, is_column = writes && node < adjacency.columns;
+  const double row_scale = is_row && adjacency.row_scale ? adjacency.row_scale[node] : 1;
+  const double column_scale = is_column && adjacency.column_scale ? adjacency.column_scale[node] : 1;
   A as_target[kNodesPerGroup] = {}, as_source[kNodesPerGroup] = {};
-  if (scoring || gather.repacked)
-    for (int vector = layout.lane(); vector < layout.vectors; vector += layout.group) {
-      Channels<T> rows[kNodesPerGroup] = {};
-      FF_UNROLL for (int u = 0; u < kNodesPerGroup; ++u)
-        if (first + u < adjacency.columns) rows[u] = layout.load<T, false>(call.gathered, first + u, vector);
-      FF_UNROLL for (int u = 0; u < kNodesPerGroup; ++u)
-        if (gather.repacked && first + u < adjacency.columns)
-          gather.repacked[(first + u) * layout.vectors + vector] = pack(rows[u]);
-      if (!scoring) continue;
-      const Channels<T> target = layout.load_gate<T>(call.gate, 0, vector), source = layout.load_gate<T>(call.gate, 1, vector);
-      FF_UNROLL for (int u = 0; u < kNodesPerGroup; ++u)
-        as_target[u] += rows[u].dot(target), as_source[u] += rows[u].dot(source);
-    }
-  if (call.backward || !call.row_terms) return;
-  A target = 0, source = 0;  // lane u writes node u
-  if (scoring) FF_UNROLL for (int u = 0; u < kNodesPerGroup; ++u) {
-    const A target_sum = layout.sum_within_group(as_target[u]), source_sum = layout.sum_within_group(as_source[u]);
-    if (layout.lane() == u) target = target_sum, source = source_sum;
+#pragma unroll 1
+  for (int vector = layout.lane(); vector < layout.vectors && (scoring || gather.repacked);
+       vector += layout.group) {
+    uint4 rows[kNodesPerGroup];
+    FF_UNROLLED(u, kNodesPerGroup)
+      rows[u] = layout.fetch<T, false>(call.gathered, first + u < adjacency.columns ? first + u : -1, vector);
+    FF_UNROLLED(u, kNodesPerGroup)
+      if (gather.repacked && first + u < adjacency.columns)
+        gather.repacked[(first + u) * layout.vectors + vector] = rows[u];
+    if (!scoring) continue;
+    const Channels<T> target = layout.load_gate<T>(call.gate, 0, vector),
+                      source = layout.load_gate<T>(call.gate, 1, vector);
+    FF_UNROLLED(u, kNodesPerGroup)
+      as_target[u] += unpack<T>(rows[u]).dot(target), as_source[u] += unpack<T>(rows[u]).dot(source);
   }
-  if (layout.lane() >= kNodesPerGroup) return;
+  A target = scoring ? sum_four(layout, as_target) : 0;
+  const A source = scoring ? sum_four(layout, as_source) : 0;
   if (call.bias) target += *static_cast<const A*>(call.bias);
-  const int64_t node = first + layout.lane();
-  if (node < adjacency.rows)
-    static_cast<NodeTerm<A>*>(call.row_terms)[node] = {target, adjacency.row_scale ? A(adjacency.row_scale[node]) : 1};
-  if (node < adjacency.columns)
-    static_cast<NodeTerm<A>*>(call.column_terms)[node] = {source, adjacency.column_scale ? A(adjacency.column_scale[node]) : 1};
+  if (is_row) static_cast<NodeTerm<A>*>(call.row_terms)[node] = {target, A(row_scale)};
+  if (is_column) static_cast<NodeTerm<A>*>(call.column_terms)[node] = {source, A(column_scale)};
 }
 
 // Each warp sums dg = [da, db]^T x over a fixed share of the nodes, so the visiting order changes no bit.
 // For rows wider than a tile it also completes dx += da g0 + db g1.
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 7) sum_gate_gradient(const Gather gather) {
+__global__ void __launch_bounds__(kThreads, 4) sum_gate_gradient(const Gather gather) {
   using A = Acc<T>;
   const Aggregate& call = gather.call;
   const RowLayout& layout = gather.layout;
@@ -76,48 +88,61 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 4 : 7) sum_gate_gra
   const bool tiled = layout.tiles > 1;
   Channels<T> target_sum = {}, source_sum = {};
   A bias_sum = 0, eps_sum = 0;
-  for (int64_t first = layout.group_index(); first < call.adjacency.rows; first += groups * kRowsInFlight) {
-    Channels<T> x[kRowsInFlight] = {};
+  const Channels<T> target_gate = layout.load_gate<T>(call.gate, 0, vector),
+                    source_gate = layout.load_gate<T>(call.gate, 1, vector);
+  for (int64_t first = layout.group_index(); __any_sync(kWarp, first < call.adjacency.rows);
+       first += groups * kRowsInFlight) {
+    int rows[kRowsInFlight];
+    uint4 x[kRowsInFlight], grad_x[kRowsInFlight];
     A target[kRowsInFlight] = {}, source[kRowsInFlight] = {};
-    FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u)
-      if (first + u * groups < call.adjacency.rows) x[u] = layout.load<T>(call.x, first + u * groups, vector);
+    FF_UNROLLED(u, kRowsInFlight) {
+      rows[u] = first + u * groups < call.adjacency.rows ? int(first + u * groups) : -1;
+      x[u] = layout.fetch<T>(call.x, rows[u], vector);
+      grad_x[u] = layout.fetch<T>(call.out, tiled ? rows[u] : -1, vector);
+    }
 #pragma unroll 1
-    for (int tile = 0; tile < layout.tiles; ++tile) FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) {
-      const int64_t row = first + u * groups;
-      if (row >= call.adjacency.rows) continue;
-      target[u] += gather.row_gradient<A>(0, tile, row);
-      source[u] += gather.row_gradient<A>(1, tile, row);
-      if (call.x0) eps_sum += gather.row_gradient<A>(2, tile, row);
+    for (int tile = tiled ? layout.lane() : 0; tile < layout.tiles;
+         tile += layout.group) {  // a tile to a lane
+      A shares[kRowsInFlight][3];
+      FF_UNROLLED(u, kRowsInFlight)
+        FF_UNROLLED(plane, 3)
+          shares[u][plane] =
+              rows[u] >= 0 && (plane < 2 || call.x0) ? gather.row_gradient<A>(plane, tile, rows[u]) : 0;
+      FF_UNROLLED(u, kRowsInFlight)
+        target[u] += shares[u][0], source[u] += shares[u][1], eps_sum += shares[u][2];
     }
-    FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) {
-      target_sum.add(target[u], x[u]);
-      source_sum.add(source[u], x[u]);
+    FF_UNROLLED(u, kRowsInFlight) {
+      if (tiled)
+        target[u] = layout.sum_within_group(target[u]), source[u] = layout.sum_within_group(source[u]);
+      target_sum.add(target[u], unpack<T>(x[u]));
+      source_sum.add(source[u], unpack<T>(x[u]));
       bias_sum += target[u];
-    }
-    if (!tiled) continue;
-    FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u)
-      if (first + u * groups < call.adjacency.rows) x[u] = layout.load<T>(call.out, first + u * groups, vector);
-    FF_UNROLL for (int u = 0; u < kRowsInFlight; ++u) {
-      x[u].add(target[u], layout.load_gate<T>(call.gate, 0, vector));
-      x[u].add(source[u], layout.load_gate<T>(call.gate, 1, vector));
-      if (first + u * groups < call.adjacency.rows) layout.store(call.out, first + u * groups, vector, x[u]);
+      if (!tiled) continue;
+      Channels<T> grad = unpack<T>(grad_x[u]);
+      grad.add(target[u], target_gate);
+      grad.add(source[u], source_gate);
+      layout.store(call.out, rows[u], vector, grad);
     }
   }
-  const auto sum_of = [&](int64_t parameter) -> A& { return static_cast<A*>(gather.gate_sums)[parameter * gather.parts + part]; };
+  const auto sum_of = [&](int64_t parameter) -> A& {
+    return static_cast<A*>(gather.gate_sums)[parameter * gather.parts + part];
+  };
   const bool writes = (threadIdx.x & 31) < layout.group && vector < layout.vectors;
-  FF_EACH_CHANNEL {
-    const A target = layout.sum_across_groups(target_sum[k]), source = layout.sum_across_groups(source_sum[k]);
+  FF_UNROLLED(k, kPerLane<T>) {
+    const A target = layout.sum_across_groups(target_sum[k]),
+            source = layout.sum_across_groups(source_sum[k]);
     const int channel = layout.channel<T>(vector, k);
     if (writes && channel < layout.width) sum_of(channel) = target, sum_of(layout.width + channel) = source;
   }
   bias_sum = layout.sum_across_groups(bias_sum);
-  eps_sum = layout.sum_across_groups(eps_sum);
+  eps_sum = layout.sum_across_groups(tiled ? layout.sum_within_group(eps_sum) : eps_sum);
   if (writes && vector == 0) sum_of(2 * layout.width) = bias_sum, sum_of(2 * layout.width + 1) = eps_sum;
 }
 
 // One warp adds up the parts of each parameter.
 template <class A>
-__global__ void __launch_bounds__(kThreads) finish_gate_gradient(const A* sums, int parts, int parameters, A* out) {
+__global__ void __launch_bounds__(kThreads)
+    finish_gate_gradient(const A* sums, int parts, int parameters, A* out) {
   const int64_t parameter = thread_index() / 32;
   if (parameter >= parameters) return;
   A total = 0;

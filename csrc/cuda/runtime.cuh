@@ -18,12 +18,14 @@ constexpr int kThreads = 128;
 constexpr unsigned kWarp = 0xFFFFFFFFu;
 
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
+  if (status != cudaSuccess)
+    throw std::runtime_error(std::string("CUDA error: ") + cudaGetErrorString(status));
 }
 
 // Runs `kernel` on at least `threads` threads for each of `tiles`.
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t threads, int tiles, Place place, const Arguments&... arguments) {
+void launch(void (*kernel)(Parameters...), int64_t threads, int tiles, Place place,
+            const Arguments&... arguments) {
   if (threads == 0) return;
   const dim3 grid(unsigned(ceil_div(threads, kThreads)), unsigned(tiles));
   FF_LAUNCH(kernel, grid, kThreads, static_cast<cudaStream_t>(place.stream), arguments...);

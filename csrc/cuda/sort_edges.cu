@@ -16,12 +16,15 @@ enum End { kSource, kTarget };
 
 __device__ int64_t end_at(const EdgeList& edges, End end, int64_t position) {
   const int64_t offset = end * edges.row_stride + position * edges.edge_stride;
-  return edges.wide ? static_cast<const int64_t*>(edges.data)[offset] : static_cast<const int32_t*>(edges.data)[offset];
+  return edges.wide ? static_cast<const int64_t*>(edges.data)[offset]
+                    : static_cast<const int32_t*>(edges.data)[offset];
 }
 
 struct IsNoLoop {
   EdgeList edges;
-  __device__ bool operator()(int32_t position) const { return end_at(edges, kSource, position) != end_at(edges, kTarget, position); }
+  __device__ bool operator()(int32_t position) const {
+    return end_at(edges, kSource, position) != end_at(edges, kTarget, position);
+  }
 };
 
 // The edges by id: those kept from the list, and then the added loops.
@@ -38,8 +41,10 @@ struct Numbered {
 __global__ void count_faults(const EdgeList edges, EdgeSurvey* survey) {
   const int64_t e = thread_index();
   const bool present = e < edges.count;
-  const int64_t source = present ? end_at(edges, kSource, e) : 0, target = present ? end_at(edges, kTarget, e) : 0;
-  const bool outside = uint64_t(source) >= uint64_t(edges.sources) || uint64_t(target) >= uint64_t(edges.targets);
+  const int64_t source = present ? end_at(edges, kSource, e) : 0,
+                target = present ? end_at(edges, kTarget, e) : 0;
+  const bool outside =
+      uint64_t(source) >= uint64_t(edges.sources) || uint64_t(target) >= uint64_t(edges.targets);
   const int faults = __popc(__ballot_sync(kWarp, present && outside));
   const int loops = __popc(__ballot_sync(kWarp, present && source == target));
   if (threadIdx.x % 32) return;
@@ -48,7 +53,8 @@ __global__ void count_faults(const EdgeList edges, EdgeSurvey* survey) {
 }
 
 // Sets ids[e] = from[e] (or e) and keys[e] to that edge's `end`, in one or two pairs of arrays.
-__global__ void look_up(const Numbered edges, End end, const int32_t* from, int32_t* keys, int32_t* ids, Csr copy) {
+__global__ void look_up(const Numbered edges, End end, const int32_t* from, int32_t* keys, int32_t* ids,
+                        Csr copy) {
   const int64_t e = thread_index();
   if (e >= edges.total) return;
   const int32_t id = from ? from[e] : int32_t(e), key = edges.end_of(end, id);
@@ -77,7 +83,8 @@ __global__ void find_traits(const SortEdges call, const Numbered edges, GraphTra
   const Csr &in = call.incoming, &out = call.outgoing;
   if (i < call.edges.targets) raise_to(&traits->longest_incoming, in.offsets[i + 1] - in.offsets[i]);
   if (i < call.edges.sources) raise_to(&traits->longest_outgoing, out.offsets[i + 1] - out.offsets[i]);
-  if (i < smaller(call.edges.targets, call.edges.sources) && in.offsets[i] != out.offsets[i]) raise_to(&traits->asymmetric, 1);
+  if (i < smaller(call.edges.targets, call.edges.sources) && in.offsets[i] != out.offsets[i])
+    raise_to(&traits->asymmetric, 1);
   if (i >= edges.total) return;
   if (in.neighbors[i] != out.neighbors[i]) raise_to(&traits->asymmetric, 1);
   if (i > 0 && in.neighbors[i] == in.neighbors[i - 1] &&
@@ -116,14 +123,16 @@ GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
     check(cub::DeviceRadixSort::SortPairs(memory, sort_bytes, keys, ids, total, 0, key_bits, stream));
   };
   const auto select_kept = [&](void* memory) {
-    check(cub::DeviceSelect::If(memory, select_bytes, all_positions, positions, num_selected, listed, IsNoLoop{call.edges}, stream));
+    check(cub::DeviceSelect::If(memory, select_bytes, all_positions, positions, num_selected, listed,
+                                IsNoLoop{call.edges}, stream));
   };
   sort_pairs(nullptr);  // without memory, these two only say how much they need
   if (call.dropped_loops) select_kept(nullptr);
 
   Arena arena;
   const size_t traits_at = arena.reserve(sizeof(GraphTraits)), selected_at = arena.reserve(sizeof(int32_t));
-  const size_t keys_at = arena.reserve(total * sizeof(int32_t)), ids_at = arena.reserve(total * sizeof(int32_t));
+  const size_t keys_at = arena.reserve(total * sizeof(int32_t)),
+               ids_at = arena.reserve(total * sizeof(int32_t));
   const size_t positions_at = arena.reserve(call.dropped_loops ? listed * sizeof(int32_t) : 0);
   const size_t cub_at = arena.reserve(larger(sort_bytes, select_bytes) + 1);
   char* const memory = allocator.allocate(arena.bytes);
@@ -149,7 +158,8 @@ GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
   mark_rows(call.edges.targets, call.incoming);
   sort_by(kSource, ids.Current(), call.incoming);
   mark_rows(call.edges.sources, call.outgoing);
-  launch(look_up, total, 1, place, edges, kTarget, ids.Current(), call.outgoing.neighbors, call.outgoing.edge_ids, Csr{});
+  launch(look_up, total, 1, place, edges, kTarget, ids.Current(), call.outgoing.neighbors,
+         call.outgoing.edge_ids, Csr{});
 
   check(cudaMemsetAsync(traits, 0, sizeof *traits, stream));
   launch(find_traits, larger<int64_t>(total, nodes), 1, place, call, edges, traits);

@@ -16,7 +16,7 @@ from fastfagcn.kernels.lifetime import publish
 
 
 class Graph:
-    """A graph prepared once for the kernels, in PyG's conventions. It copies what it needs from its arguments.
+    """A graph prepared once for the kernels, in PyG's conventions. It owns its data.
 
     The edge j→i is the column (j, i) of `edge_index`. Duplicate edges count separately.
 
@@ -57,7 +57,7 @@ class Graph:
         num_targets: int | None = None,
         degrees: Tensor | None = None,
     ) -> None:
-        edge_index = _plain_edge_index(edge_index)
+        edge_index = plain_edge_index(edge_index)
         check_count("num_nodes", num_nodes)
         num_targets = num_nodes if num_targets is None else num_targets
         check_count("num_targets", num_targets)
@@ -83,7 +83,7 @@ class Graph:
     @classmethod
     def undirected(cls, edge_index: Tensor, num_nodes: int) -> Graph:
         """The FAGCN authors' conventions: each edge in both directions and once, no loops, normalised."""
-        edge_index = _plain_edge_index(edge_index)
+        edge_index = plain_edge_index(edge_index)
         check_count("num_nodes", num_nodes)
         num_nodes = int(num_nodes)
         with ordinary_tensors():
@@ -100,8 +100,8 @@ class Graph:
 
     @classmethod
     def from_entries(cls, edge_index: Tensor, values: Tensor, shape: tuple[int, int]) -> Graph:
-        """The matrix of any `shape` with values[e] at row edge_index[1, e] and column edge_index[0, e], for `spmm`."""
-        edge_index = _plain_edge_index(edge_index)
+        """Any matrix, for `spmm`: values[e] is in row edge_index[1, e], column edge_index[0, e]."""
+        edge_index = plain_edge_index(edge_index)
         check_vector("values", values, edge_index.shape[1], edge_index.device, "entry")
         graph = cls.__new__(cls)
         with ordinary_tensors():
@@ -159,7 +159,7 @@ class Graph:
         return graph
 
     def with_weights(self, edge_weight: Tensor) -> Graph:
-        """The same edges at no cost, with these final weights, aligned with `edge_index`. They may be trained."""
+        """The same edges at no cost, with final and trainable weights that are aligned with `edge_index`."""
         check_vector("edge_weight", edge_weight, self.num_edges, self.device, "edge of graph.edge_index")
         return self._derive(edge_weight, ())
 
@@ -196,7 +196,7 @@ class Graph:
     def tune(self, channels: int, dtype: torch.dtype = torch.float32) -> Graph:
         """Choose the order in which rows are visited for features of this width, and return the graph.
 
-        This happens by itself on the eighth call outside `torch.compile` and CUDA graphs. It changes no result.
+        Outside `torch.compile` and CUDA graphs, the eighth call does this by itself. It changes no result.
         """
         check_count("channels", channels, 1)
         self._structure.tune(channels * dtype.itemsize)
@@ -294,7 +294,7 @@ class Graph:
         )
 
 
-def _plain_edge_index(edge_index: Tensor) -> Tensor:
+def plain_edge_index(edge_index: Tensor) -> Tensor:
     """Check an edge list, and take it out of PyG's `EdgeIndex` or a `torch.func` wrapper."""
     check_edge_index(edge_index)
     if hasattr(edge_index, "as_tensor"):

@@ -22,25 +22,33 @@ def community_order(adjacency: Adjacency) -> Tensor | None:
     The result depends on the graph and the device type alone.
     """
     device = adjacency.offsets.device
-    num_nodes, num_edges = adjacency.offsets.shape[0] - 1, adjacency.neighbors.shape[0]
-    if num_nodes < 2 * _WINDOW or num_edges == 0:
+    num_nodes = adjacency.offsets.shape[0] - 1
+    if num_nodes < 2 * _WINDOW or adjacency.neighbors.shape[0] == 0:
         return None
-    samples = min(max(num_edges // num_nodes, 4), _MOST_SAMPLES)
     nodes = torch.arange(num_nodes, device=device)
-    misses_now = _miss_rate(adjacency, nodes, samples)
+    misses_now = _miss_rate(adjacency, nodes)
     if misses_now < _ALREADY_LOCAL:
         return None
     # Ties go to the lowest label, so labels must say nothing of position. An odd factor permutes them.
     labels = (nodes * 0x9E3779B1 & 0x7FFFFFFF).int()
     for _ in range(_ROUNDS):
         for block in nodes.split(_BLOCK_ROWS.get(device.type, _LARGEST_BLOCK)):
-            labels[block] = _commonest(labels[_sample_neighbors(adjacency, block, samples)])
+            labels[block] = _commonest(labels[_sample_neighbors(adjacency, block)])
     order = labels.argsort(stable=True)
-    return order if _miss_rate(adjacency, order, samples) < _WORTHWHILE * misses_now else None
+    return order if _miss_rate(adjacency, order) < _WORTHWHILE * misses_now else None
 
 
-def _sample_neighbors(adjacency: Adjacency, rows: Tensor, samples: int) -> Tensor:
+def is_local(adjacency: Adjacency) -> bool:
+    """Whether, in the nodes' own order, most gathered rows were gathered shortly before."""
+    num_rows = adjacency.offsets.shape[0] - 1
+    if num_rows < _WINDOWS * _WINDOW:  # any order of so few rows would seem local
+        return False
+    return _miss_rate(adjacency, torch.arange(num_rows, device=adjacency.offsets.device)) < 0.5
+
+
+def _sample_neighbors(adjacency: Adjacency, rows: Tensor) -> Tensor:
     """Evenly spaced neighbours, one row for each of `rows`. An isolated node stands for its own."""
+    samples = min(max(adjacency.neighbors.shape[0] // (adjacency.offsets.shape[0] - 1), 4), _MOST_SAMPLES)
     begin = adjacency.offsets[rows].unsqueeze(1)
     length = adjacency.offsets[rows + 1].unsqueeze(1) - begin
     slots = begin + torch.arange(samples, device=rows.device) * length // samples
@@ -56,11 +64,11 @@ def _commonest(votes: Tensor) -> Tensor:
     return votes.gather(1, (position - run_starts).argmax(1, keepdim=True)).squeeze(1)
 
 
-def _miss_rate(adjacency: Adjacency, order: Tensor, samples: int) -> float:
+def _miss_rate(adjacency: Adjacency, order: Tensor) -> float:
     """The share of sampled gathers that are the first of their row within a window of `order`."""
     starts = torch.linspace(0, order.shape[0] - _WINDOW, _WINDOWS, dtype=torch.float64, device=order.device)
     rows = order[(starts.long().unsqueeze(1) + torch.arange(_WINDOW, device=order.device)).view(-1)]
-    gathered = _sample_neighbors(adjacency, rows, samples)
+    gathered = _sample_neighbors(adjacency, rows)
     within_rows = gathered.diff(dim=1).count_nonzero() + rows.shape[0]  # a short row is sampled repeatedly
     within_windows = gathered.view(_WINDOWS, -1).sort(1).values.diff(dim=1).count_nonzero() + _WINDOWS
     return float(within_windows / within_rows)

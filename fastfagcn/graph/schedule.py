@@ -21,6 +21,7 @@ MAX_CHUNKS = 16384
 _CPU_CHUNK = 256  # a longer float32 sum of like terms drifts by more than 1e-5
 _GPU_UNSPLIT = 256  # up to here, a second launch to merge hubs costs more than it saves
 _SORTING_WINDOW = 2048
+_MOST_ROWS_SORTED_WHOLE = 1 << 19
 
 
 def _chunk_length(num_edges: int, longest_row: int, on_gpu: bool) -> int:
@@ -54,17 +55,20 @@ def split_hubs(csr: Csr, longest_row: int) -> Adjacency:
     return Adjacency(*csr, offsets.new_tensor(work.ravel()), len(rows), len(chunk_rows), longest)
 
 
-def set_visiting_order(adjacency: Adjacency, order: Tensor | None) -> Adjacency:
+def set_visiting_order(adjacency: Adjacency, order: Tensor | None, is_local: bool) -> Adjacency:
     """Visit rows in `order` (by default their own), sorted by length within windows.
 
     Rows of one length keep a warp's lanes equally busy, and a processor's branches predictable.
+    A GPU also gains from taking long rows first, so there the window is the whole graph, unless that would
+    lose locality or scatter the rows over more memory than its cache holds.
     """
     offsets, longest = adjacency.offsets, adjacency.longest
     num_rows = offsets.shape[0] - 1
     position = torch.arange(num_rows, device=offsets.device)
     rows = position if order is None else order
     lengths = offsets.diff()[rows]
-    window = position // _SORTING_WINDOW + 1
+    whole = offsets.is_cuda and not is_local and num_rows <= _MOST_ROWS_SORTED_WHOLE
+    window = position // (num_rows if whole else _SORTING_WINDOW) + 1
     if offsets.is_cuda:  # a long row that started late would keep the rest of the GPU waiting
         window.masked_fill_(lengths > 32 + 4 * adjacency.neighbors.shape[0] // num_rows, 0)
     key = (window * (longest + 1) - lengths).masked_fill_(lengths > longest, -longest - 1)

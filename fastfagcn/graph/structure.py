@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from fastfagcn.graph.adjacency import Adjacency
-from fastfagcn.graph.locality import community_order
+from fastfagcn.graph.locality import community_order, is_local
 from fastfagcn.graph.schedule import set_visiting_order, split_hubs
+from fastfagcn.kernels.cache_use import cache_bytes
 from fastfagcn.kernels.lifetime import is_capturing, publish
 from fastfagcn.kernels.sort_edges import Csr, SortedEdges, sort_edges
 
 MAX_SIZE = 2**31 - 2**10  # nodes or edges: indices are 32-bit, and kernels count a little past the end
 _USES_BEFORE_TUNING = 8  # more than the layers of a model, so that a graph seen in one step never pays
 _FEWEST_EDGES_TO_ORDER = 1 << 13
-_CPU_CACHE_BYTES = 16 << 20
 
 
 @contextmanager
@@ -48,7 +48,8 @@ class Structure:
             )
         if edge_index.shape[1] + targets * add_loops > MAX_SIZE:
             raise ValueError(
-                f"edge_index has {edge_index.shape[1]:,} edges, but a Graph holds at most {MAX_SIZE:,}, loops included"
+                f"edge_index has {edge_index.shape[1]:,} edges, "
+                f"but a Graph holds at most {MAX_SIZE:,}, added loops included"
             )
         if is_capturing(edge_index.device):
             raise RuntimeError(
@@ -56,15 +57,15 @@ class Structure:
             )
         return cls(sort_edges(edge_index, sources, targets, drop_loops, add_loops))
 
-    def _set_directions(self, incoming: Adjacency, outgoing: Adjacency | Csr) -> None:
+    def _set_directions(self, incoming: Adjacency, outgoing: Adjacency | Csr, local: bool = False) -> None:
         if self.is_symmetric:  # the same slots, which in the transpose hold the reverse edges
             outgoing = incoming._replace(edge_ids=outgoing[2])
         elif not isinstance(outgoing, Adjacency):
             outgoing = split_hubs(outgoing, self._longest_rows[1])
         self.incoming, self.outgoing = incoming, outgoing
-        # A visiting order leaves the sizes alone, so another thread may see either list of arrays.
+        # Any visiting order is right with any sizes, so another thread may see one list before the other.
         self.arrays: list[Tensor] = [*incoming[:4], *outgoing[:4]]
-        self.sizes: list[int] = [*incoming[4:], *outgoing[4:]]
+        self.sizes: list[int] = [*incoming[4:], *outgoing[4:], int(local)]
 
     def to(self, device: torch.device) -> Structure:
         """A copy with the schedule that suits `device`."""
@@ -89,19 +90,14 @@ class Structure:
         device, nodes = incoming.offsets.device, outgoing.offsets.shape[0] - 1
         if self._sought_communities or incoming.neighbors.shape[0] < _FEWEST_EDGES_TO_ORDER:
             return
-        seek = incoming.offsets.shape == outgoing.offsets.shape and nodes * row_bytes > _cache_bytes(device)
+        seek = incoming.offsets.shape == outgoing.offsets.shape and nodes * row_bytes > cache_bytes(device)
         if (self._ordered and not seek) or is_capturing(device):
             return
         with ordinary_tensors():
             order = community_order(incoming) if seek else None
-            incoming = set_visiting_order(incoming, order)
-            outgoing = outgoing if self.is_symmetric else set_visiting_order(outgoing, order)
+            local = order is not None or is_local(incoming)
+            incoming = set_visiting_order(incoming, order, local)
+            outgoing = outgoing if self.is_symmetric else set_visiting_order(outgoing, order, local)
             publish([incoming.work, outgoing.work])
-        self._set_directions(incoming, outgoing)
+        self._set_directions(incoming, outgoing, local)
         self._ordered, self._sought_communities = True, seek
-
-
-def _cache_bytes(device: torch.device) -> int:
-    return (
-        torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else _CPU_CACHE_BYTES
-    )

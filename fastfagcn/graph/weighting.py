@@ -25,7 +25,7 @@ def weighted_degrees(
 
 
 def positions_with_loops(edge_index: Tensor, num_targets: int) -> Tensor:
-    """For each edge of a graph with self loops, its position in the given list, or the list's length if it is new.
+    """Where each edge of a graph with self loops is in the given list; for a new loop, the list's length.
 
     Of a node's given loops the last keeps its weight.
     """

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels.backends import kernels_of
+from fastfagcn.kernels.cache_use import gpu_cache_plan
 from fastfagcn.kernels.interface import DTYPE_CODES, Direction, Walk, direction_of
 from fastfagcn.kernels.lifetime import retain
 from fastfagcn.kernels.native import new_tensor, run_on
@@ -30,9 +31,10 @@ def _walk(
     rows, width = gathered.shape
     if rows != direction.columns:  # a traced program can be replayed on other shapes
         raise ValueError(f"the features have {rows} rows, but the graph needs {direction.columns}")
-    code = DTYPE_CODES[gathered.dtype]
+    code, gathered = DTYPE_CODES[gathered.dtype], gathered.contiguous()
+    plan = gpu_cache_plan(rows, width * gathered.itemsize, direction.is_local, gathered.device)
     return Walk(
-        direction, code, width, gathered.contiguous(), row_terms, column_terms, _dense(weights), seed, dropout
+        direction, code, width, gathered, row_terms, column_terms, _dense(weights), seed, dropout, *plan
     )
 
 

@@ -26,14 +26,15 @@ class Direction(NamedTuple):
     ordered: bool
     row_scale: Tensor | None
     column_scale: Tensor | None
+    is_local: bool  # consecutive rows of the visiting order gather many of the same columns
 
 
 def direction_of(arrays: list[Tensor], sizes: list[int], transpose: bool) -> Direction:
     """Unpack the flat form in which a graph passes through registered ops.
 
     `arrays` is offsets, neighbors, edge ids and work for the incoming and then the outgoing direction,
-    followed by the targets' and sources' scales if there are any. `sizes` is the number of hubs, the number of
-    chunks and the longest item, for each direction.
+    followed by the targets' and sources' scales if there are any. `sizes` is the number of hubs, the number
+    of chunks and the longest item for each direction, followed by 1 if the visiting order is local, else 0.
     """
     own, other = (1, 0) if transpose else (0, 1)
     offsets, neighbors, edge_ids, work = arrays[4 * own : 4 * own + 4]
@@ -53,6 +54,7 @@ def direction_of(arrays: list[Tensor], sizes: list[int], transpose: bool) -> Dir
         work.numel() > 4 * (num_hubs + num_chunks),
         arrays[8 + own] if scaled else None,
         arrays[8 + other] if scaled else None,
+        sizes[6] > 0,
     )
 
 
@@ -68,6 +70,8 @@ class Walk(NamedTuple):
     weights: Tensor | None
     seed: Tensor | None
     dropout: float
+    tile_bytes: int
+    streamed: bool
 
 
 class Kernels(Protocol):

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-# A CUDA graph replays raw addresses and says nothing when it is destroyed, so these are never freed.
-_captured: dict[int, Tensor] = {}
+from fastfagcn.kernels.capture import hold_for_capture, release_finished_captures
 
 
 def _on_side_stream(tensor: Tensor) -> bool:
@@ -22,6 +21,7 @@ def publish(tensors: Iterable[Tensor | None]) -> None:
     present = [tensor for tensor in tensors if tensor is not None]
     if not present or not present[0].is_cuda or is_capturing(present[0].device):
         return
+    release_finished_captures()
     device = present[0].device
     for tensor in present:
         tensor._belongs_to_graph = True  # type: ignore[attr-defined]
@@ -38,9 +38,9 @@ def retain(arrays: list[Tensor], weights: Tensor | None) -> None:
     owned = [
         tensor for tensor in (*arrays, weights) if tensor is not None and hasattr(tensor, "_belongs_to_graph")
     ]
-    if torch.cuda.is_current_stream_capturing():
-        _captured.update((id(tensor), tensor) for tensor in owned)
-        return
     stream = torch.cuda.current_stream(arrays[0].device)
+    if torch.cuda.is_current_stream_capturing():
+        hold_for_capture(stream.cuda_stream, owned)
+        return
     for tensor in owned:
         tensor.record_stream(stream)

@@ -64,9 +64,23 @@ def _edge(neighbors, edge_ids, key, threshold, begin, end, step, NEEDS_ID: tl.co
 
 
 @triton.jit
-def _fetch(gathered, column_terms, weights, edge, channels, STRIDE: tl.constexpr, ACC: tl.constexpr):
+def _fetch(
+    gathered,
+    column_terms,
+    weights,
+    edge,
+    channels,
+    STRIDE: tl.constexpr,
+    ACC: tl.constexpr,
+    EVICTION: tl.constexpr,
+):
     column, edge_id, live = edge
-    features = tl.load(gathered + column.to(tl.int64) * STRIDE + channels, live & (channels < STRIDE), 0.0)
+    features = tl.load(
+        gathered + column.to(tl.int64) * STRIDE + channels,
+        live & (channels < STRIDE),
+        0.0,
+        eviction_policy=EVICTION,
+    )
     score, weight = _terms(column_terms, column, live, ACC)
     if weights is not None:
         weight *= tl.load(weights + edge_id, live, 0)
@@ -90,11 +104,12 @@ def _add(values, slopes, fetched, own_score, GATED: tl.constexpr):
 def gather_rows(
     offsets, neighbors, edge_ids, work, row_terms, column_terms, seed,
     rows, columns, num_items, num_listed, num_hubs, num_chunks, longest, threshold, survivor: tl.float64,
-    gathered, weights, gate, x0, eps_tensor, eps: tl.float64, out, saved_slopes, x, grad_x0, partials, row_gradients,
+    gathered, weights, gate, x0, eps_tensor, eps: tl.float64, out, saved_slopes, x, grad_x0,
+    partials, row_gradients,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, ACC: tl.constexpr,
-    MERGE: tl.constexpr,
+    MERGE: tl.constexpr, EVICTION: tl.constexpr,
 ):  # fmt: skip
-    """Sums items or, with MERGE, the hubs' partial sums, and writes the results. `x` marks the backward pass."""
+    """Sums items or, with MERGE, hubs' partial sums, and writes the results. `x` marks the backward pass."""
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channels = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
     values = tl.zeros((ROWS, TILE), ACC)
@@ -122,10 +137,10 @@ def gather_rows(
             edge1 = _edge(neighbors, edge_ids, key, threshold, begin, end, done + 1, IDS, DROPS)
             edge2 = _edge(neighbors, edge_ids, key, threshold, begin, end, done + 2, IDS, DROPS)
             edge3 = _edge(neighbors, edge_ids, key, threshold, begin, end, done + 3, IDS, DROPS)
-            fetched0 = _fetch(gathered, column_terms, weights, edge0, channels, STRIDE, ACC)
-            fetched1 = _fetch(gathered, column_terms, weights, edge1, channels, STRIDE, ACC)
-            fetched2 = _fetch(gathered, column_terms, weights, edge2, channels, STRIDE, ACC)
-            fetched3 = _fetch(gathered, column_terms, weights, edge3, channels, STRIDE, ACC)
+            fetched0 = _fetch(gathered, column_terms, weights, edge0, channels, STRIDE, ACC, EVICTION)
+            fetched1 = _fetch(gathered, column_terms, weights, edge1, channels, STRIDE, ACC, EVICTION)
+            fetched2 = _fetch(gathered, column_terms, weights, edge2, channels, STRIDE, ACC, EVICTION)
+            fetched3 = _fetch(gathered, column_terms, weights, edge3, channels, STRIDE, ACC, EVICTION)
             values, slopes = _add(values, slopes, fetched0, own_score, GATED)
             values, slopes = _add(values, slopes, fetched1, own_score, GATED)
             values, slopes = _add(values, slopes, fetched2, own_score, GATED)

@@ -14,6 +14,8 @@ from fastfagcn.kernels.triton_edges import dot_edges, gather_rows
 from fastfagcn.kernels.triton_nodes import prepare_nodes, sum_gate_gradient
 
 _THREADS = 128
+# By the size of an element. Left to itself, ptxas saves registers by fetching one row at a time.
+_REGISTERS = {2: 96, 4: 64, 8: 128}
 _NODES_PER_THREAD = 4
 _MOST_PARTS = 1024
 
@@ -31,11 +33,11 @@ def _ceil_div(a: int, b: int) -> int:
 
 
 @cache
-def _shape(width: int, dtype: torch.dtype) -> _Shape:
+def _shape(width: int, dtype: torch.dtype, tile_bytes: int) -> _Shape:
     per_thread = 16 // dtype.itemsize
     vectors = _ceil_div(width, per_thread)
     # At least two threads to a row: Triton gives a tensor with a value for each thread a layout of its own.
-    group = min(max(1 << (vectors - 1).bit_length(), 2), 32)
+    group = min(max(1 << (vectors - 1).bit_length(), 2), tile_bytes // 16)
     accumulator = tl.float64 if dtype is torch.float64 else tl.float32
     return _Shape(
         vectors * per_thread, group * per_thread, _ceil_div(vectors, group), _THREADS // group, accumulator
@@ -106,7 +108,15 @@ def _gather(
     for count, merge in ((num_items, False), (d.num_hubs, True)):
         if count:
             gather_rows[(_ceil_div(count, shape.rows), shape.tiles)](
-                *arguments, walk.width, shape.stride, shape.tile, shape.rows, shape.accumulator, merge
+                *arguments,
+                walk.width,
+                shape.stride,
+                shape.tile,
+                shape.rows,
+                shape.accumulator,
+                merge,
+                "evict_first" if walk.streamed and not merge else "",
+                maxnreg=_REGISTERS[gathered.itemsize],
             )
 
 
@@ -121,7 +131,7 @@ def forward(
     out: Tensor,
     slopes: Tensor | None,
 ) -> None:
-    shape = _shape(walk.width, out.dtype)
+    shape = _shape(walk.width, out.dtype, walk.tile_bytes)
     gathered = _prepare(walk, shape, gate, bias, walk.row_terms is not None)
     _gather(walk, shape, gathered, (gate, x0, eps_tensor, eps, out, slopes, None, None), None)
 
@@ -139,7 +149,7 @@ def backward(
     grad_x0: Tensor | None,
     grad_parameters: Tensor,
 ) -> None:
-    shape, nodes = _shape(walk.width, x.dtype), walk.direction.rows
+    shape, nodes = _shape(walk.width, x.dtype, walk.tile_bytes), walk.direction.rows
     row_gradients = gate.new_empty(2 if x0 is None else 3, shape.tiles, nodes)
     operands = (gate, x0, eps_tensor, eps, grad_x, slopes, x, grad_x0)
     _gather(walk, shape, _prepare(walk, shape, None, None, False), operands, row_gradients)
@@ -163,7 +173,7 @@ def backward(
 
 
 def edge_dot(place: Place, walk: Walk, left: Tensor, out: Tensor) -> None:
-    shape = _shape(walk.width, left.dtype)
+    shape = _shape(walk.width, left.dtype, walk.tile_bytes)
     num_items, schedule = _schedule(walk)
     dot_edges[(_ceil_div(num_items, shape.rows),)](
         *schedule, walk.gathered, left, out, walk.width, shape.tile, shape.rows, shape.accumulator

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from fastfagcn.checks import check_count, check_number, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
+from fastfagcn.nn.prepared import prepared_once
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
 from fastfagcn.ops.feature_dropout import feature_dropout
@@ -19,8 +20,8 @@ class FAGCN(nn.Module):
 
         h⁰ = relu(W₁ x)      hˡ_i = eps · h⁰_i + Σ_{j→i} tanh(gᵀ[h_i ‖ h_j] + bias) / √(d_i d_j) · h_j
 
-    and the logits are W₂ hᴸ. One dropout rate applies to x, to h⁰ and to the edges. With `recompute`, a layer
-    keeps only its input for the backward pass, which saves one n × hidden tensor a layer and repeats its gather.
+    and the logits are W₂ hᴸ. One dropout rate applies to x, to h⁰ and to the edges. With `recompute`, a
+    layer keeps only its input for the backward pass: one n × hidden tensor less, and one gather more.
 
     >>> model = FAGCN(8, 16, 3)
     >>> graph = model.prepare(torch.tensor([[0, 1], [1, 2]]), 4)
@@ -104,12 +105,7 @@ class FAGCN(nn.Module):
 
     def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
         if not isinstance(graph, Graph):
-            prepare = (
-                torch.compiler.disable(Graph.undirected)
-                if torch.compiler.is_compiling()
-                else Graph.undirected
-            )
-            return prepare(graph, num_nodes)
+            return prepared_once(Graph.undirected, graph, num_nodes)
         if not graph.is_simple_undirected:
             raise ValueError(
                 "graph was made with other conventions than FAGCN's: use model.prepare(edge_index, num_nodes)"

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from fastfagcn.checks import accumulator_dtype, check_count, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
+from fastfagcn.nn.prepared import prepared_once
 from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, check_prepared, prepare_graph, strongest_pairs
+from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.ops.pairwise_matmul import check_finite, pairwise_matmul, unlinked_product
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm
 
@@ -154,7 +155,7 @@ class SATA(nn.Module):
         start = self._start(x, self.dropout if self.training else 0.0)
         last = self._after_layers(self.num_layers, start, self._own_graph(graph, x.shape[0]))
         hidden = self.output_scale * last.unit.flatten(1)
-        return self.classifier(functional.dropout(hidden, self.dropout, self.training))
+        return self.classifier(feature_dropout(hidden, self.dropout if self.training else 0.0))
 
     @torch.no_grad()
     def learned_graph(
@@ -191,10 +192,7 @@ class SATA(nn.Module):
 
     def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
         if not isinstance(graph, Graph):
-            prepare = (
-                torch.compiler.disable(prepare_graph) if torch.compiler.is_compiling() else prepare_graph
-            )
-            return prepare(graph, num_nodes, self.direction)
+            return prepared_once(prepare_graph, graph, num_nodes, self.direction)
         check_prepared(graph, num_nodes, self.direction)
         return graph
 

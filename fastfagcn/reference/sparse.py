@@ -9,17 +9,26 @@ def _widened(x: Tensor) -> Tensor:
     return x.to(accumulator_dtype(x.dtype))
 
 
+# Of torch's two ways to gather and to scatter, each device has one that adds in a fixed order.
+def _gather(x: Tensor, index: Tensor) -> Tensor:
+    return x[index] if x.is_cuda else x.index_select(0, index)
+
+
+def _scatter(rows: Tensor, index: Tensor, count: int) -> Tensor:
+    zeros = rows.new_zeros((count, rows.shape[1]))
+    return (
+        zeros.index_put((index,), rows, accumulate=True) if rows.is_cuda else zeros.index_add(0, index, rows)
+    )
+
+
 def spmm(x: Tensor, edge_index: Tensor, weights: Tensor, num_rows: int) -> Tensor:
     """out_i = Σ_{j→i} w x_j, in the accumulator's dtype."""
-    messages = weights.unsqueeze(1) * _widened(x).index_select(0, edge_index[0])
-    return messages.new_zeros((num_rows, x.shape[1])).index_add(0, edge_index[1], messages)
+    return _scatter(weights.unsqueeze(1) * _gather(_widened(x), edge_index[0]), edge_index[1], num_rows)
 
 
 def edge_dot(left: Tensor, right: Tensor, edge_index: Tensor) -> Tensor:
     """left_i · right_j for each edge j→i."""
-    return (
-        _widened(left).index_select(0, edge_index[1]) * _widened(right).index_select(0, edge_index[0])
-    ).sum(1)
+    return (_gather(_widened(left), edge_index[1]) * _gather(_widened(right), edge_index[0])).sum(1)
 
 
 def node_scores(x: Tensor, gate: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -33,7 +42,7 @@ def node_scores(x: Tensor, gate: Tensor, bias: Tensor | None) -> tuple[Tensor, T
 def fa_coefficients(x: Tensor, edge_index: Tensor, gate: Tensor, bias: Tensor | None = None) -> Tensor:
     """tanh(gate[0] · x_i + gate[1] · x_j + bias) for each edge j→i."""
     as_target, as_source = node_scores(x, gate, bias)
-    return (as_target.index_select(0, edge_index[1]) + as_source.index_select(0, edge_index[0])).tanh()
+    return (_gather(as_target, edge_index[1]) + _gather(as_source, edge_index[0])).tanh()
 
 
 def fa_aggregate(

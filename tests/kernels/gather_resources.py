@@ -9,23 +9,13 @@ import torch
 import fastfagcn as ff
 from fastfagcn.kernels import backends, triton_launch
 from tests.graphs import with_hubs
-from tests.kernels.pairwise_resources import CompileOnly, spilled_bytes
+from tests.kernels.triton_compiling import CompileOnly, pretend_card, spilled_bytes
 
 CASES = [(90, torch.float32, 32), (90, torch.bfloat16, 263), (80, torch.float16, 128), (80, torch.float64, 1)]
 
 
 def report(capability, dtype, width):
-    from types import SimpleNamespace
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: capability,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-    )
+    pretend_card(capability)
     names = ("prepare_nodes", "gather_rows", "sum_gate_gradient", "dot_edges")
     kernels = {name: CompileOnly(getattr(triton_launch, name)) for name in names}
     graph = ff.Graph(*with_hubs())

@@ -1,18 +1,13 @@
 """Compiles what pairwise_matmul would launch on several cards, with no GPU, and prints what each needs."""
 
 import json
-import re
-import subprocess
-import tempfile
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
 from fastfagcn.kernels import pairwise_launch
 from fastfagcn.kernels.pairwise_tiling import Card
+from tests.kernels.triton_compiling import CompileOnly, pretend_card, spilled_bytes
 
 SHARED_KIBIBYTES = {80: 163, 86: 99, 90: 227}
 CASES = [
@@ -25,34 +20,9 @@ CASES = [
 ]
 
 
-class CompileOnly:
-    def __init__(self, kernel):
-        self.kernel, self.compiled = kernel, []
-
-    def __getitem__(self, grid):
-        return lambda *arguments, **options: self.compiled.append(
-            self.kernel.warmup(*arguments, grid=grid, **options)
-        )
-
-
-def spilled_bytes(kernel):
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(kernel.asm["cubin"])
-        file.flush()
-        usage = subprocess.check_output(
-            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
-        )
-    return int(re.search(r"STACK:(\d+)", usage)[1])
-
-
 def report(capability, dtype, width, link):
     card = Card(capability == 90, SHARED_KIBIBYTES[capability] * 1024, 1)
-    driver = SimpleNamespace(
-        get_current_device=lambda: capability,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-    triton.runtime.driver.set_active(driver)
+    pretend_card(capability)
     names = ("magnitude_kernel", "split_kernel", "pairwise_kernel")
     kernels = {name: CompileOnly(getattr(pairwise_launch, name)) for name in names}
     x = torch.zeros(512, width, dtype=dtype)

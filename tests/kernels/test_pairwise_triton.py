@@ -1,12 +1,7 @@
 """The Triton kernels of pairwise_matmul: on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import itertools
-import json
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +9,7 @@ import torch
 from fastfagcn.kernels.pairwise_tiling import Card, Work, card_of, choose_tiling, fuses
 from fastfagcn.ops.pairwise_matmul import pairwise_matmul
 from fastfagcn.reference import pairwise_matmul as reference
+from tests.kernels.triton_compiling import reports_of
 from tests.pairwise_cases import assert_pairwise_agrees, clear_of_the_kink
 from tests.tolerance import assert_matches
 
@@ -153,14 +149,7 @@ def test_every_kind_of_work_has_a_tiling(card):
 
 @pytest.mark.slow
 def test_compiles_within_the_resources_of_each_card():
-    # A process of its own, since Triton either interprets or compiles.
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.kernels.pairwise_resources"]
-    run = subprocess.run(
-        command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stderr
-    kernels = [json.loads(line) for line in run.stdout.splitlines()]
+    kernels = reports_of("tests.kernels.pairwise_resources")
     assert len(kernels) >= 12
     for kernel in kernels:
         assert kernel["shared"] <= kernel["shared_limit"], kernel

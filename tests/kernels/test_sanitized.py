@@ -1,4 +1,4 @@
-"""Runs the kernels' tests again on a build with ASan and UBSan, in which the CUDA kernels run on an emulator."""
+"""The kernels' tests again, on a build with ASan and UBSan in which CUDA kernels run on an emulator."""
 
 import os
 import platform
@@ -47,6 +47,7 @@ def test_cpu_and_emulated_cuda_kernels_under_sanitizers():
     options = {
         "CMAKE_CXX_COMPILER": "g++",
         "CMAKE_CXX_FLAGS": FLAGS,
+        "FASTFAGCN_CUDA": "OFF",
         "FASTFAGCN_CUDA_EMULATOR": Path(__file__).parent / "emulator",
         "Python_EXECUTABLE": sys.executable,
         "pybind11_DIR": pybind11.get_cmake_dir(),

@@ -75,6 +75,15 @@ def test_compiles_and_transforms(model, x, device):
     assert_matches(gradient, torch.autograd.grad(model(x.requires_grad_(), graph).sum(), x)[0])
 
 
+def test_an_edge_index_is_prepared_once_and_never_stale(model, x, device):
+    edge_index = EDGE_INDEX.to(device, copy=True)
+    ff.graph_cache.clear()
+    assert torch.equal(model(x, edge_index), model(x, edge_index))
+    assert ff.graph_cache.info()[:2] == (1, 1)
+    edge_index.data[0] = edge_index[0].flip(0)
+    assert torch.equal(model(x, edge_index), model(x, model.prepare(edge_index, NODES)))
+
+
 def test_bad_arguments():
     model, x = ff.FAGCN(10, 8, 3), torch.randn(NODES, 10)
     graph = model.prepare(EDGE_INDEX, NODES)

@@ -175,7 +175,7 @@ def test_threads_and_visiting_order_change_no_bit(target, width):
     first = results(graph, inputs, grad, 0.3, target.backend)
     order = torch.randperm(nodes, device=target.device)
     graph._structure._set_directions(
-        *(set_visiting_order(side, order) for side in (graph.incoming, graph.outgoing))
+        *(set_visiting_order(side, order, True) for side in (graph.incoming, graph.outgoing))
     )
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 2)

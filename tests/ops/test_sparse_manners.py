@@ -1,6 +1,8 @@
 """How the sparse ops behave under torch's transforms, on other streams, and on bad arguments."""
 
 import gc
+import time
+import weakref
 
 import pytest
 import torch
@@ -153,14 +155,25 @@ def test_capture_keeps_the_graph_alive_and_draws_new_masks(backend):
     recording = torch.cuda.CUDAGraph()
     with torch.cuda.graph(recording):
         recorded = step(graph)
+    watched = weakref.ref(graph.incoming.neighbors)
     del graph
     gc.collect()
+    ff.Graph(*AWKWARD["directed"]).to("cuda")  # which frees what no CUDA graph needs
     litter = [torch.full((size,), -1, dtype=torch.int32, device="cuda") for size in (41, 2300) * 50]
     recording.replay()
     first_mask = recorded[3].clone()
     recording.replay()
     assert all(map(torch.equal, recorded[:3], expected[:3])) and not torch.equal(first_mask, recorded[3])
     assert all((block == -1).all() for block in litter)
+
+    del recording
+    for _ in range(200):  # the driver reports the end of a CUDA graph from another thread
+        torch.cuda.synchronize()
+        ff.Graph(*AWKWARD["directed"]).to("cuda")
+        if watched() is None:
+            break
+        time.sleep(0.01)
+    assert watched() is None
 
 
 @pytest.mark.gpu

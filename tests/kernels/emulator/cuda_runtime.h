@@ -16,8 +16,12 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
-struct alignas(16) uint4 { unsigned x, y, z, w; };
-struct alignas(8) float2 { float x, y; };
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct alignas(8) float2 {
+  float x, y;
+};
 struct dim3 {
   unsigned x, y;
   dim3(unsigned x = 0, unsigned y = 0) : x(x), y(y) {}
@@ -38,12 +42,23 @@ To same_bits(From from) {
   return to;
 }
 
-template <class T> T __ldg(const T* from) { return *from; }
-template <class T> T __ldcs(const T* from) { return *from; }
-template <class T> void __stcs(T* to, T value) { *to = value; }
+template <class T>
+T __ldg(const T* from) {
+  return *from;
+}
+template <class T>
+T __ldcs(const T* from) {
+  return *from;
+}
+template <class T>
+void __stcs(T* to, T value) {
+  *to = value;
+}
 inline int __clz(unsigned bits) { return bits ? __builtin_clz(bits) : 32; }
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
-inline double __hiloint2double(unsigned high, unsigned low) { return same_bits<double>(uint64_t{high} << 32 | low); }
+inline double __hiloint2double(unsigned high, unsigned low) {
+  return same_bits<double>(uint64_t{high} << 32 | low);
+}
 
 namespace emulator {
 
@@ -69,7 +84,8 @@ inline const std::function<void()>* kernel;
 
 inline Lane& this_lane() { return lanes[threadIdx.x % kLanes]; }
 
-// swapcontext would make two system calls for each switch. The compiler saves the registers named as clobbered.
+// swapcontext would make two system calls for each switch. The compiler saves the registers named as
+// clobbered.
 __attribute__((noinline, no_sanitize_address)) inline void switch_stacks(void** leaving, void* entering) {
   asm volatile(
       "sub $128, %%rsp; push %%rbp; lea 1f(%%rip), %%rax; push %%rax; mov %%rsp, (%0); mov %1, %%rsp;"
@@ -106,7 +122,8 @@ inline void run_warp(unsigned first_thread) {
     for (int lane = 0; lane < kLanes; ++lane) {
       exchanged[lane] = lanes[lane].offered;
       if (lanes[lane].waiting_at == lanes[0].waiting_at) continue;
-      std::fprintf(stderr, "lanes 0 and %d diverged, at lines %d and %d\n", lane, lanes[0].waiting_at, lanes[lane].waiting_at);
+      std::fprintf(stderr, "lanes 0 and %d diverged, at lines %d and %d\n", lane, lanes[0].waiting_at,
+                   lanes[lane].waiting_at);
       std::abort();
     }
   } while (lanes[0].waiting_at);
@@ -157,6 +174,9 @@ inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LIN
   return votes;
 }
 
-inline bool __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) { return __ballot_sync(mask, vote, line); }
+inline bool __any_sync(unsigned mask, bool vote, int line = __builtin_LINE()) {
+  return __ballot_sync(mask, vote, line);
+}
 
-#define FF_LAUNCH(kernel, grid, threads, stream, ...) emulator::launch(grid, threads, [&] { kernel(__VA_ARGS__); })
+#define FF_LAUNCH(kernel, grid, threads, stream, ...) \
+  emulator::launch(grid, threads, [&] { kernel(__VA_ARGS__); })

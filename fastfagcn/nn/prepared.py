@@ -1,0 +1,19 @@
+"""The graph of a model that was called with a bare `edge_index`."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor
+
+from fastfagcn.graph.cache import graph_cache
+from fastfagcn.graph.graph import Graph, plain_edge_index
+from fastfagcn.ops.dispatch import needs_reference
+
+
+def prepared_once(build: Callable[..., Graph], edge_index: Tensor, *options: Hashable) -> Graph:
+    """`build(edge_index, *options)`, from the cache if these edges have been seen."""
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(prepared_once)(build, edge_index, *options)
+    if needs_reference():  # the cache cannot copy tensors inside a transform
+        return build(edge_index, *options)
+    return graph_cache.find((plain_edge_index(edge_index),), build, *options).graph

@@ -1,0 +1,37 @@
+"""The examples in the docstrings, the README and docs/ run, and the pages' links lead somewhere."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+from pathlib import Path
+
+import pytest
+
+import fastfagcn
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "example"}
+    for block in re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        exec(compile(block, str(page), "exec"), namespace)
+    for target in re.findall(r"\]\((?!https?:)([^)#\s]+\.\w+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_docstrings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = [module.name for module in pkgutil.walk_packages(fastfagcn.__path__, "fastfagcn.")]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names if "__main__" not in name]
+    assert sum(result.failed for result in results) == 0 < sum(result.attempted for result in results)
+
+
+def test_every_public_name_loads_and_is_documented():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    for name in fastfagcn.__all__:
+        assert getattr(fastfagcn, name).__doc__ and name in manual, name
