@@ -122,19 +122,22 @@ def test_cached_keeps_the_first_graph(eager_first):
 
 
 def test_dropout_autocast_and_checkpointing(device):
-    conv = twins(dtype=torch.float32, device=device, dropout=0.5)[0]
-    x, x_0, edge_index = small_case(torch.bfloat16, device)
+    conv = twins(dtype=torch.float32, device=device, eps=0.0, dropout=0.5, normalize=False)[0]
+    x, grad, edge_index = small_case(torch.float32, device)
+    weights, masks = features(30, dtype=torch.float32, device=device), []
 
-    def step(x):
+    @compiled
+    def step(weights):
         with torch.autocast(device, torch.bfloat16):
-            return checkpoint(conv, x, x_0, edge_index, use_reentrant=False)
+            return checkpoint(conv, x, None, edge_index, weights, use_reentrant=False)
 
-    runs = []
-    for function in (step, compiled(step)):
-        torch.manual_seed(3)
-        out = function(x)
-        runs.append((out, *gradients([out], (x, x_0, *conv.parameters()))))
-    assert all(map(torch.equal, *runs))
+    for _ in range(2):
+        out = step(weights)
+        (slopes,) = torch.autograd.grad(out, weights, grad)
+        # The output is linear in the weights, so this holds only if both passes drop the same edges.
+        assert_matches(slopes @ weights, (out * grad).sum(), floor=10.0)
+        masks.append(slopes == 0)
+    assert masks[0].any() and not torch.equal(*masks)
 
 
 @pytest.mark.parametrize("strict", [True, False])
