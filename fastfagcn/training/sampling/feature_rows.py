@@ -1,5 +1,8 @@
 """Selected rows of a feature matrix that stays on the host, or on disk."""
 
+import mmap
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,7 +14,7 @@ from fastfagcn.checks import check_matrix
 from fastfagcn.kernels.native import new_tensor
 from fastfagcn.nn.features import SparseFeatures
 from fastfagcn.training.features import FeatureScaling, as_tensor, model_input
-from fastfagcn.training.sampling.scratch import HOST
+from fastfagcn.training.sampling.scratch import HOST, machine_memory
 
 _SCALED_AT_ONCE = 1 << 17  # values, so that the temporaries stay in the cache
 
@@ -21,6 +24,7 @@ class FeatureRows:
 
     def __init__(self, x: Any, num_nodes: int, scaling: FeatureScaling | None = None) -> None:
         self._scaling = scaling or FeatureScaling()
+        self._mapping = _mapping_under(x)
         if isinstance(x, Tensor):
             x = _from_torch(x)
         elif isinstance(x, np.ndarray):
@@ -38,10 +42,22 @@ class FeatureRows:
     def of(cls, x: Any, num_nodes: int) -> "FeatureRows":
         return x if isinstance(x, cls) else cls(x, num_nodes)
 
+    @contextmanager
+    def scattered_reads(self) -> Iterator[None]:
+        """In a file too large to cache, have the system read only the pages that are asked for."""
+        if self._mapping is None or self.nbytes < machine_memory() // 2:
+            yield
+            return
+        self._mapping.madvise(mmap.MADV_RANDOM)
+        try:
+            yield
+        finally:
+            self._mapping.madvise(mmap.MADV_NORMAL)
+
     def take(self, nodes: Tensor, *, pinned: bool = False) -> Tensor | SparseFeatures:
         """The scaled rows, in memory from which a GPU copies quickly if `pinned`."""
         if not isinstance(self._x, Tensor):
-            return model_input(self._scaling(self._x[nodes.numpy()]), HOST)
+            return model_input(self._scaling(self._x[nodes.numpy()].astype(np.float32, copy=False)), HOST)
         shape, dtype = (len(nodes), self.width), self._x.dtype
         rows = self._x.new_empty(shape, pin_memory=True) if pinned else new_tensor(shape, dtype, HOST)
         torch.index_select(self._x, 0, nodes, out=rows)
@@ -49,6 +65,12 @@ class FeatureRows:
             for block in rows.split(max(_SCALED_AT_ONCE // self.width, 1)):
                 block.numpy()[:] = self._scaling(block.numpy())
         return rows
+
+
+def _mapping_under(x: Any) -> mmap.mmap | None:
+    while isinstance(x, np.ndarray):
+        x = x.base
+    return x if isinstance(x, mmap.mmap) else None
 
 
 def _from_torch(x: Tensor) -> Tensor | sparse.coo_array:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -88,7 +89,12 @@ class NeighborLoader:
             partial(self._prepare, nodes[start : start + self._batch_size], seed + step)
             for step, start in enumerate(range(0, len(nodes), self._batch_size))
         )
-        return (batch.to(self._device) for batch in prefetched(jobs, self._prefetch))
+        return self._deliver(jobs)
+
+    def _deliver(self, jobs: Iterable[Callable[[], MiniBatch]]) -> Iterator[MiniBatch]:
+        with nullcontext() if self._features is None else self._features.scattered_reads():
+            for batch in prefetched(jobs, self._prefetch):
+                yield batch.to(self._device)
 
     def _prepare(self, seeds: Tensor, seed: int) -> MiniBatch:
         own = seeds if self._peers is None else seeds.tensor_split(self._peers.count)[self._peers.rank]

@@ -19,12 +19,17 @@ _SHARE_OF_MEMORY = 1 / 16
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-def host_memory() -> int:
-    """This process's share of the machine or its container, or its RLIMIT_DATA if that is less."""
+def machine_memory() -> int:
+    """The memory of the machine, or of its container."""
     total = device_memory(HOST)
     if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
         total = min(total, int(limit))
-    share = total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return total
+
+
+def host_memory() -> int:
+    """This process's share of that, or its RLIMIT_DATA if that is less."""
+    share = machine_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
     return share if cap == resource.RLIM_INFINITY else min(share, cap)
 

@@ -1,13 +1,19 @@
 """Mini-batches under DistributedDataParallel, in real processes."""
 
+import json
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from scipy import sparse
 
 import fastfagcn as ff
+from fastfagcn.data import save_dataset
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.training.sampling import layerwise
+from tests.training.distributed.test_torchrun import PATIENCE_SECONDS, torchrun
 
 DATA = heterophilous_dataset(120)
 # Of the 72 training nodes, the last batch has two, so that one of three ranks gets none.
@@ -39,3 +45,15 @@ def test_ranks_take_the_steps_of_one_process_and_resume(on_ranks, tmp_path, rank
     alone = ff.train(DATA, out=tmp_path / "alone", device=device, **OPTIONS).runs
     probabilities = ff.predict(tmp_path / "alone", DATA, device=device).filter(like="p_").to_numpy()
     on_ranks(ranks, _train_like_one_process, tmp_path, device, alone, probabilities)
+
+
+@pytest.mark.slow
+def test_the_command_under_torchrun_on_sparse_features(tmp_path, loopback):
+    data = replace(DATA, x=sparse.csr_array(DATA.x * (DATA.x > 1.3)))
+    save_dataset(data, tmp_path / "data")
+    words = "train data --device cpu --batch-size 71 --fanout 4,3 --dropout 0 --epochs 4 --json"
+    with torchrun(2, loopback, tmp_path, *words.split()) as job:
+        output, notes = job.communicate(timeout=PATIENCE_SECONDS)
+    assert job.returncode == 0 and "Warning" not in notes, notes
+    (alone,) = ff.train(data, device="cpu", **{**OPTIONS, "batch_size": 71, "runs": 1}).runs
+    assert json.loads(output)["runs"][0]["final_loss"] == pytest.approx(alone.final_loss, rel=1e-5)

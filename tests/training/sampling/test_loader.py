@@ -1,4 +1,7 @@
+import re
+import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +9,7 @@ import torch
 from scipy import sparse
 
 import fastfagcn as ff
+from fastfagcn.training.sampling import feature_rows
 from fastfagcn.training.sampling.loader import prefetched
 from tests.graphs import random_edges
 from tests.tolerance import assert_matches
@@ -54,13 +58,27 @@ def test_every_form_of_features_gives_the_same_logits(form, tmp_path, device):
         "columns": lambda: np.asfortranarray(X.numpy()),
         "mapped": lambda: np.load(tmp_path / "x.npy", mmap_mode="r"),
         "scipy": lambda: sparse.csr_array(X.numpy()),
-        "scipy matrix": lambda: sparse.coo_matrix(X.numpy()),
+        "scipy matrix": lambda: sparse.coo_matrix(X.double().numpy()),
         "coo": X.to_sparse,
         "csr": X.to_sparse_csr,
     }[form]()
     net = ff.SampledFAGCN(ff.FAGCN(30, 8, 3)).to(device).eval()
     for batch in loader_of(x, device=device):
         assert_matches(net(batch), net(batch, X.to(device)[batch.nodes]))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_file_beyond_memory_is_not_read_ahead_during_an_epoch(tmp_path, monkeypatch):
+    def is_marked_random():
+        mapping = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "x.npy"))[2]
+        return "rr" in re.search("VmFlags:(.*)", mapping)[1].split()
+
+    np.save(tmp_path / "x.npy", X.numpy())
+    loader = loader_of(np.load(tmp_path / "x.npy", mmap_mode="r"))
+    assert not any(is_marked_random() for _ in loader)
+    monkeypatch.setattr(feature_rows, "machine_memory", lambda: 100)
+    assert [is_marked_random() for _ in loader] == [True] * 3
+    assert not is_marked_random()
 
 
 def test_jobs_run_ahead_but_only_so_far():
