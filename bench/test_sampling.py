@@ -1,9 +1,10 @@
 """Two hops from a batch of seeds, on one core: drawing, relabelling and, for us, weighted graphs to run on.
 
-PyG's samplers need extensions that are not on PyPI. The peer in plain torch has less to do than we have: it
-draws with replacement, and stops at a relabelled edge list.
+PyG's samplers need extensions that are not on PyPI. Both peers have less to do than we have: they make no
+weights and no transpose, and the one in plain torch draws with replacement.
 """
 
+from functools import partial
 from itertools import cycle
 
 import pytest
@@ -17,13 +18,13 @@ from bench.cases import OURS, Case
 BATCH_SIZE, FANOUT = 1024, (15, 10)
 # Enough different batches that none finds its rows still in the cache.
 BATCHES = 64
-THREADED, TORCH = f"{OURS} on all threads", "torch, with replacement"
+THREADED, DGL, TORCH = f"{OURS} on all threads", "DGL", "torch, with replacement"
 
 
 def plan(scope):
     # Sampling does not involve the GPU.
     for graph in scope.graphs(quick=["skewed"], standard=["arxiv-like", "products-like"], gpu=[]):
-        yield Case("sampling", graph, detail="1024 seeds, fan-out 15,10"), [OURS, THREADED, TORCH]
+        yield Case("sampling", graph, detail="1024 seeds, fan-out 15,10"), [OURS, THREADED, DGL, TORCH]
 
 
 class TorchSampler:
@@ -52,23 +53,40 @@ class TorchSampler:
         return nodes, layers
 
 
+def dgl_sampler(whole):
+    dgl = pytest.importorskip("dgl")
+    offsets = whole.offsets.long()
+    graph = dgl.graph(("csc", (offsets, whole.neighbors.long(), offsets[:0])))
+    sampler = dgl.dataloading.NeighborSampler(FANOUT[::-1])
+
+    def as_lists(result):
+        nodes, _, blocks = result
+        return nodes, [torch.stack(block.edges()) for block in blocks]
+
+    return lambda seeds: sampler.sample_blocks(graph, seeds), as_lists
+
+
+def lists_of_batch(batch):
+    return batch.nodes, [graph.edge_index for graph in batch.graphs]
+
+
 @pytest.mark.plan.with_args(plan)
 def test_sampling(case, peer, edges, shared, measure, request):
     edge_index, num_nodes = edges.edge_index.cpu(), edges.num_nodes
     whole = shared("torch sampler", lambda: TorchSampler(ff.Graph.undirected(edge_index, num_nodes)))
-    sampler = shared("sampler", lambda: ff.NeighborSampler(edge_index, num_nodes))
+    if peer == TORCH:
+        sample, as_lists = whole.sample, tuple
+    elif peer == DGL:
+        sample, as_lists = dgl_sampler(whole)
+    else:
+        sampler = shared("sampler", lambda: ff.NeighborSampler(edge_index, num_nodes))
+        sample, as_lists = partial(sampler.sample, fanout=FANOUT), lists_of_batch
     batches = torch.randperm(num_nodes).split(BATCH_SIZE)
     batches = batches[: min(max(len(batches) - 1, 1), BATCHES)]
     if peer != THREADED:
         threads = torch.get_num_threads()
         request.addfinalizer(lambda: torch.set_num_threads(threads))
         torch.set_num_threads(1)
-
-    def sample(seeds):
-        return whole.sample(seeds) if peer == TORCH else sampler.sample(seeds, FANOUT)
-
-    def as_lists(result):
-        return result if peer == TORCH else (result.nodes, [graph.edge_index for graph in result.graphs])
 
     def check(result):
         nodes, layers = as_lists(result)
