@@ -32,14 +32,21 @@ void drop_repeats(Tensor neighbors, Tensor starts, Tensor lengths, int threads) 
 }
 
 void draw_neighbors(Tensor neighbors, Tensor starts, Tensor lengths, Tensor nodes, uint64_t seed, Tensor slots,
-                    Tensor drawn, Tensor owners, int threads) {
+                    Tensor drawn, int threads) {
   call_unlocked(cpu::draw_neighbors, to_rows(neighbors, starts, lengths), address<int32_t>(nodes), seed,
-                address<int64_t>(slots), address<int32_t>(drawn), address<int32_t>(owners), threads);
+                address<int64_t>(slots), address<int32_t>(drawn), threads);
 }
 
 int32_t relabel(Tensor ids, Tensor nodes, int32_t known) {
   return call_unlocked(cpu::relabel, address<int32_t>(ids), length(ids), address<int32_t>(nodes), known,
                        int32_t(length(nodes)));
+}
+
+int32_t transpose(py::tuple from, py::tuple to) {
+  const auto csr = [](const py::tuple& arrays) {
+    return Csr{address<int32_t>(arrays[0]), address<int32_t>(arrays[1]), address<int32_t>(arrays[2])};
+  };
+  return call_unlocked(cpu::transpose, csr(from), int32_t(length(from[0]) - 1), int32_t(length(to[0]) - 1), csr(to));
 }
 
 }  // namespace
@@ -49,6 +56,7 @@ void bind_sampler(py::module_& module) {
   module.def("drop_repeats", drop_repeats);
   module.def("draw_neighbors", draw_neighbors);
   module.def("relabel", relabel);
+  module.def("transpose", transpose);
 }
 
 }  // namespace fastfagcn

@@ -4,6 +4,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 namespace fastfagcn::cpu {
@@ -116,7 +117,7 @@ void drop_repeats(Rows rows, int32_t num_nodes, int threads) {
 }
 
 void draw_neighbors(Rows rows, const int32_t* nodes, uint64_t seed, const int64_t* slots, int32_t* drawn,
-                    int32_t* owners, int threads) {
+                    int threads) {
   if (rows.count == 0) return;
   threads = threads_for(slots[rows.count], threads);
   ThreadSets sets(*std::max_element(rows.lengths, rows.lengths + rows.count), threads);
@@ -138,7 +139,6 @@ void draw_neighbors(Rows rows, const int32_t* nodes, uint64_t seed, const int64_
         std::copy_n(row, count, out);
       else
         for (int32_t k = 0; k < count; ++k) out[k] = row[out[k]];
-      if (owners) std::fill_n(owners + slots[r], count, int32_t(r));
     }
   }
 }
@@ -166,6 +166,25 @@ int32_t relabel(int32_t* ids, int64_t count, int32_t* nodes, int32_t known, int3
     ids[k] = entry.position;
   }
   return known;
+}
+
+int32_t transpose(Csr from, int32_t rows, int32_t columns, Csr to) {
+  // offsets[c + 1] holds the length of new row c, then its start, and advances from there to its end.
+  int32_t *cursors = to.offsets + 1, start = 0, longest = 0;
+  std::fill_n(to.offsets, columns + 1, 0);
+  for (int32_t e = 0, count = from.offsets[rows]; e < count; ++e) ++cursors[from.neighbors[e]];
+  for (int32_t column = 0; column < columns; ++column) {
+    longest = std::max(longest, cursors[column]);
+    start += std::exchange(cursors[column], start);
+  }
+  for (int32_t row = 0; row < rows; ++row) {
+    for (int32_t e = from.offsets[row], end = from.offsets[row + 1]; e < end; ++e) {
+      const int32_t slot = cursors[from.neighbors[e]]++;
+      to.neighbors[slot] = row;
+      to.edge_ids[slot] = from.edge_ids ? from.edge_ids[e] : e;
+    }
+  }
+  return longest;
 }
 
 }  // namespace fastfagcn::cpu

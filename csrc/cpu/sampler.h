@@ -1,7 +1,7 @@
 // Neighbour sampling on the host. fastfagcn/training/sampling/ checks every argument first.
 // No result depends on the number of threads.
 #pragma once
-#include <cstdint>
+#include "sort_edges.h"
 
 namespace fastfagcn::cpu {
 
@@ -26,12 +26,15 @@ void place_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, 
 void drop_repeats(Rows rows, int32_t num_nodes, int threads);
 
 // Fills drawn[slots[r]] up to drawn[slots[r + 1]] with a uniform sample of row r, without replacement.
-// The sample depends on the seed and on nodes[r] alone. Given `owners`, it writes r in the same places there.
-void draw_neighbors(Rows rows, const int32_t* nodes, uint64_t seed, const int64_t* slots, int32_t* drawn,
-                    int32_t* owners, int threads);
+// The sample depends on the seed and on nodes[r] alone.
+void draw_neighbors(Rows rows, const int32_t* nodes, uint64_t seed, const int64_t* slots, int32_t* drawn, int threads);
 
 // Replaces each id by its position in `nodes`, which begins with `known` entries and gains the new ids in order of
 // appearance, up to `capacity`. Returns the new length.
 int32_t relabel(int32_t* ids, int64_t count, int32_t* nodes, int32_t known, int32_t capacity);
+
+// The rows of `to` come out sorted, whether or not those of `from` are. With no `from.edge_ids`, an edge's id is
+// its place. Returns the length of the longest new row.
+int32_t transpose(Csr from, int32_t rows, int32_t columns, Csr to);
 
 }  // namespace fastfagcn::cpu

@@ -134,9 +134,7 @@ class _Pass:
         reached[nodes] = True
         seen = 0
         for block in self._blocks(nodes):
-            neighbors = (
-                self._lists.of(int(block[0])) if self._is_hub(block) else self._lists.draw(block)[0][0]
-            )
+            neighbors = self._lists.of(int(block[0])) if self._is_hub(block) else self._lists.draw(block)[0]
             reached.numpy()[neighbors.numpy()] = True
             seen += len(neighbors)
             if seen > 4 * num_nodes:  # so many edges reach nearly every node, and the rest do no harm
@@ -175,8 +173,7 @@ class _Pass:
             return gather(*self._lists.hop(block), start)
         # The layer is a sum over edges, so a hub's edges can come a piece at a time.
         total = torch.zeros_like(start, dtype=torch.float64)
-        for sources in self._lists.of(int(block[0])).split(self._most_edges):
-            edges = torch.stack([sources, torch.zeros_like(sources)])
-            total += gather(*self._lists.relabel(edges, block), start)
+        for nodes, graph in self._lists.pieces(block, self._most_edges):
+            total += gather(nodes, graph, start)
             start = torch.zeros_like(start)
         return total

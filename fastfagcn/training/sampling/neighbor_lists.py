@@ -3,6 +3,7 @@
 A `Graph` needs 16 bytes an edge to build, all in memory. These lists keep 4, and may lie in a file.
 """
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from fastfagcn.checks import check_count, check_dense, check_edge_index
 from fastfagcn.graph.graph import Graph
-from fastfagcn.graph.structure import MAX_SIZE
-from fastfagcn.graph.weighting import inverse_sqrt
+from fastfagcn.graph.structure import MAX_SIZE, Structure, ordinary_tensors
 from fastfagcn.kernels.native import extension
+from fastfagcn.kernels.sort_edges import SortedEdges
 from fastfagcn.training.sampling.scratch import HOST, host_memory, scratch_tensor
 
 _BLOCK_EDGES = 1 << 18
@@ -64,15 +65,7 @@ class NeighborLists:
         starts = running_total(self.degrees)
         neighbors = scratch_tensor((int(starts[-1]),), torch.int32)
         extension.draw_neighbors(
-            self.neighbors,
-            self.starts,
-            self.degrees,
-            None,
-            0,
-            starts,
-            neighbors,
-            None,
-            torch.get_num_threads(),
+            self.neighbors, self.starts, self.degrees, None, 0, starts, neighbors, torch.get_num_threads()
         )
         self.starts, self.neighbors = starts, neighbors
 
@@ -80,32 +73,53 @@ class NeighborLists:
         return self.neighbors[int(self.starts[node]) : int(self.starts[node + 1])]
 
     def draw(self, nodes: Tensor, fanout: int = -1, seed: int = 0) -> tuple[Tensor, Tensor]:
-        """Up to `fanout` edges into each node, as (neighbour, position in `nodes`), and how many each got."""
+        """Up to `fanout` neighbours of each node, one node after another, and the offsets between them."""
         degrees = self.degrees.index_select(0, nodes)
-        counts = degrees if fanout < 0 else degrees.clamp(max=min(fanout, MAX_SIZE))
-        slots = running_total(counts)
+        slots = running_total(degrees if fanout < 0 else degrees.clamp(max=min(fanout, MAX_SIZE)))
         if (total := int(slots[-1])) + len(nodes) > MAX_SIZE:
             raise ValueError(f"the sample would have {total:,} edges; use a smaller batch or fanout")
-        edges, starts = nodes.new_empty(2, total), self.starts.index_select(0, nodes)
+        drawn, starts = nodes.new_empty(total), self.starts.index_select(0, nodes)
         extension.draw_neighbors(
-            self.neighbors, starts, degrees, nodes, seed, slots, edges[0], edges[1], torch.get_num_threads()
+            self.neighbors, starts, degrees, nodes, seed, slots, drawn, torch.get_num_threads()
         )
-        return edges, counts
+        return drawn, slots.int()
 
     def hop(self, targets: Tensor, fanout: int = -1, seed: int = 0) -> tuple[Tensor, Graph]:
         """The nodes and the graph of one layer, weighted so that its sums are unbiased."""
-        edges, counts = self.draw(targets, fanout, seed)
-        boost = self.degrees.index_select(0, targets).double() / counts.clamp(min=1)
-        return self.relabel(edges, targets, boost)
+        sources, offsets = self.draw(targets, fanout, seed)
+        boost = self.degrees.index_select(0, targets).double() / offsets.diff().clamp_(min=1)
+        return self._relabel(targets, sources, offsets, boost)
 
-    def relabel(self, edges: Tensor, targets: Tensor, boost: Tensor | float = 1.0) -> tuple[Tensor, Graph]:
-        """The targets followed by the new sources of drawn edges, and the edges as a graph on those nodes."""
-        nodes = targets.new_empty(len(targets) + min(edges.shape[1], self.num_nodes))
+    def pieces(self, target: Tensor, size: int) -> Iterator[tuple[Tensor, Graph]]:
+        """Like `hop` with all neighbours of one target, but `size` of them at a time."""
+        for sources in self.of(int(target)).split(size):
+            yield self._relabel(target, sources.clone(), target.new_tensor([0, len(sources)]), 1.0)
+
+    def _relabel(
+        self, targets: Tensor, sources: Tensor, offsets: Tensor, boost: Tensor | float
+    ) -> tuple[Tensor, Graph]:
+        """The targets followed by the new sources, and the graph on those nodes. It overwrites `sources`."""
+        nodes = targets.new_empty(len(targets) + min(len(sources), self.num_nodes))
         nodes[: len(targets)] = targets
-        nodes = nodes[: extension.relabel(edges[0], nodes, len(targets))]
-        graph = Graph(edges, len(nodes), self_loops=False, normalize=False, num_targets=len(targets))
-        scale = inverse_sqrt(self.degrees.index_select(0, nodes).double())
+        nodes = nodes[: extension.relabel(sources, nodes, len(targets))]
+        scale = self.degrees.index_select(0, nodes).clamp_(min=1).double().rsqrt_()
+        graph = _graph_of_rows(offsets, sources, len(nodes))
         return nodes, graph.with_scales(scale[: len(targets)] * boost, scale)
+
+
+def _graph_of_rows(offsets: Tensor, sources: Tensor, num_nodes: int) -> Graph:
+    """From CSR with no repeats. Transposing twice sorts it, much sooner than `Graph` sorts an edge list."""
+    with ordinary_tensors():
+        outgoing, incoming = (
+            (sources.new_empty(count), torch.empty_like(sources), torch.empty_like(sources))
+            for count in (num_nodes + 1, len(offsets))
+        )
+        longest_outgoing = extension.transpose((offsets, sources, None), outgoing)
+        longest_incoming = extension.transpose(outgoing, incoming)
+        edges = SortedEdges(incoming, outgoing, longest_incoming, longest_outgoing, False, False)
+        graph = Graph.__new__(Graph)
+        graph._structure = Structure(edges)
+    return graph
 
 
 def _list_both_ends(edge_index: Tensor, num_nodes: int) -> tuple[Tensor, Tensor]:

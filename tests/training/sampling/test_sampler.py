@@ -55,6 +55,9 @@ def test_samples_are_distinct_true_edges_with_rescaled_weights(graph, fanout, da
         assert {*targets, *(source for source, _ in pairs)} == set(batch.nodes[: graph.num_nodes].tolist())
         weights = [degree[i] / wanted[i] / (degree[i] * degree[j]) ** 0.5 for j, i in pairs]
         assert graph.edge_weight.tolist() == pytest.approx(weights)
+        plain = ff.Graph(graph.edge_index, graph.num_nodes, None, False, False, num_targets=len(targets))
+        for side in ("incoming", "outgoing"):
+            assert all(map(torch.equal, getattr(graph, side)[:3], getattr(plain, side)[:3]))
 
 
 @pytest.mark.parametrize("name", [name for name in AWKWARD if name != "no nodes"])
