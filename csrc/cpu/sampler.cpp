@@ -19,7 +19,9 @@ class Random {
  public:
   Random(uint64_t seed, int32_t node) : state_(mix(mix(seed) + uint32_t(node))) {}
 
-  int32_t below(int32_t bound) { return int32_t(__uint128_t(mix(state_ += 0x9E3779B97F4A7C15)) * uint32_t(bound) >> 64); }
+  int32_t below(int32_t bound) {
+    return int32_t(__uint128_t(mix(state_ += 0x9E3779B97F4A7C15)) * uint32_t(bound) >> 64);
+  }
 
  private:
   static uint64_t mix(uint64_t bits) {
@@ -97,7 +99,8 @@ void place_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, 
   const int ranges = std::min(threads_for(edges.count, threads), 8);
   const auto bound = [=](int64_t range) { return int32_t(first + (last - first) * range / ranges); };
 #pragma omp parallel for num_threads(ranges)
-  for (int range = 0; range < ranges; ++range) place_own_ends(edges, bound(range), bound(range + 1), cursors, neighbors);
+  for (int range = 0; range < ranges; ++range)
+    place_own_ends(edges, bound(range), bound(range + 1), cursors, neighbors);
 }
 
 void drop_repeats(Rows rows, int32_t num_nodes, int threads) {
