@@ -5,7 +5,7 @@
 #
 # The stages are build, test, sanitize and bench; the default is all four. Each writes STAGE.log to the
 # folder, and bench also results.jsonl and report.md. Only a failed build stops the later stages.
-# TEST_ARGS replaces what pytest is asked to run; JOBS is the number of processes that share the GPU.
+# TEST_ARGS replaces "-m gpu", the tests to run; JOBS is the number of processes that share the GPU.
 set -uo pipefail
 
 if [[ $# -eq 0 || $1 == -* ]]; then
@@ -24,7 +24,8 @@ done
 bench_options=(--set standard --device cuda --group '!*-growth' "${@:2}")
 jobs=${JOBS:-$(($(nproc) < 10 ? $(nproc) : 10))}
 deadline=${DEADLINE:-470}
-export PYTHONUNBUFFERED=1
+# The processes already fill the cores, and a pool of compilers in each is slow to start and to stop.
+export PYTHONUNBUFFERED=1 TORCHINDUCTOR_COMPILE_THREADS=1
 
 wanted() { [[ " ${stages[*]} " == *" $1 "* ]]; }
 
@@ -46,7 +47,7 @@ stage_compile() {
 
 stage_test() {
     # shellcheck disable=SC2086  # several arguments on purpose
-    OMP_NUM_THREADS=2 within 240 python3 -m pytest -q -n "$jobs" --tb=short --durations=5 ${TEST_ARGS:-}
+    OMP_NUM_THREADS=2 within 240 python3 -m pytest -q -n "$jobs" --tb=short --durations=5 ${TEST_ARGS:--m gpu}
 }
 
 sanitize_with() {
