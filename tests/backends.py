@@ -32,7 +32,9 @@ class Target(NamedTuple):
         with patch.dict(backends.LOADED, loaded):
             if self.is_slow:  # the schedule that a GPU would get
                 choose = schedule._chunk_length
-                with patch.object(schedule, "_chunk_length", lambda edges, row, _: choose(edges, row, True)):
+                with patch.object(
+                    schedule, "_chunk_length", lambda edges, row, *_: choose(edges, row, True, True)
+                ):
                     yield self
             else:
                 yield self

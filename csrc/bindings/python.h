@@ -3,6 +3,9 @@
 #pragma once
 #include <pybind11/pybind11.h>
 
+#include <cstdlib>
+#include <memory>
+
 #include "kernels.h"
 
 namespace fastfagcn {
@@ -16,7 +19,7 @@ T* address(py::handle tensor) {
   return tensor.is_none() ? nullptr : reinterpret_cast<T*>(tensor.attr(method)().cast<uintptr_t>());
 }
 
-// A call's `place` argument: (threads, device index, stream, a function from bytes to a new tensor).
+// A call's `place` argument: (threads, GPU index or -1, stream, a function from bytes to a new tensor).
 class Host final : public Allocator {
  public:
   explicit Host(const py::tuple& place)
@@ -25,6 +28,11 @@ class Host final : public Allocator {
         make_buffer_(place[3]) {}
 
   char* allocate(size_t bytes) override {
+    if (place.device < 0 &&
+        bytes <= kSmallBytes) {  // a call into Python would be a tenth of a small graph's time
+      small_.reset(static_cast<char*>(std::aligned_alloc(64, (bytes / 64 + 1) * 64)));
+      if (small_) return small_.get();
+    }
     py::gil_scoped_acquire locked;
     buffer_ = make_buffer_(bytes);
     return address<char>(buffer_);
@@ -33,7 +41,9 @@ class Host final : public Allocator {
   const Place place;
 
  private:
+  static constexpr size_t kSmallBytes = 1 << 18;
   py::object make_buffer_, buffer_;
+  std::unique_ptr<char, void (*)(void*)> small_{nullptr, std::free};
 };
 
 void bind_kernels(py::module_& module);

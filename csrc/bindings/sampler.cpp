@@ -24,15 +24,16 @@ auto call_unlocked(Function function, Arguments... arguments) {
 void place_ends(Tensor sources, Tensor targets, int32_t first, int32_t last, Tensor cursors, Tensor neighbors,
                 int threads) {
   const cpu::EdgeBlock edges = {address<int32_t>(sources), address<int32_t>(targets), length(sources)};
-  call_unlocked(cpu::place_ends, edges, first, last, address<int64_t>(cursors), address<int32_t>(neighbors), threads);
+  call_unlocked(cpu::place_ends, edges, first, last, address<int64_t>(cursors), address<int32_t>(neighbors),
+                threads);
 }
 
 void drop_repeats(Tensor neighbors, Tensor starts, Tensor lengths, int threads) {
   call_unlocked(cpu::drop_repeats, to_rows(neighbors, starts, lengths), int32_t(length(lengths)), threads);
 }
 
-void draw_neighbors(Tensor neighbors, Tensor starts, Tensor lengths, Tensor nodes, uint64_t seed, Tensor slots,
-                    Tensor drawn, int threads) {
+void draw_neighbors(Tensor neighbors, Tensor starts, Tensor lengths, Tensor nodes, uint64_t seed,
+                    Tensor slots, Tensor drawn, int threads) {
   call_unlocked(cpu::draw_neighbors, to_rows(neighbors, starts, lengths), address<int32_t>(nodes), seed,
                 address<int64_t>(slots), address<int32_t>(drawn), threads);
 }
@@ -46,7 +47,8 @@ int32_t transpose(py::tuple from, py::tuple to) {
   const auto csr = [](const py::tuple& arrays) {
     return Csr{address<int32_t>(arrays[0]), address<int32_t>(arrays[1]), address<int32_t>(arrays[2])};
   };
-  return call_unlocked(cpu::transpose, csr(from), int32_t(length(from[0]) - 1), int32_t(length(to[0]) - 1), csr(to));
+  return call_unlocked(cpu::transpose, csr(from), int32_t(length(from[0]) - 1), int32_t(length(to[0]) - 1),
+                       csr(to));
 }
 
 }  // namespace

@@ -25,6 +25,8 @@ class Tile {
   using A = Acc<T>;
   using V = Vec<T>;
   static constexpr int W = kLanes<T>;
+  static constexpr int kBytes = K * W * sizeof(T);
+  static constexpr int kRowsAhead = 4;
   static constexpr bool kSlopes = kPass != Pass::kValues;
 
  public:
@@ -33,7 +35,10 @@ class Tile {
     const Tile tile(gather, first);
     const Prefetcher prefetcher(gather.call, tile.width_ * sizeof(T), first * int64_t{sizeof(T)});
     if (first > 0 && kind != Rows::kHubs) prefetcher.start(block.columns, block.num_edges);
+    const int ahead = kind == Rows::kWhole && prefetcher.bytes ? kRowsAhead : 0;
+    for (int r = 0; r < smaller(ahead, block.num_rows); ++r) tile.prefetch_operands(block.rows[r]);
     for (int r = 0, begin = 0; r < block.num_rows; begin = block.ends[r++]) {
+      if (ahead && r + ahead < block.num_rows) tile.prefetch_operands(block.rows[r + ahead]);
       V values[K] = {}, slopes[K] = {};
       if (kind == Rows::kHubs) tile.merge(gather.call.adjacency.hubs[index + r], values, slopes);
       else if (prefetcher.bytes)
@@ -71,12 +76,23 @@ class Tile {
     else tail_.store(to, value);
   }
 
+  // What `finish` reads and writes. Among the gathered rows, a processor loses track of these streams.
+  FF_INLINE void prefetch_operands(int32_t row) const {
+    const int64_t offset = (first_ + row * width_) * int64_t{sizeof(T)};
+    const auto fetch = [&](const void* matrix) {
+      if (matrix) prefetch<kBytes>(matrix, offset, 0);
+    };
+    fetch(call_.out), fetch(call_.x0);
+    if (kSlopes) fetch(call_.slopes);
+    if (kPass == Pass::kBackward) fetch(call_.x), fetch(call_.gathered), fetch(call_.grad_x0);
+  }
+
   template <bool kPrefetch>
   FF_INLINE void sum(const Block<A>& block, int begin, int end, const Prefetcher& prefetcher, V* values,
                      V* slopes) const {
     const T* array_end = static_cast<const T*>(call_.gathered) + call_.adjacency.columns * width_;
     for (int64_t e = begin; e < end; ++e) {
-      if (kPrefetch) prefetcher.fetch(block.columns[e + prefetcher.distance]);
+      if (kPrefetch) prefetcher.fetch<kBytes>(block.columns[e + prefetcher.distance]);
       FF_UNROLLED(k, K) {
         const V features = get(call_.gathered, block.columns[e], k, array_end);
         values[k] += block.values[e] * features;

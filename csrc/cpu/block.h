@@ -9,7 +9,7 @@ namespace fastfagcn {
 namespace {
 
 constexpr int kBlockRows = 128;
-constexpr int kBlockEdges = 512;  // a block takes no further row once it has this many
+constexpr int kBlockEdges = 2048;  // a block takes no further row once it has this many
 constexpr int kEdgeLanes = kLanes<float>;
 constexpr int kLookAhead = 64;  // entries of `columns` past the last edge that prefetching may read
 
@@ -172,7 +172,7 @@ struct Block {
 
 // Fetches gathered rows a fixed number of cache lines ahead of their use.
 struct Prefetcher {
-  static constexpr int kSpanBytes = 512;
+  static constexpr int kSpanBytes = 512, kBytesAhead = 8192;
   const char* base;
   int64_t stride;
   int bytes, distance;
@@ -182,14 +182,13 @@ struct Prefetcher {
       : base(static_cast<const char*>(walk.gathered) + offset), stride(row_bytes) {
     const bool wanted = walk.adjacency.columns * row_bytes > (1 << 20) && offset % kSpanBytes == 0;
     bytes = wanted ? int(smaller<int64_t>(row_bytes - offset, kSpanBytes)) : 0;
-    distance = smaller(kLookAhead / 2, 4096 / larger(bytes, 1));
+    distance = smaller(kLookAhead, kBytesAhead / larger(bytes, 1));
     if (bytes && row_bytes % 64 && 64 % row_bytes) bytes += 63;  // such rows straddle one more line
   }
 
+  template <int kLeast = 0>
   FF_INLINE void fetch(int32_t column) const {
-    const uintptr_t row = uintptr_t(base) + uintptr_t(column * stride);
-    for (int line = 0; line < bytes; line += 64)
-      __builtin_prefetch(reinterpret_cast<const void*>(row + line));
+    prefetch<kLeast>(base, column * stride, bytes);
   }
 
   void start(const int32_t* columns, int count) const {

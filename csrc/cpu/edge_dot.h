@@ -28,6 +28,23 @@ void dot_block(const EdgeDot& call, const Block<Acc<T>>& block, const Prefetcher
   }
 }
 
+// Rows of one or two numbers, as row sums and FAGCN's coefficients have, are quicker without vectors.
+template <class T, int kWidth>
+void dot_narrow_block(const EdgeDot& call, const Block<T>& block) {
+  const auto *left = static_cast<const T*>(call.left), *right = static_cast<const T*>(call.gathered);
+  const int32_t *columns = block.columns, *ids = block.ids;
+  T* out = static_cast<T*>(call.out);
+  for (int r = 0, e = 0; r < block.num_rows; ++r) {
+    T own[kWidth];
+    FF_UNROLLED(k, kWidth) own[k] = left[int64_t{block.rows[r]} * kWidth + k];
+    for (const int end = block.ends[r]; e < end; ++e) {
+      T sum = 0;
+      FF_UNROLLED(k, kWidth) sum += own[k] * right[int64_t{columns[e]} * kWidth + k];
+      out[ids[e]] = sum;
+    }
+  }
+}
+
 template <class T>
 void edge_dot(const EdgeDot& call, Allocator& allocator) {
   const int threads = threads_for(call);
@@ -39,6 +56,11 @@ void edge_dot(const EdgeDot& call, Allocator& allocator) {
     share_items(call.adjacency, [&](int64_t first, int64_t last, bool) {
       while (first < last) {
         first = block.collect(call, first, last, true);
+        if constexpr (sizeof(T) == sizeof(Acc<T>))
+          if (call.width <= 2 && !call.row_terms && !call.seed) {
+            call.width == 1 ? dot_narrow_block<T, 1>(call, block) : dot_narrow_block<T, 2>(call, block);
+            continue;
+          }
         prefetcher.start(block.columns, block.num_edges);
         block.weigh(call, call.row_terms != nullptr);
         dot_block<T>(call, block, prefetcher);

@@ -102,8 +102,7 @@ class GateReduction {
           Vec<T> target = {}, source = {};
           for (int64_t row = first; row < last; ++row) {
             const T* from = x + row * shape.width + f;
-            __builtin_prefetch(
-                reinterpret_cast<const void*>(uintptr_t(from) + kRowsAtOnce * shape.width * sizeof(T)));
+            prefetch<1>(from, kRowsAtOnce * int64_t{sizeof(T)} * shape.width, 0);
             const Vec<T> features = f < shape.body ? load(from) : shape.tail.load(from, x_end);
             target += gradients[row].target * features;
             source += gradients[row].source * features;

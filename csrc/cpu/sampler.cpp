@@ -1,4 +1,5 @@
-// Nearly every access here misses the cache, so each loop finds its addresses, and prefetches them, well ahead.
+// Nearly every access here misses the cache, so each loop finds its addresses, and prefetches them, well
+// ahead.
 #include "cpu/sampler.h"
 
 #include <omp.h>
@@ -33,7 +34,8 @@ class Random {
   uint64_t state_;
 };
 
-// A set of small numbers for each thread. It is allocated beforehand, as no exception may leave a parallel region.
+// A set of small numbers for each thread. It is allocated beforehand, as no exception may leave a parallel
+// region.
 class ThreadSets {
  public:
   struct Set {
@@ -83,7 +85,8 @@ void place_own_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* curso
 }
 
 // Floyd's algorithm: `count` distinct positions below `length`, in time that does not depend on `length`.
-void choose_positions(Random random, int32_t length, int32_t count, ThreadSets::Set chosen, int32_t* positions) {
+void choose_positions(Random random, int32_t length, int32_t count, ThreadSets::Set chosen,
+                      int32_t* positions) {
   for (int32_t k = 0; k < count; ++k) {
     const int32_t newest = length - count + k, position = random.below(newest + 1);
     positions[k] = chosen.insert(position) ? position : newest;
@@ -94,7 +97,8 @@ void choose_positions(Random random, int32_t length, int32_t count, ThreadSets::
 
 }  // namespace
 
-void place_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, int32_t* neighbors, int threads) {
+void place_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, int32_t* neighbors,
+                int threads) {
   // A thread reads all edges and keeps the ends in its own rows, so each row keeps the order of the list.
   const int ranges = std::min(threads_for(edges.count, threads), 8);
   const auto bound = [=](int64_t range) { return int32_t(first + (last - first) * range / ranges); };
@@ -138,8 +142,7 @@ void draw_neighbors(Rows rows, const int32_t* nodes, uint64_t seed, const int64_
     for (int64_t r = first; r < last; ++r) {
       const int32_t *row = rows.neighbors + rows.starts[r], count = int32_t(slots[r + 1] - slots[r]);
       int32_t* out = drawn + slots[r];
-      if (count == rows.lengths[r])
-        std::copy_n(row, count, out);
+      if (count == rows.lengths[r]) std::copy_n(row, count, out);
       else
         for (int32_t k = 0; k < count; ++k) out[k] = row[out[k]];
     }
@@ -148,7 +151,9 @@ void draw_neighbors(Rows rows, const int32_t* nodes, uint64_t seed, const int64_
 
 int32_t relabel(int32_t* ids, int64_t count, int32_t* nodes, int32_t known, int32_t capacity) {
   // Open addressing, at most half full. Its size follows the sample's, not the graph's.
-  struct Entry { int32_t id, position; };
+  struct Entry {
+    int32_t id, position;
+  };
   int bits = 1;
   while ((int64_t{1} << bits) < 2 * int64_t{capacity}) ++bits;
   std::vector<Entry> table(size_t{1} << bits, Entry{-1, -1});

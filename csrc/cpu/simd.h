@@ -129,55 +129,67 @@ FF_INLINE void store(T* to, Vec<T> value) {
 template <class T>
 class Tail {
  public:
+  explicit Tail(int count) : count_(count) {
 #ifdef __AVX512F__
-  explicit Tail(int count) : mask_(__mmask16((1u << count) - 1)) {}
+    mask_ = __mmask16((1u << count) - 1);
+#else
+    for (int lane = 0; lane < kLanes<T>; ++lane) mask_[lane] = lane < count ? -1 : 0;
+#endif
+  }
 
+  // Without masked loads, this reads on into the next row where `array_end` shows that there is one.
   template <class E>
-  FF_INLINE Vec<T> load(const E* from, const E* = nullptr) const {
+  FF_INLINE Vec<T> load(const E* from, [[maybe_unused]] const E* array_end = nullptr) const {
+    if (is_whole()) return fastfagcn::load(from);
+#ifdef __AVX512F__
     if constexpr (sizeof(E) == 8) return _mm512_maskz_loadu_pd(__mmask8(mask_), from);
     else if constexpr (sizeof(E) == 4) return _mm512_maskz_loadu_ps(mask_, from);
     else return widen(HalfWords(_mm256_maskz_loadu_epi16(mask_, from)), E{});
+#else
+    if (array_end && array_end - from >= kLanes<T>) return Vec<T>(Mask(fastfagcn::load(from)) & mask_);
+    Stored<E> lanes = {};
+    FF_UNROLLED(lane, kLanes<T> - 1)
+      if (lane < count_) lanes[lane] = read<__typeof__(lanes[0])>(from + lane);
+    return widen(lanes, E{});
+#endif
   }
 
   FF_INLINE void store(T* to, Vec<T> value) const {
+    if (is_whole()) return fastfagcn::store(to, value);
+#ifdef __AVX512F__
     if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, __mmask8(mask_), value);
     else if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask_, value);
     else _mm256_mask_storeu_epi16(to, mask_, __m256i(narrow(value, T{})));
-  }
-
- private:
-  __mmask16 mask_;
 #else
-  explicit Tail(int count) : count_(count) {
-    for (int lane = 0; lane < kLanes<T>; ++lane) mask_[lane] = lane < count ? -1 : 0;
-  }
-
-  // Reads on into the next row where `array_end` shows that there is one.
-  template <class E>
-  FF_INLINE Vec<T> load(const E* from, const E* array_end = nullptr) const {
-    if (count_ == kLanes<T>) return fastfagcn::load(from);
-    if (array_end && array_end - from >= kLanes<T>) return Vec<T>(Mask(fastfagcn::load(from)) & mask_);
-    Stored<E> lanes = {};
-#pragma GCC unroll 8
-    for (int lane = 0; lane < kLanes<T> - 1; ++lane)
-      if (lane < count_) lanes[lane] = read<__typeof__(lanes[0])>(from + lane);
-    return widen(lanes, E{});
-  }
-
-  FF_INLINE void store(T* to, Vec<T> value) const {
-    if (count_ == kLanes<T>) return fastfagcn::store(to, value);
     const Stored<T> lanes = narrow(value, T{});
-#pragma GCC unroll 8
-    for (int lane = 0; lane < kLanes<T> - 1; ++lane)
+    FF_UNROLLED(lane, kLanes<T> - 1)
       if (lane < count_) write(to + lane, lanes[lane]);
+#endif
   }
 
  private:
+#ifdef __AVX512F__
+  using Mask = __mmask16;
+#else
   using Mask = decltype(Vec<T>{} < Vec<T>{});
+#endif
   int count_;
   Mask mask_;
-#endif
+
+  // Worth a branch even with masks, since some processors do not prefetch ahead of masked loads.
+  FF_INLINE bool is_whole() const { return __builtin_expect(count_ == kLanes<T>, true); }
 };
+
+// Asks for the lines of `bytes` from `offset` past `base`, which need not exist. `kLeast` bytes take no loop.
+template <int kLeast = 0>
+FF_INLINE void prefetch(const void* base, int64_t offset, int bytes) {
+  constexpr int kLines = int(ceil_div(kLeast, 64));
+  const auto line = [start = uintptr_t(base) + offset](int index) {
+    __builtin_prefetch(reinterpret_cast<const void*>(start + 64 * index));
+  };
+  FF_UNROLLED(index, kLines) line(index);
+  for (int index = kLines; __builtin_expect(64 * index < bytes, kLeast == 0); ++index) line(index);
+}
 
 // A row as whole vectors up to `body`, and then a tail that is never empty.
 template <class T>

@@ -7,34 +7,15 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_select.cuh>
 
-#include "cuda/runtime.cuh"
+#include "cuda/sort_short_rows.cuh"
 
 namespace fastfagcn::gpu {
 namespace {
-
-enum End { kSource, kTarget };
-
-__device__ int64_t end_at(const EdgeList& edges, End end, int64_t position) {
-  const int64_t offset = end * edges.row_stride + position * edges.edge_stride;
-  return edges.wide ? static_cast<const int64_t*>(edges.data)[offset]
-                    : static_cast<const int32_t*>(edges.data)[offset];
-}
 
 struct IsNoLoop {
   EdgeList edges;
   __device__ bool operator()(int32_t position) const {
     return end_at(edges, kSource, position) != end_at(edges, kTarget, position);
-  }
-};
-
-// The edges by id: those kept from the list, and then the added loops.
-struct Numbered {
-  EdgeList edges;
-  const int32_t* positions;  // of the kept edges in the list; null if that is all of them
-  int32_t kept, total;
-
-  __device__ int32_t end_of(End end, int32_t id) const {
-    return id >= kept ? id - kept : int32_t(end_at(edges, end, positions ? positions[id] : id));
   }
 };
 
@@ -72,10 +53,6 @@ __global__ void find_offsets(const int32_t* sorted_rows, int32_t total, int32_t 
     else high = middle;
   }
   offsets[row] = low;
-}
-
-__device__ void raise_to(int32_t* largest, int32_t value) {
-  if (value > *largest) atomicMax(largest, value);
 }
 
 __global__ void find_traits(const SortEdges call, const Numbered edges, GraphTraits* traits) {
@@ -135,6 +112,7 @@ GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
                ids_at = arena.reserve(total * sizeof(int32_t));
   const size_t positions_at = arena.reserve(call.dropped_loops ? listed * sizeof(int32_t) : 0);
   const size_t cub_at = arena.reserve(larger(sort_bytes, select_bytes) + 1);
+  ShortRowSorter short_rows(call, place, arena);
   char* const memory = allocator.allocate(arena.bytes);
   const auto words_at = [&](size_t offset) { return reinterpret_cast<int32_t*>(memory + offset); };
   auto* traits = reinterpret_cast<GraphTraits*>(memory + traits_at);
@@ -146,6 +124,19 @@ GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
   }
 
   const Numbered edges = {call.edges, positions, call.kept(), total};
+  const auto inspect = [&] {
+    check(cudaMemsetAsync(traits, 0, sizeof *traits, stream));
+    launch(find_traits, larger<int64_t>(total, nodes), 1, place, call, edges, traits);
+    GraphTraits result = fetch(traits, stream);
+    result.asymmetric |= call.edges.sources != call.edges.targets;
+    return result;
+  };
+  if (short_rows.applies()) {
+    short_rows.run(edges, memory);
+    const GraphTraits result = inspect();
+    if (larger(result.longest_incoming, result.longest_outgoing) <= kLongestShortRow) return result;
+  }
+
   const auto sort_by = [&](End end, const int32_t* order, Csr copy) {
     launch(look_up, total, 1, place, edges, end, order, keys.Current(), ids.Current(), copy);
     sort_pairs(memory + cub_at);
@@ -161,11 +152,7 @@ GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
   launch(look_up, total, 1, place, edges, kTarget, ids.Current(), call.outgoing.neighbors,
          call.outgoing.edge_ids, Csr{});
 
-  check(cudaMemsetAsync(traits, 0, sizeof *traits, stream));
-  launch(find_traits, larger<int64_t>(total, nodes), 1, place, call, edges, traits);
-  GraphTraits result = fetch(traits, stream);
-  result.asymmetric |= call.edges.sources != call.edges.targets;
-  return result;
+  return inspect();
 }
 
 }  // namespace

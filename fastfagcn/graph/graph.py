@@ -87,13 +87,13 @@ class Graph:
         check_count("num_nodes", num_nodes)
         num_nodes = int(num_nodes)
         with ordinary_tensors():
-            structure = Structure.from_edges(edge_index, num_nodes, num_nodes, True, False)
+            structure = Structure.from_edges(edge_index, num_nodes, num_nodes, True, False, lasting=True)
             if structure.has_duplicates or not structure.is_symmetric:
                 edge_index = merge_directions(structure)
                 del structure  # before the next one is allocated
-                structure = Structure.from_edges(edge_index, num_nodes, num_nodes, False, False)
-            graph = cls.__new__(cls)
-            graph._structure, graph.normalize, graph.is_simple_undirected = structure, True, True
+                structure = Structure.from_edges(edge_index, num_nodes, num_nodes, False, False, lasting=True)
+            graph = cls.of_structure(structure)
+            graph.normalize = graph.is_simple_undirected = True
             graph._set_scales(None)
             graph._publish()
         return graph
@@ -103,11 +103,19 @@ class Graph:
         """Any matrix, for `spmm`: values[e] is in row edge_index[1, e], column edge_index[0, e]."""
         edge_index = plain_edge_index(edge_index)
         check_vector("values", values, edge_index.shape[1], edge_index.device, "entry")
-        graph = cls.__new__(cls)
         with ordinary_tensors():
-            graph._structure = Structure.from_edges(edge_index, shape[1], shape[0], False, False)
+            graph = cls.of_structure(
+                Structure.from_edges(edge_index, shape[1], shape[0], False, False, lasting=True)
+            )
             graph._take_weights(edge_index, values)
             graph._publish()
+        return graph
+
+    @classmethod
+    def of_structure(cls, structure: Structure) -> Graph:
+        """Edges of weight 1 that this package has already checked and sorted."""
+        graph = cls.__new__(cls)
+        graph._structure = structure
         return graph
 
     def _take_weights(self, edge_index: Tensor, edge_weight: Tensor) -> None:
@@ -146,16 +154,15 @@ class Graph:
                 scale = torch.cat(
                     [scale, scale.new_full((self.num_nodes - self.num_targets,), self.self_loops)]
                 )
-        self._scales = scale[: self.num_targets], scale
+        self._scales = scale[: self.num_targets] if self.num_targets < self.num_nodes else scale, scale
 
     def _publish(self) -> None:
         fixed = None if self._weights is None or self._weights.requires_grad else self._weights
         publish([*self._structure.arrays, *self._scales, self._positions, fixed])
 
     def _derive(self, weights: Tensor | None, scales: tuple[Tensor, ...]) -> Graph:
-        graph = Graph.__new__(Graph)
-        graph._structure, graph._weights, graph._scales = self._structure, weights, scales
-        graph.self_loops = self.self_loops
+        graph = Graph.of_structure(self._structure)
+        graph._weights, graph._scales, graph.self_loops = weights, scales, self.self_loops
         return graph
 
     def with_weights(self, edge_weight: Tensor) -> Graph:
@@ -267,7 +274,7 @@ class Graph:
 
     @property
     def device(self) -> torch.device:
-        return self._structure.arrays[0].device
+        return self._structure.device
 
     @property
     def is_symmetric(self) -> bool:
@@ -285,6 +292,7 @@ class Graph:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        self._structure.device = self.incoming.offsets.device  # torch.load may have mapped it elsewhere
         self._publish()
 
     def __repr__(self) -> str:

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from fastfagcn.graph.adjacency import Adjacency
 
-_ROUNDS = 5
+_ROUNDS = {True: 4, False: 8}  # by whether nodes have the most samples: with fewer, labels spread slower
 _MOST_SAMPLES = 32  # neighbours that vote on a node's label
-_BLOCK_ROWS = {"cpu": 1 << 14}  # a block's votes stay in the cache
-_LARGEST_BLOCK = 1 << 19
+# A block sees the new labels of those before it, which halves the rounds. A CPU's fits its cache.
+_FEWEST_BLOCKS = 4
+_BLOCK_ROWS = {True: 1 << 19, False: 1 << 14}  # by whether they are on a GPU
 _WINDOW, _WINDOWS = 2048, 8
 _ALREADY_LOCAL = 0.2
 _WORTHWHILE = 0.75
@@ -31,8 +32,9 @@ def community_order(adjacency: Adjacency) -> Tensor | None:
         return None
     # Ties go to the lowest label, so labels must say nothing of position. An odd factor permutes them.
     labels = (nodes * 0x9E3779B1 & 0x7FFFFFFF).int()
-    for _ in range(_ROUNDS):
-        for block in nodes.split(_BLOCK_ROWS.get(device.type, _LARGEST_BLOCK)):
+    blocks = nodes.split(min(_BLOCK_ROWS[nodes.is_cuda], num_nodes // _FEWEST_BLOCKS + 1))
+    for _ in range(_ROUNDS[_num_samples(adjacency) == _MOST_SAMPLES]):
+        for block in blocks:
             labels[block] = _commonest(labels[_sample_neighbors(adjacency, block)])
     order = labels.argsort(stable=True)
     return order if _miss_rate(adjacency, order) < _WORTHWHILE * misses_now else None
@@ -46,9 +48,13 @@ def is_local(adjacency: Adjacency) -> bool:
     return _miss_rate(adjacency, torch.arange(num_rows, device=adjacency.offsets.device)) < 0.5
 
 
+def _num_samples(adjacency: Adjacency) -> int:
+    return min(max(adjacency.neighbors.shape[0] // (adjacency.offsets.shape[0] - 1), 4), _MOST_SAMPLES)
+
+
 def _sample_neighbors(adjacency: Adjacency, rows: Tensor) -> Tensor:
     """Evenly spaced neighbours, one row for each of `rows`. An isolated node stands for its own."""
-    samples = min(max(adjacency.neighbors.shape[0] // (adjacency.offsets.shape[0] - 1), 4), _MOST_SAMPLES)
+    samples = _num_samples(adjacency)
     begin = adjacency.offsets[rows].unsqueeze(1)
     length = adjacency.offsets[rows + 1].unsqueeze(1) - begin
     slots = begin + torch.arange(samples, device=rows.device) * length // samples

@@ -19,24 +19,25 @@ from fastfagcn.kernels.sort_edges import Csr
 # Caps the partial sums at 2 · MAX_CHUNKS rows of features, however many edges there are.
 MAX_CHUNKS = 16384
 _CPU_CHUNK = 256  # a longer float32 sum of like terms drifts by more than 1e-5
-_GPU_UNSPLIT = 256  # up to here, a second launch to merge hubs costs more than it saves
+_GPU_UNSPLIT = 256  # up to here, finding hubs costs more than they lose in a graph that is used once
 _SORTING_WINDOW = 2048
 _MOST_ROWS_SORTED_WHOLE = 1 << 19
 
 
-def _chunk_length(num_edges: int, longest_row: int, on_gpu: bool) -> int:
+def _chunk_length(num_edges: int, longest_row: int, on_gpu: bool, lasting: bool) -> int:
     if not on_gpu:
         preferred = _CPU_CHUNK
-    elif longest_row <= _GPU_UNSPLIT:
+    elif longest_row <= _GPU_UNSPLIT and not lasting:
         preferred = _GPU_UNSPLIT
     else:  # short enough that the last item to finish is a small part of the kernel's time
-        preferred = min(max(num_edges >> 15, 64), 512)
+        preferred = min(max(isqrt(num_edges >> 6), 32), 512)
     return max(preferred, isqrt(longest_row))  # merging a hub then takes no longer than summing a chunk
 
 
-def split_hubs(csr: Csr, longest_row: int) -> Adjacency:
+def split_hubs(csr: Csr, longest_row: int, lasting: bool) -> Adjacency:
+    """`lasting` says that the graph is made for many calls."""
     offsets, neighbors, _ = csr
-    longest = _chunk_length(neighbors.shape[0], longest_row, offsets.is_cuda)
+    longest = _chunk_length(neighbors.shape[0], longest_row, offsets.is_cuda, lasting)
     if longest_row <= longest:
         return Adjacency(*csr, offsets.new_empty(0), 0, 0, longest)
     # Hubs are few, so NumPy does this sooner than a dozen GPU launches would.
@@ -56,23 +57,25 @@ def split_hubs(csr: Csr, longest_row: int) -> Adjacency:
 
 
 def set_visiting_order(adjacency: Adjacency, order: Tensor | None, is_local: bool) -> Adjacency:
-    """Visit rows in `order` (by default their own), sorted by length within windows.
-
-    Rows of one length keep a warp's lanes equally busy, and a processor's branches predictable.
-    A GPU also gains from taking long rows first, so there the window is the whole graph, unless that would
-    lose locality or scatter the rows over more memory than its cache holds.
-    """
-    offsets, longest = adjacency.offsets, adjacency.longest
-    num_rows = offsets.shape[0] - 1
-    position = torch.arange(num_rows, device=offsets.device)
-    rows = position if order is None else order
+    """Visit rows in `order`, by default their own. A GPU also sorts them by length within windows."""
+    offsets = adjacency.offsets
+    rows = torch.arange(offsets.shape[0] - 1, device=offsets.device) if order is None else order
     lengths = offsets.diff()[rows]
-    whole = offsets.is_cuda and not is_local and num_rows <= _MOST_ROWS_SORTED_WHOLE
-    window = position // (num_rows if whole else _SORTING_WINDOW) + 1
-    if offsets.is_cuda:  # a long row that started late would keep the rest of the GPU waiting
-        window.masked_fill_(lengths > 32 + 4 * adjacency.neighbors.shape[0] // num_rows, 0)
-    key = (window * (longest + 1) - lengths).masked_fill_(lengths > longest, -longest - 1)
+    key = _length_key(adjacency, lengths, is_local) if offsets.is_cuda else torch.zeros_like(rows)
+    key.masked_fill_(lengths > adjacency.longest, -(2**62))
     rows = rows[key.argsort(stable=True)[adjacency.num_hubs :]].int()
     items = torch.stack([rows, offsets[rows], offsets[rows + 1], torch.zeros_like(rows)], 1)
     hubs_and_chunks = adjacency.work[: 4 * (adjacency.num_hubs + adjacency.num_chunks)]
     return adjacency._replace(work=torch.cat([hubs_and_chunks, items.view(-1)]))
+
+
+def _length_key(adjacency: Adjacency, lengths: Tensor, is_local: bool) -> Tensor:
+    """Rows of one length keep a warp's lanes equally busy, and long ones must not start last.
+
+    The window is the whole graph, unless that would lose locality or scatter rows far beyond the cache.
+    """
+    num_rows = lengths.shape[0]
+    whole = not is_local and num_rows <= _MOST_ROWS_SORTED_WHOLE
+    window = torch.arange(num_rows, device=lengths.device) // (num_rows if whole else _SORTING_WINDOW) + 1
+    window.masked_fill_(lengths > 32 + 4 * adjacency.neighbors.shape[0] // num_rows, 0)
+    return window * (adjacency.longest + 1) - lengths

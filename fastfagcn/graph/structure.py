@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,27 +21,45 @@ _USES_BEFORE_TUNING = 8  # more than the layers of a model, so that a graph seen
 _FEWEST_EDGES_TO_ORDER = 1 << 13
 
 
-@contextmanager
-def ordinary_tensors() -> Iterator[None]:
+_NOTHING_TO_DO = nullcontext()
+
+
+def ordinary_tensors() -> AbstractContextManager[Any]:
     """Make tensors that outlast the caller's inference mode or `torch.func` transform."""
+    special = torch.is_inference_mode_enabled() or torch._C._are_functorch_transforms_active()
+    return _outside_modes() if special else _NOTHING_TO_DO
+
+
+@contextmanager
+def _outside_modes() -> Iterator[None]:
     with torch._C._DisableFuncTorch(), torch.inference_mode(False):
         yield
 
 
 class Structure:
-    """Both directions of a `num_targets` × `num_sources` matrix pattern."""
+    """Both directions of a `num_targets` × `num_sources` matrix pattern.
 
-    def __init__(self, edges: SortedEdges) -> None:
+    One that is `lasting` is made for many calls, and so takes more trouble over its schedule.
+    """
+
+    def __init__(self, edges: SortedEdges, lasting: bool = False) -> None:
         self.is_symmetric, self.has_duplicates = edges.is_symmetric, edges.has_duplicates
-        self._longest_rows = edges.longest_incoming, edges.longest_outgoing
+        self.device = edges.incoming[0].device
+        self._longest_rows, self._lasting = (edges.longest_incoming, edges.longest_outgoing), lasting
         self._uses = 0
         self._sought_communities = False
         self._ordered = False
-        self._set_directions(split_hubs(edges.incoming, edges.longest_incoming), edges.outgoing)
+        self._set_directions(split_hubs(edges.incoming, edges.longest_incoming, lasting), edges.outgoing)
 
     @classmethod
     def from_edges(
-        cls, edge_index: Tensor, sources: int, targets: int, drop_loops: bool, add_loops: bool
+        cls,
+        edge_index: Tensor,
+        sources: int,
+        targets: int,
+        drop_loops: bool,
+        add_loops: bool,
+        lasting: bool = False,
     ) -> Structure:
         if max(sources, targets) > MAX_SIZE:
             raise ValueError(
@@ -55,13 +74,13 @@ class Structure:
             raise RuntimeError(
                 "edge_index cannot be prepared during CUDA-graph capture: make the Graph before it"
             )
-        return cls(sort_edges(edge_index, sources, targets, drop_loops, add_loops))
+        return cls(sort_edges(edge_index, sources, targets, drop_loops, add_loops), lasting)
 
     def _set_directions(self, incoming: Adjacency, outgoing: Adjacency | Csr, local: bool = False) -> None:
         if self.is_symmetric:  # the same slots, which in the transpose hold the reverse edges
             outgoing = incoming._replace(edge_ids=outgoing[2])
         elif not isinstance(outgoing, Adjacency):
-            outgoing = split_hubs(outgoing, self._longest_rows[1])
+            outgoing = split_hubs(outgoing, self._longest_rows[1], self._lasting)
         self.incoming, self.outgoing = incoming, outgoing
         # Any visiting order is right with any sizes, so another thread may see one list before the other.
         self.arrays: list[Tensor] = [*incoming[:4], *outgoing[:4]]
@@ -69,15 +88,14 @@ class Structure:
 
     def to(self, device: torch.device) -> Structure:
         """A copy with the schedule that suits `device`."""
-        incoming = [array.to(device) for array in self.incoming[:3]]
-        shared = incoming[:2] if self.is_symmetric else [array.to(device) for array in self.outgoing[:2]]
-        csr_in, csr_out = (
-            (incoming[0], incoming[1], incoming[2]),
-            (shared[0], shared[1], self.outgoing[2].to(device)),
+        moved = {id(array): array for array in (*self.incoming[:3], *self.outgoing[:3])}  # shared ones once
+        moved = {key: array.to(device) for key, array in moved.items()}
+        incoming, outgoing = (
+            (moved[id(side.offsets)], moved[id(side.neighbors)], moved[id(side.edge_ids)])
+            for side in (self.incoming, self.outgoing)
         )
-        return Structure(
-            SortedEdges(csr_in, csr_out, *self._longest_rows, self.is_symmetric, self.has_duplicates)
-        )
+        edges = SortedEdges(incoming, outgoing, *self._longest_rows, self.is_symmetric, self.has_duplicates)
+        return Structure(edges, lasting=True)
 
     def note_use(self, row_bytes: int) -> None:
         self._uses += 1

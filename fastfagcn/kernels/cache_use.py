@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-_CPU_CACHE_BYTES = 16 << 20
+_CPU_CACHE_BYTES = 48 << 20  # with smaller features, visiting rows out of turn costs more than it saves
 _WIDE_TILE, _NARROW_TILE = 512, 256  # bytes; narrower tiles lose more on indices than they gain
 
 

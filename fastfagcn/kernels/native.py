@@ -17,8 +17,8 @@ _HUGE_PAGES_FROM = 4 << 20
 
 def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Uninitialised memory for a kernel to fill."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
-    if tensor.is_cpu and tensor.nbytes >= _HUGE_PAGES_FROM:
+    tensor = torch.empty(*shape, dtype=dtype, device=device)  # quicker than a tuple
+    if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu:
         extension.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
@@ -36,7 +36,7 @@ def run_on(tensor: Tensor, method: Callable[..., Any], *arguments: Any) -> Any:
     """Call `method(place, *arguments)` with the tensor's GPU current, on torch's current stream."""
     allocator = _allocator(tensor.device)
     if not tensor.is_cuda:
-        return method((torch.get_num_threads(), 0, 0, allocator), *arguments)
+        return method((torch.get_num_threads(), -1, 0, allocator), *arguments)
     index = tensor.get_device()
     # The public forms of these three calls would add a tenth to a small graph's time.
     previous = torch.cuda._exchange_device(index)

@@ -28,7 +28,7 @@ def sort_edges(
         return sort_edges_with_torch(edge_index, sources, targets, drop_loops, add_loops)
     out_of_range, loops = run_on(edge_index, sorter.survey, edge_index, sources, targets)
     if out_of_range:
-        _check_range(edge_index, sources, targets)
+        check_range(edge_index, sources, targets)
     dropped, added = loops if drop_loops else 0, targets if add_loops else 0
     total, device = edge_index.shape[1] - dropped + added, edge_index.device
 
@@ -47,7 +47,7 @@ def sort_edges_with_torch(
     edge_index: Tensor, sources: int, targets: int, drop_loops: bool, add_loops: bool
 ) -> SortedEdges:
     """The same result on any device, for a GPU installation that was built without nvcc."""
-    _check_range(edge_index, sources, targets)
+    check_range(edge_index, sources, targets)
     edges = edge_index.int()
     if drop_loops:
         edges = edges[:, edges[0] != edges[1]]
@@ -71,7 +71,7 @@ def sort_edges_with_torch(
     return SortedEdges(incoming, outgoing, longest_in, longest_out, symmetric, bool(has_duplicates))
 
 
-def _check_range(edge_index: Tensor, sources: int, targets: int) -> None:
+def check_range(edge_index: Tensor, sources: int, targets: int) -> None:
     if edge_index.shape[1] == 0:
         return
     lowest, highest = torch.stack(edge_index.aminmax(dim=1)).tolist()

@@ -5,6 +5,9 @@ item have shape (ROWS, 1), so each thread computes its own copy and the loop has
 A pointer that is None removes its code.
 """
 
+# Triton reads annotations as part of its own language.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

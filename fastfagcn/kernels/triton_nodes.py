@@ -1,5 +1,8 @@
 """Triton kernels for the passes over nodes that come before and after a gather."""
 
+# Triton reads annotations as part of its own language.
+# mypy: allow-untyped-defs
+
 import triton
 import triton.language as tl
 

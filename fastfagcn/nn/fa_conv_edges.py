@@ -12,7 +12,7 @@ from fastfagcn.checks import check_dense, check_edge_index, check_vector
 from fastfagcn.graph.cache import find_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import ordinary_tensors
-from fastfagcn.kernels.sort_edges import _check_range
+from fastfagcn.kernels.sort_edges import check_range
 from fastfagcn.ops.dispatch import is_traced
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
@@ -203,4 +203,4 @@ def check_node_numbers(index: Tensor, num_nodes: int) -> None:
     index = torch.func.debug_unwrap(index)
     if index.dim() == 2 and not (index.is_meta or torch.jit.is_tracing()):
         with ordinary_tensors():
-            _check_range(index, num_nodes, num_nodes)
+            check_range(index, num_nodes, num_nodes)

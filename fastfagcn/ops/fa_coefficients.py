@@ -6,7 +6,6 @@ from torch import Tensor
 from fastfagcn.graph.graph import Graph
 from fastfagcn.ops.operands import checked_gate
 from fastfagcn.ops.sparse_products import edge_dot
-from fastfagcn.reference.sparse import node_scores
 
 
 def fa_coefficients(
@@ -21,8 +20,12 @@ def fa_coefficients(
     >>> fa_coefficients(torch.ones(2, 1), graph, torch.tensor([[-99.0], [0.0]])).tolist()
     [-1.0]
     """
-    as_target, as_source = node_scores(x, *checked_gate(x, graph, gate, bias))
+    gate, bias = checked_gate(x, graph, gate, bias)
+    with torch.autocast(x.device.type, enabled=False):
+        scores = x.to(gate.dtype) @ gate.t()
+    as_target, as_source = scores.unbind(1)
     ones = torch.ones_like(as_source)
     # a_i + b_j is (a_i, 1) · (1, b_j), and as a product its gradient needs no atomics.
-    targets = torch.stack([as_target, ones], 1)[: graph.num_targets]
-    return edge_dot(targets, torch.stack([ones, as_source], 1), graph, backend=backend).tanh().to(x.dtype)
+    targets = torch.stack([as_target if bias is None else as_target + bias.reshape(()), ones], 1)
+    sums = edge_dot(targets[: graph.num_targets], torch.stack([ones, as_source], 1), graph, backend=backend)
+    return sums.tanh_().to(x.dtype)

@@ -40,9 +40,10 @@ def test_native_and_portable_sorters_agree(device):
     agree()
 
 
+@pytest.mark.parametrize("hub_degree", [300, 1100])  # which decides a GPU's algorithm
 @pytest.mark.parametrize("threads", [1, 2, 7])
-def test_sorting_a_larger_graph(device, threads):
-    edge_index = torch.cat([random_edges(3000, 60_000)[0], with_hubs()[0]], 1).to(device)
+def test_sorting_a_larger_graph(device, threads, hub_degree):
+    edge_index = torch.cat([random_edges(3000, 60_000)[0], with_hubs(40, hub_degree)[0]], 1).to(device)
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:

@@ -30,6 +30,7 @@ def main():
         ff.Graph(edge_index, 301).tune(8),
         ff.Graph(edge_index[:, :1500].int(), 333, num_targets=301),
         ff.Graph.undirected(edge_index, 301),
+        ff.Graph(edge_index[:, 1400:], 310, num_targets=301),
         ff.Graph(edge_index[:, :0], 3, self_loops=False),
     ]
     for graph, width, dtype in itertools.product(graphs, (1, 40, 263), FEATURE_DTYPES):

@@ -6,12 +6,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastfagcn as ff
+from fastfagcn.ops.feature_dropout import feature_dropout
 from tests.graphs import with_hubs
 
 OPS = [
     "edge_dot",
     "fa_aggregate",
     "fa_aggregate_backward",
+    "feature_dropout",
     "graph_handle",
     "handle_edge_index",
     "handle_fa_aggregate",
@@ -49,6 +51,7 @@ def record_calls(device, everything):
             ff.fa_aggregate(x, graph, gate, *((bias, x0, eps, dropout) if everything else ())),
             ff.spmm(x, graph, transpose=everything, dropout=dropout),
             ff.edge_dot(x, x0, graph),
+            feature_dropout(x.cpu(), 0.5).to(device),
             conv(x, x0, edge_index, weights if everything else None, True)[0],
         ]
         sum(out.sum() for out in outs).backward()

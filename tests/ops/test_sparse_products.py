@@ -45,7 +45,7 @@ def test_spmm_with_trained_weights(target, name):
 
 
 @pytest.mark.parametrize("dtype", FEATURE_DTYPES, ids=str)
-@pytest.mark.parametrize("width", [1, 67, 272])
+@pytest.mark.parametrize("width", [1, 2, 67, 272])
 def test_spmm_and_edge_dot_on_a_rectangle(target, width, dtype):
     graph = ff.Graph(*random_edges(9, 20, targets=4), num_targets=4).to(target.device)
     left, right = (torch.randn(rows, width, device=target.device).to(dtype) for rows in (4, 9))

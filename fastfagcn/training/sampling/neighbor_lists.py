@@ -117,9 +117,7 @@ def _graph_of_rows(offsets: Tensor, sources: Tensor, num_nodes: int) -> Graph:
         longest_outgoing = extension.transpose((offsets, sources, None), outgoing)
         longest_incoming = extension.transpose(outgoing, incoming)
         edges = SortedEdges(incoming, outgoing, longest_incoming, longest_outgoing, False, False)
-        graph = Graph.__new__(Graph)
-        graph._structure = Structure(edges)
-    return graph
+        return Graph.of_structure(Structure(edges))
 
 
 def _list_both_ends(edge_index: Tensor, num_nodes: int) -> tuple[Tensor, Tensor]:
