@@ -10,6 +10,7 @@ from bench.agreement import assert_dropped_out, assert_same
 from bench.bare_gather import bare_gather
 from bench.cases import LIMIT, OURS, Case
 from bench.compiling import ONE_THREAD
+from bench.graphs import HUGE
 from bench.layer_peers import Layer, expected_answer, our_layer, peer_layer, tuned_graph, with_joined_gates
 from bench.sparse_peers import SortedEdges
 
@@ -28,12 +29,14 @@ def plan(scope):
 
 
 def _peers(scope, case):
-    """Peers that are slow to measure and far behind run only in the "layer" group, or in the full set."""
+    """Only the full set has, in every case, the peers that are slow to measure and far behind."""
     peers = ["PyG", "PyG compiled" + ("" if scope.on_gpu else ONE_THREAD), "composed", "bag"]
     if scope.name == "full" or case.group == "layer":
         peers += ["torch-scatter", "DGL"]
         if not scope.on_gpu and scope.name != "quick":
             peers.insert(1, "PyG compiled")
+    if scope.name != "full" and scope.on_gpu and case.graph in HUGE:
+        peers = ["PyG", "composed"] if case.group == "layer" else ["composed"]
     if scope.on_gpu and case.group in ("layer", "bfloat16"):
         peers.append(TRITON)
     return peers
