@@ -40,7 +40,9 @@ def frequency_filter(
     # eps·I − Ā is −(Ā − eps·I), so each step is one addition in place, and the sign is settled at the end.
     shift = eps if kind == "low" else -eps
     for _ in range(order):
-        own, x = x[: graph.num_targets], spmm(x, graph, backend=backend)
+        # Even a slice of everything would cost the backward pass two more passes over memory.
+        own = x if graph.num_targets == graph.num_nodes else x[: graph.num_targets]
+        x = spmm(x, graph, backend=backend)
         x = (
             torch.addcmul(x, own, shift.reshape(()))
             if isinstance(shift, Tensor)
