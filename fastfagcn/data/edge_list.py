@@ -59,12 +59,11 @@ def read_edge_list(path: Path, nodes: Nodes | None) -> Dataset:
 def _read_text(path: Path, ids: pa.Array | None) -> tuple[Table, Coded, Layout]:
     file = DelimitedFile(path)
     layout = find_layout(file, ids)
-    coded = read_regular_edges(file, layout, ids)
-    if coded is not None and not len(_comment_rows(coded, ids)):
+    regular = read_regular_edges(file, layout, ids)
+    if regular is not None and not len(_comment_rows(regular[0], ids)):
+        coded, lines = regular
         # The cells are not kept: this table only names places.
-        table = Table(
-            path, layout.names, [], range(layout.line, layout.line + coded.codes.shape[1]), layout.delimiter
-        )
+        table = Table(path, layout.names, [], lines, layout.delimiter)
     else:
         table = file.read(layout.delimiter, layout.line, layout.names)
         coded = encode(table, layout.ends)

@@ -1,12 +1,16 @@
 """The fast way through an edge list whose lines all look alike, as in nearly any large file.
 
 Blocks of the file are cut into cells and coded on several threads, so the text is never held whole.
-Whatever is irregular makes this reader decline; the general one then reads the file, or says what is wrong.
+Blank lines and comments are skipped. Whatever else is irregular makes this reader decline; the general one
+then reads the file, or says what is wrong.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import BinaryIO, TypeVar
 
@@ -14,11 +18,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastfagcn.data.delimited import MAX_LINE_BYTES, DelimitedFile
+from fastfagcn.data.delimited import COMMENT, MAX_LINE_BYTES, DelimitedFile
 from fastfagcn.data.edge_layout import Layout
 from fastfagcn.data.id_table import MAX_KEY_BYTES, PADDING, IdTable, keys_of, words_at
 from fastfagcn.data.ids import Coded
-from fastfagcn.data.table import clean_cells, holds_any
+from fastfagcn.data.table import clean_cells, holds_any, matches
 
 _BLOCK_BYTES = 1 << 19
 _BLOCKS_PER_ROUND = 16
@@ -33,16 +37,34 @@ class _Irregular(Exception):
     pass
 
 
-def read_regular_edges(file: DelimitedFile, layout: Layout, ids: pa.Array | None) -> Coded | None:
-    """The sources and targets, or None. Edge k is on the k-th line from `layout.line`."""
-    with suppress(_Irregular):
-        return _read_integers(file, layout)
-    with suppress(_Irregular):
-        return _read_texts(file, layout, ids)
+@dataclass(frozen=True)
+class EdgeLines:
+    """The line of each edge, worked out on demand from the number of edges above each line without one."""
+
+    first: int
+    count: int
+    edges_above: np.ndarray
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, edge: int) -> int:
+        return self.first + edge + int(self.edges_above.searchsorted(edge, "right"))
+
+
+def read_regular_edges(
+    file: DelimitedFile, layout: Layout, ids: pa.Array | None
+) -> tuple[Coded, EdgeLines] | None:
+    """The sources and targets with their lines, or None."""
+    scan = _Scan(file, layout, ids)
+    for read in (_read_integers, partial(_read_texts, ids=ids)):
+        with suppress(_Irregular):
+            coded = read(scan)
+            return coded, EdgeLines(layout.line, coded.codes.shape[1], np.concatenate(scan.edges_above))
     return None
 
 
-def _read_integers(file: DelimitedFile, layout: Layout) -> Coded:
+def _read_integers(scan: "_Scan") -> Coded:
     """Small plain integers need no hashing."""
     # Only the pages that are written to take up memory.
     present = np.zeros(10**_DIGITS, bool)
@@ -52,7 +74,7 @@ def _read_integers(file: DelimitedFile, layout: Layout) -> Coded:
         present[numbers] = True
         return numbers.astype(np.int32), int(numbers.max())
 
-    parts = list(_map_blocks(parse, file, layout))
+    parts = list(scan.map(parse))
     size = max((largest for _, largest in parts), default=-1) + 1
     numbers = np.flatnonzero(present[:size])
     coded = Coded(_side_by_side([part for part, _ in parts]), pa.array(numbers).cast(pa.string()), True)
@@ -63,9 +85,9 @@ def _read_integers(file: DelimitedFile, layout: Layout) -> Coded:
     return coded
 
 
-def _read_texts(file: DelimitedFile, layout: Layout, ids: pa.Array | None) -> Coded:
+def _read_texts(scan: "_Scan", ids: pa.Array | None) -> Coded:
     # The size is a guess, which only spares the table some growing.
-    table = IdTable(expected=min(file.size // 128, 1 << 20) if ids is None else len(ids))
+    table = IdTable(expected=min(scan.file.size // 128, 1 << 20) if ids is None else len(ids))
     if ids is not None:
         # The codes are then the node numbers.
         table.add_texts(ids)
@@ -77,7 +99,7 @@ def _read_texts(file: DelimitedFile, layout: Layout, ids: pa.Array | None) -> Co
         return codes, missed, keys.take(missed, axis=0)
 
     parts = []
-    for codes, missed, keys in _map_blocks(look_up, file, layout):
+    for codes, missed, keys in scan.map(look_up):
         if len(missed):
             codes[missed] = table.add(keys)
         parts.append(codes)
@@ -89,24 +111,66 @@ def _read_texts(file: DelimitedFile, layout: Layout, ids: pa.Array | None) -> Co
     return Coded(_side_by_side(parts), texts, distinct=texts is cells)
 
 
-def _map_blocks(
-    work: Callable[[bytes, np.ndarray, np.ndarray], T], file: DelimitedFile, layout: Layout
-) -> Iterator[T]:
-    """`work(block, starts, lengths)` for the ends in each block, in order.
+class _Scan:
+    """Passes over the edges of a file. After one, `edges_above` has a count for each line without an edge."""
 
-    No thread is at work while a result is yielded, so the caller may change what `work` reads.
-    """
-    newline = b"\r\n" if file.first_lines[0].endswith("\r\n") else b"\n"
-    separators = layout.delimiter.encode() * (len(layout.names) - 1) + newline
+    def __init__(self, file: DelimitedFile, layout: Layout, ids: pa.Array | None) -> None:
+        self.file, self._layout = file, layout
+        self.edges_above: list[np.ndarray] = []
+        self._newline = b"\r\n" if file.first_lines[0].endswith("\r\n") else b"\n"
+        self._separators = layout.delimiter.encode() * (len(layout.names) - 1) + self._newline
+        filler = rf"[ \t{layout.delimiter}]*"
+        # If an id looks like a comment, only the general reader can tell the two apart.
+        if ids is None or not (holds_any(ids, b"#%") and matches(ids, COMMENT).any()):
+            filler += rf'|[#%]+(?:[ \t][^"\0\r\n]*|[^"\0\s{layout.delimiter}]*)'
+        self._filler = re.compile(rf"\n(?:{filler})\r?(?=\n)".encode())
 
-    def run(block: bytes) -> T:
-        return work(block, *_find_ends(block, separators, layout))
+    def map(self, work: Callable[[bytes, np.ndarray, np.ndarray], T]) -> Iterator[T]:
+        """`work(block, starts, lengths)` for the ends in each block, in order.
 
-    with file.open(layout.line) as stream, ThreadPoolExecutor(min(pa.cpu_count(), _MAX_THREADS)) as pool:
-        blocks, count = _blocks(stream, newline), 1
-        while results := list(pool.map(run, islice(blocks, count))):
-            yield from results
-            count = min(2 * count, _BLOCKS_PER_ROUND)
+        No thread is at work while a result is yielded, so the caller may change what `work` reads.
+        """
+
+        def run(block: bytes) -> tuple[list[T], int, np.ndarray]:
+            above = np.empty(0, np.int64)
+            try:
+                ends = _find_ends(block, self._separators, self._layout)
+                is_plain = not _has_line_starting_with(block, b"#%")
+            except _Irregular:
+                is_plain = False
+            if not is_plain:
+                block, above = self._without_filler(block)
+                if block == PADDING:
+                    return [], 0, above
+                ends = _find_ends(block, self._separators, self._layout)
+            return [work(block, *ends)], len(ends[0]) // 2, above
+
+        self.edges_above, edges = [np.empty(0, np.int64)], 0
+        threads = min(pa.cpu_count(), _MAX_THREADS)
+        with self.file.open(self._layout.line) as stream, ThreadPoolExecutor(threads) as pool:
+            blocks, count = _blocks(stream, self._newline), 1
+            while outcomes := list(pool.map(run, islice(blocks, count))):
+                for results, found, above in outcomes:
+                    self.edges_above.append(edges + above)
+                    edges += found
+                    yield from results
+                count = min(2 * count, _BLOCKS_PER_ROUND)
+
+    def _without_filler(self, block: bytes) -> tuple[bytes, np.ndarray]:
+        """The block without its blank lines and comments, and the number of edges above each of those."""
+        text = b"\n" + block.removesuffix(PADDING)
+        try:
+            text.decode()
+        except UnicodeDecodeError:
+            raise _Irregular from None
+        parts = self._filler.split(text)
+        above = np.cumsum([part.count(b"\n") for part in parts[:-1]], dtype=np.int64)
+        return b"".join([*parts, PADDING])[1:], above
+
+
+def _has_line_starting_with(block: bytes, marks: bytes) -> bool:
+    # The search for one byte is much the quickest, and nearly always settles it.
+    return any(mark in block and (block[0] == mark or bytes([ord("\n"), mark]) in block) for mark in marks)
 
 
 def _blocks(stream: BinaryIO, newline: bytes) -> Iterator[bytes]:

@@ -18,7 +18,13 @@ TEXTS = st.text("ab01é:-", min_size=1, max_size=20).map("x".__add__) | st.text(
 @pytest.fixture
 def only_regular(monkeypatch):
     monkeypatch.setattr(regular_edges, "_BLOCK_BYTES", 32)
-    monkeypatch.delattr(DelimitedFile, "read")
+    read = DelimitedFile.read
+
+    def read_only_nodes(file, *arguments):
+        assert file.path.stem == "nodes", "the edges went to the general reader"
+        return read(file, *arguments)
+
+    monkeypatch.setattr(DelimitedFile, "read", read_only_nodes)
 
 
 @settings(max_examples=60)
@@ -33,6 +39,32 @@ def test_regular_files_take_the_fast_way(load, only_regular, pairs, form, newlin
     dataset = load(text + newline * ends_in_newline)
     assert named_edges(dataset) == pairs
     assert dataset.num_nodes == len({end for pair in pairs for end in pair})
+
+
+FILLERS = ["", "  ", "{}", "# part 2", "# part{}two", "% é", "#", "#end"]
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(st.tuples(st.integers(0, 9), st.integers(0, 9)) | st.sampled_from(FILLERS), max_size=30),
+    st.sampled_from(["", "user", "#tag"]),
+    st.sampled_from(",\t "),
+    st.sampled_from(["\n", "\r\n"]),
+)
+def test_blank_lines_and_comments_keep_the_fast_way(load, only_regular, rows, prefix, delimiter, newline):
+    rows = [(0, 1)] * 40 + rows
+    rows = [row if isinstance(row, str) else tuple(f"{prefix}{end}" for end in row) for row in rows]
+    lines = [row.format(delimiter) if isinstance(row, str) else delimiter.join(row) for row in rows]
+    text = newline.join([f"source{delimiter}target", *lines, ""])
+    nodes = "id,size\n" + "".join(f"{prefix}{number},1\n" for number in range(10))
+    assert named_edges(load(text, nodes)) == [row for row in rows if isinstance(row, tuple)]
+    with pytest.raises(DataError, match=f"line {len(lines) + 2}, column 'target'"):
+        load(f"{text}{prefix}0{delimiter}{prefix}77{newline * 2}# end{newline}", nodes)
+
+
+def test_a_comment_must_be_text_too(load):
+    with pytest.raises(DataError, match="line 202: is not UTF-8"):
+        load(b"source,target\n" + b"1,2\n" * 200 + b"# caf\xe9\n2,3\n")
 
 
 @pytest.mark.parametrize("prefix", ["", "user_"])
