@@ -19,7 +19,15 @@ def parse_arguments(argv: Sequence[str]) -> dict[str, Any]:
         # argparse would take a value such as -1,10 for an option.
         place = words.index("--fanout")
         words[place : place + 2] = ["=".join(words[place : place + 2])]
-    return vars(build_parser().parse_args(words))
+    parser = build_parser()
+    known, rest = parser.parse_known_args(words)
+    arguments = vars(known)
+    # Older versions of argparse give up on DATA once an option has followed RUN_DIR.
+    if rest and not rest[0].startswith("-") and "data" not in arguments:
+        arguments["data"] = rest.pop(0)
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return arguments
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -65,6 +65,16 @@ def test_only_the_given_options_are_passed_on():
     }
 
 
+@pytest.mark.parametrize("command", ["predict", "explain"])
+def test_data_may_follow_the_options(command, capsys):
+    usual = parse_arguments([command, "run", "edges.csv", "--out", "p.csv"])
+    assert parse_arguments([command, "run", "--out", "p.csv", "edges.csv"]) == usual
+    for extra in (["a.csv", "b.csv"], ["--unknown"]):
+        with pytest.raises(SystemExit, match="2"):
+            parse_arguments([command, "run", "--out", "p.csv", *extra])
+        assert f"unrecognized arguments: {extra[-1]}" in capsys.readouterr().err
+
+
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs" / "command-line.md").read_text()
     assert not [name for name in vars(ff.Settings()) if f"`--{name.replace('_', '-')}" not in manual]
