@@ -46,6 +46,8 @@ def predict_command(out: str, **arguments: Any) -> None:
 def explain_command(
     out: str | None = None, suffix: str = "csv", as_json: bool = False, **arguments: Any
 ) -> None:
+    if not ranks.is_main():
+        return
     # matplotlib is slow to import, and no other command needs it.
     from fastfagcn.cli.plots import plot_explanation
 
@@ -69,6 +71,8 @@ def explain_command(
 
 
 def prepare_command(data: str, out: str, **arguments: Any) -> None:
+    if not ranks.is_main():
+        return
     dataset = load_dataset(data, **arguments)
     save_dataset(dataset, out)
     _show(f"wrote {dataset.num_nodes:,} nodes and {dataset.num_edges:,} edges to {printable(out)}")

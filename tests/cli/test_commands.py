@@ -75,6 +75,16 @@ def test_data_may_follow_the_options(command, capsys):
         assert f"unrecognized arguments: {extra[-1]}" in capsys.readouterr().err
 
 
+def test_under_torchrun_only_rank_0_explains_and_prepares(cli, nodes, monkeypatch):
+    cli(f"train {FILES} --epochs 2 --out run")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    for rank in (1, 0):
+        monkeypatch.setenv("RANK", str(rank))
+        outputs = cli("explain run --device cpu"), cli(f"prepare {FILES} --out graph")
+        written = Path("run/explain").exists(), Path("graph").exists()
+        assert [*map(bool, outputs), *written] == [rank == 0] * 4
+
+
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs" / "command-line.md").read_text()
     assert not [name for name in vars(ff.Settings()) if f"`--{name.replace('_', '-')}" not in manual]
