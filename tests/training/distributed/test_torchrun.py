@@ -35,8 +35,10 @@ def torchrun(ranks, environment, folder, *arguments):
 
 
 @pytest.mark.slow
-def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback):
+@pytest.mark.parametrize("batch_size", [None, 1000])
+def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback, batch_size):
     options = ["train", "--device", "cpu", "--dropout", "0", "--patience", "0", "--epochs", "100", "--json"]
+    options += ["--batch-size", str(batch_size)] if batch_size else []
     with torchrun(2, loopback, tmp_path, *options) as job:
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not any(tmp_path.glob("runs/*/run-0/checkpoint.safetensors")):
@@ -53,13 +55,14 @@ def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback):
     with torchrun(3, loopback, tmp_path, *options, "--resume") as job:
         output, notes = job.communicate(timeout=PATIENCE_SECONDS)
     assert job.returncode == 0, notes
-    for note in ("training fagcn on cpu", "3 ranks hold up to", "resuming run 0 after epoch"):
+    for note in ("training fagcn on cpu", "resuming run 0 after epoch"):
         assert notes.count(note) == 1, notes
+    assert notes.count("3 ranks hold up to") == (batch_size is None), notes
     (folder,) = (tmp_path / "runs").iterdir()
     assert json.loads(output) == json.loads((folder / "results.json").read_text())
 
     history = pd.read_csv(folder / "run-0" / "history.csv")
-    alone = ff.train(device="cpu", dropout=0.0, epochs=10).runs[0].history
+    alone = ff.train(device="cpu", dropout=0.0, epochs=10, batch_size=batch_size).runs[0].history
     assert len(history) == 100
     assert history["train_loss"][:10].tolist() == pytest.approx(
         [epoch.train_loss for epoch in alone], rel=1e-5
