@@ -53,19 +53,27 @@ def fit_scaling(x: Matrix, kind: str) -> FeatureScaling:
         return FeatureScaling(kind)
     rows, columns = x.shape
     counts, sums, squares = np.zeros((3, columns))
+    lowest, highest = np.full(columns, np.inf), np.full(columns, -np.inf)
     step = rows if sparse.issparse(x) else max(_BLOCK_ELEMENTS // columns, 1)
     for start in range(0, rows, step):
         block = x[start : start + step].astype(np.float64)
         counts += (block != 0).sum(axis=0)
         sums += block.sum(axis=0)
         squares += (block * block).sum(axis=0)
+        lowest = np.minimum(lowest, _flat(block.min(axis=0)))
+        highest = np.maximum(highest, _flat(block.max(axis=0)))
     spread, shift = np.sqrt(squares / np.maximum(counts, 1)), None
     if kind == "auto" and spread.max() <= LARGE_VALUE:
         return FeatureScaling()
     if counts.sum() >= SPARSE_SHARE * rows * columns:
-        mean = sums / rows
-        spread, shift = np.sqrt(np.maximum(squares / rows - mean**2, 0)), mean.tolist()
+        mean, varies = sums / rows, lowest < highest
+        # Rounding gives a constant column a tiny variance, which would blow up any other value in new data.
+        spread, shift = np.sqrt(np.maximum(squares / rows - mean**2, 0)) * varies, mean.tolist()
     return FeatureScaling("columns", shift, (1 / np.where(spread > 1e-30, spread, 1)).tolist())
+
+
+def _flat(values: Matrix) -> np.ndarray:
+    return (values if isinstance(values, np.ndarray) else values.toarray()).ravel()
 
 
 def as_tensor(array: np.ndarray) -> Tensor:

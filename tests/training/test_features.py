@@ -32,6 +32,15 @@ def test_scaling_depends_neither_on_the_storage_nor_on_which_rows_come_together(
     np.testing.assert_array_equal(x, matrix(share, 50))
 
 
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_array])
+def test_a_constant_column_is_centred_but_not_stretched(store):
+    x = np.full((1000, 41), [0, *np.linspace(0.1, 19.99, 40)], np.float32)
+    x[::2, 0] = 100
+    scaling = fit_scaling(store(x), "auto")
+    assert scaling.factor == [1 / 50] + [1] * 40
+    assert not scaling(x)[:, 1:].any()
+
+
 def test_rows_get_an_absolute_sum_of_one_unless_they_are_empty():
     x = matrix(1)
     np.testing.assert_allclose(abs(fit_scaling(x, "rows")(x)).sum(1), [0] + [1] * 199, rtol=1e-5)
