@@ -209,3 +209,13 @@ def test_replayed_epochs_equal_eager_ones(data_dir, monkeypatch, graph, options)
     replayed = ff.train(dataset, epochs=30, **options)
     assert replayed.device.startswith("cuda") and len(calls) == capture.EAGER_CALLS + 1
     assert ff.train(dataset, epochs=30, capture=False, **options).runs == replayed.runs
+
+
+def test_a_container_limits_the_memory_that_is_counted_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "_CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    limit.write_text("max\n")
+    assert ff.info(device="cpu")["device_bytes"] > 1 << 20
+    limit.write_text(f"{1 << 20}\n")
+    assert ff.info(device="cpu")["device_bytes"] == 1 << 20
+    with pytest.raises(MemoryError, match=r"of its 1 MiB.*--recompute"):
+        ff.train(device="cpu")

@@ -5,30 +5,20 @@ import mmap
 import os
 import resource
 import tempfile
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fastfagcn.kernels.native import new_tensor
-from fastfagcn.training.memory import device_memory, format_bytes
+from fastfagcn.training.memory import format_bytes, machine_memory
 
 HOST = torch.device("cpu")
 # About five such arrays are alive at once.
 _SHARE_OF_MEMORY = 1 / 16
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-
-
-def machine_memory() -> int:
-    """The memory of the machine, or of its container."""
-    total = device_memory(HOST)
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
-        total = min(total, int(limit))
-    return total
 
 
 def host_memory() -> int:
-    """This process's share of that, or its RLIMIT_DATA if that is less."""
+    """This process's share of the machine's memory, or its RLIMIT_DATA if that is less."""
     share = machine_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
     return share if cap == resource.RLIM_INFINITY else min(share, cap)
