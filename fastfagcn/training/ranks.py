@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fastfagcn.training.errors import SettingsError
+from fastfagcn.training.errors import SettingsError, lost_peer
 
 T = TypeVar("T")
 
@@ -73,6 +73,17 @@ def process_group(device: torch.device) -> Iterator[None]:
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
+
+
+@contextmanager
+def naming_lost_peers() -> Iterator[None]:
+    """Report a lost peer as our own collectives do, when DDP or a broadcast of objects meets it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo/transport" not in str(error):
+            raise
+        raise lost_peer(rank(), error) from error
 
 
 @contextmanager

@@ -71,6 +71,7 @@ def train(
         stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
         stack.enter_context(ranks.working_on(device))
         stack.enter_context(ranks.process_group(device))
+        stack.enter_context(ranks.naming_lost_peers())
         request = Request(data, nodes, label, preset, options, resume)
         folder = None if out is None else RunFolder(out)
         dataset, manifest = request.open(folder)

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastfagcn.training.errors import lost_peer
+
 
 class Peers:
     """The ranks of a process group, which talk in contiguous tensors on `device`."""
@@ -53,6 +55,4 @@ class Peers:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:  # gloo has no exception class for a lost peer
-            raise ConnectionError(
-                f"rank {self.rank} could not reach the other ranks; one of them may have stopped: {error}"
-            ) from error
+            raise lost_peer(self.rank, error) from error

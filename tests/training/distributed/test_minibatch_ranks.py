@@ -1,6 +1,7 @@
 """Mini-batches under DistributedDataParallel, in real processes."""
 
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +13,7 @@ from scipy import sparse
 import fastfagcn as ff
 from fastfagcn.data import save_dataset
 from fastfagcn.data.generate import heterophilous_dataset
+from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.sampling import layerwise
 from tests.training.distributed.test_torchrun import PATIENCE_SECONDS, torchrun
 
@@ -45,6 +47,17 @@ def test_ranks_take_the_steps_of_one_process_and_resume(on_ranks, tmp_path, rank
     alone = ff.train(DATA, out=tmp_path / "alone", device=device, **OPTIONS).runs
     probabilities = ff.predict(tmp_path / "alone", DATA, device=device).filter(like="p_").to_numpy()
     on_ranks(ranks, _train_like_one_process, tmp_path, device, alone, probabilities)
+
+
+def _lose_rank_1_in_a_step():
+    if dist.get_rank() == 1:
+        Optimizer.backward = lambda *_: os._exit(0)
+    with pytest.raises(ConnectionError, match="rank 0 could not reach the other ranks"):
+        ff.train(DATA, device="cpu", **OPTIONS)
+
+
+def test_a_lost_rank_is_a_connection_error(on_ranks):
+    on_ranks(2, _lose_rank_1_in_a_step)
 
 
 @pytest.mark.slow
