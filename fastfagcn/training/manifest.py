@@ -1,7 +1,6 @@
 """What a run folder records about its settings and its data."""
 
 import zlib
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
@@ -11,11 +10,10 @@ import numpy as np
 from scipy import sparse
 
 from fastfagcn.data import Dataset
+from fastfagcn.data.arrays import row_blocks
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.metrics import METRICS
 from fastfagcn.training.settings import Settings
-
-_BLOCK_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -76,19 +74,14 @@ class Manifest:
         return cls(**{**values, **{key: kind(**values[key]) for key, kind in parts.items()}})
 
 
-def _blocks(array: np.ndarray) -> Iterator[np.ndarray]:
-    step = max(_BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
-    return (np.ascontiguousarray(array[start : start + step]) for start in range(0, len(array), step))
-
-
 def data_checksum(dataset: Dataset) -> int:
     """A CRC of the edges, features, labels and splits, read in place."""
     x = dataset.x
     features = [x.indptr, x.indices, x.data] if isinstance(x, sparse.csr_array) else [x]
     checksum = 0
     for array in [*dataset.edge_index, *features, dataset.y, *sum(dataset.splits, ())]:
-        for block in () if array is None else _blocks(array):
-            checksum = zlib.crc32(block.data, checksum)
+        for _, block in () if array is None else row_blocks(array):
+            checksum = zlib.crc32(np.ascontiguousarray(block).data, checksum)
     return checksum
 
 
