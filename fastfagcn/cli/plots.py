@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from matplotlib import rc_context
+from matplotlib import font_manager, rc_context, rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -44,7 +44,13 @@ def plot_explanation(explanation: Explanation) -> dict[str, Figure]:
 
 
 def _label(name: object) -> str:
-    text = printable(str(name))
+    """Characters that the configured fonts lack are spelled out, since they would all be drawn as boxes."""
+    families = (font_manager.FontProperties(family=[family]) for family in rcParams["font.family"])
+    fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
+    text = "".join(
+        character if any(font.get_char_index(ord(character)) for font in fonts) else ascii(character)[1:-1]
+        for character in printable(str(name))
+    )
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
 
 

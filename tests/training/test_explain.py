@@ -73,3 +73,13 @@ def test_awkward_names_and_graphs_are_drawn(small, tmp_path, options, changes, n
     for figure in figures.values():
         figure.savefig(picture := io.BytesIO(), dpi=20)
         assert picture.getvalue().startswith(b"\x89PNG")
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_characters_that_the_font_lacks_are_spelled_out(small, tmp_path):
+    small.class_names = ["鳥", "犬", "Zoë", "кот"]
+    ff.train(small, out=tmp_path, epochs=1)
+    figure = ff.plot_explanation(ff.explain(tmp_path, small))["class_map"]
+    figure.savefig(io.BytesIO(), dpi=20)
+    labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
+    assert labels == [r"\u9ce5", r"\u72ac", "Zoë", "кот"]
