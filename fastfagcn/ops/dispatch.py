@@ -24,11 +24,15 @@ def needs_reference() -> bool:
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether `x` may have no data, or a dispatch mode wants to see each op."""
+    """Whether `x` may have no data, or a dispatch mode wants to see each op.
+
+    Some of torch's gradients, such as that of `sgn`, are zeros with no memory. The dispatcher fills them in.
+    """
     return (
         torch.compiler.is_compiling()
         or type(x) not in _PLAIN_TYPES
         or torch._C._len_torch_dispatch_stack() > 0
+        or x._is_zerotensor()
     )
 
 

@@ -211,3 +211,12 @@ def test_features_beyond_two_to_the_31_elements(backend):
     del x, out, rows
     torch.cuda.empty_cache()
     assert all(map(torch.equal, *results))
+
+
+def test_zero_gradients_that_have_no_memory(case):
+    graph, x, gate = case
+    for out in (ff.fa_aggregate(x, graph, gate), ff.spmm(x, graph), ff.edge_dot(x, x, graph)):
+        (gradient,) = torch.autograd.grad(out.sgn().sum(), x)
+        assert not gradient.any()
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert not ff.spmm(zeros, graph).any()
