@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import fastfagcn as ff
 from tests.graphs import AWKWARD, both_ways, random_edges, with_hubs
 from tests.tolerance import assert_matches
+from tests.wrapped import Wrapped
 
 
 @pytest.fixture
@@ -220,3 +221,11 @@ def test_zero_gradients_that_have_no_memory(case):
         assert not gradient.any()
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
     assert not ff.spmm(zeros, graph).any()
+
+
+def test_a_tensor_subclass_in_any_place():
+    graph, x, gate = ff.Graph(*random_edges(6, 20)), torch.randn(6, 8), torch.randn(2, 8)
+    expected = ff.fa_aggregate(x, graph, gate, x0=x, eps=1.0)
+    assert torch.equal(ff.fa_aggregate(x, graph, Wrapped(gate), x0=x, eps=1.0), expected)
+    assert torch.equal(ff.fa_aggregate(x, graph, gate, x0=Wrapped(x), eps=1.0), expected)
+    assert torch.equal(ff.edge_dot(Wrapped(x), x, graph), ff.edge_dot(x, x, graph))
