@@ -71,14 +71,15 @@ def _histograms(axes: Axes, edges: pd.DataFrame, column: str, low: float, high: 
         heights = counts / max(len(values), 1) if shares else counts
         axes.stairs(heights, bounds, fill=True, alpha=0.35, color=colour, label=f"{kind} ({len(values):,})")
         axes.stairs(heights, bounds, color=colour)
-    if shares:
-        axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_ymargin(0.25)  # room for a legend
     axes.set_ylim(bottom=0)
+    if shares:
+        axes.set_yticks([tick for tick in axes.get_yticks() if tick <= min(axes.get_ylim()[1], 1.001)])
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
 def _legend_below(figure: Figure, axes: Axes) -> None:
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
 
 
 def _coefficients(explanation: Explanation) -> Figure:
@@ -107,7 +108,9 @@ def _edges(explanation: Explanation) -> Figure:
     kept_axes.set(xlabel="kept weight", ylabel="share of the edges")
     kept_axes.set_title(f"{(edges['kept_weight'] == 0).sum():,} of {len(edges):,} edges pruned to zero")
     kept_axes.legend()
-    added_axes.set_title(f"the {len(added):,} strongest added edges" if len(added) else "no edges added")
+    added_axes.set_title(
+        f"the {len(added):,} strongest added edges" if len(added) else "no added edges listed"
+    )
     if len(added):
         low, high = float(added["added_weight"].min()), float(added["added_weight"].max())
         _histograms(added_axes, added, "added_weight", min(low, 0.99 * high), high, shares=False)
@@ -176,5 +179,5 @@ def _training(explanation: Explanation) -> Figure:
     loss_axes.set_ylabel("loss")
     score_axes.set_ylabel(METRIC_NAMES[explanation.metric])
     score_axes.yaxis.set_major_formatter(PercentFormatter(1))
-    loss_axes.legend()
+    _legend_below(figure, loss_axes)
     return figure

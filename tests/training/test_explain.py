@@ -83,3 +83,10 @@ def test_characters_that_the_font_lacks_are_spelled_out(small, tmp_path):
     figure.savefig(io.BytesIO(), dpi=20)
     labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
     assert labels == [r"\u9ce5", r"\u72ac", "Zoë", "кот"]
+
+
+def test_no_axis_of_shares_runs_past_100_percent(small, tmp_path):
+    ff.train(small, out=tmp_path, epochs=1)
+    explanation = ff.explain(tmp_path, small)
+    explanation.edges["layer_1"] = 1.0
+    assert max(ff.plot_explanation(explanation)["coefficients"].axes[0].get_yticks()) == pytest.approx(1)
