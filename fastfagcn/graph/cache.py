@@ -53,7 +53,7 @@ def same_contents(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors have one shape, dtype, device and value. Waits for the GPU."""
     if first.shape != second.shape or first.dtype != second.dtype or first.device != second.device:
         return False
-    if first.is_cpu and first.is_contiguous() and second.is_contiguous():
+    if type(first) is Tensor and first.is_cpu and first.is_contiguous() and second.is_contiguous():
         return extension.same_bytes(
             first.data_ptr(), second.data_ptr(), first.nbytes, torch.get_num_threads()
         )

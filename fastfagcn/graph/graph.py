@@ -307,7 +307,18 @@ def plain_edge_index(edge_index: Tensor) -> Tensor:
     check_edge_index(edge_index)
     if hasattr(edge_index, "as_tensor"):
         edge_index = edge_index.as_tensor()
-    return torch.func.debug_unwrap(edge_index)
+    edge_index = torch.func.debug_unwrap(edge_index)
+    if edge_index.dim() != 2:
+        raise ValueError("edge_index cannot be batched by vmap: join the graphs into one, or loop over them")
+    # The sorter reads and writes by address. Under a fake mode, new tensors have none.
+    if type(edge_index).__torch_dispatch__ is not Tensor.__torch_dispatch__ or (
+        torch._C._len_torch_dispatch_stack() and type(torch.empty(0)) is not Tensor
+    ):
+        raise TypeError(
+            "edge_index must be a plain tensor whose values can be read: "
+            "for torch.export or fake tensors, prepare the Graph beforehand"
+        )
+    return edge_index
 
 
 def _checked_degrees(name: str, degrees: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses import FakeTensorMode
 
 import fastfagcn as ff
 from fastfagcn.graph import schedule, undirected
@@ -12,6 +13,7 @@ from fastfagcn.graph.structure import MAX_SIZE
 from fastfagcn.kernels.sort_edges import sort_edges, sort_edges_with_torch
 from tests.graphs import AWKWARD, both_ways, edge_lists, random_edges, with_hubs
 from tests.tolerance import assert_matches
+from tests.wrapped import Wrapped
 
 EDGES = torch.tensor([[0, 1, 2], [1, 2, 0]])
 
@@ -187,3 +189,23 @@ def test_index_out_of_range(device, sort, edge):
 def test_bad_arguments(changes, error, message):
     with pytest.raises(error, match=message):
         ff.Graph(**{"edge_index": EDGES, "num_nodes": 3} | changes)
+
+
+def test_edges_that_cannot_be_read_are_refused():
+    x = torch.ones(3, 2)
+    with pytest.raises(ValueError, match="edge_index cannot be batched"):
+        torch.vmap(lambda edges: ff.spmm(x, ff.Graph(edges, 3)))(torch.stack([EDGES, EDGES]))
+    with pytest.raises(TypeError, match="edge_index must be a plain tensor"):
+        ff.Graph(Wrapped(EDGES), 3)
+    with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(TypeError, match="prepare the Graph"):
+        ff.Graph(EDGES, 3)
+    conv = ff.FAConv(2)
+    assert torch.equal(conv(x, x, EDGES), conv(x, x, Wrapped(EDGES)))  # compared with the cached copy
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("trace", [torch.export.export, torch.jit.trace])
+@pytest.mark.parametrize("model", [ff.FAGCN, ff.SATA])
+def test_tracing_a_model_asks_for_a_prepared_graph(model, trace):
+    with pytest.raises(TypeError, match="prepare the Graph beforehand"):
+        trace(model(2, 4, 2).eval(), (torch.ones(3, 2), EDGES))
