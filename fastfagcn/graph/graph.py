@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from fastfagcn.checks import accumulator_dtype, check_count, check_edge_index, check_vector
 from fastfagcn.graph.adjacency import Adjacency, list_edges
@@ -122,7 +123,7 @@ class Graph:
         self._weights = edge_weight
         if self.self_loops:
             self._positions = positions_with_loops(edge_index, self.num_targets)
-        if not edge_weight.requires_grad:
+        if not _is_followed(edge_weight):
             self._weights = self._aligned_weights(edge_weight).to(
                 accumulator_dtype(edge_weight.dtype), copy=True
             )
@@ -142,10 +143,12 @@ class Graph:
             scale = inverse_sqrt(_checked_degrees("degrees", degrees.detach().to(dtype)))
         elif weights is not None:
             counted = self._weighted_degrees(self.edge_index, self._aligned_weights(weights.detach()))
-            scale = inverse_sqrt(_checked_degrees("the in-degrees from edge_weight", counted))
-            if weights.requires_grad:
+            if torch.func.debug_unwrap(counted).dim() == 1:  # under vmap, values cannot be tested
+                _checked_degrees("the in-degrees from edge_weight", counted)
+            if _is_followed(weights):
                 self._normalize_late = True
                 return
+            scale = inverse_sqrt(counted)
         else:
             scale = self.incoming.offsets.diff().to(dtype).rsqrt_()
             if not self.self_loops:
@@ -157,7 +160,7 @@ class Graph:
         self._scales = scale[: self.num_targets] if self.num_targets < self.num_nodes else scale, scale
 
     def _publish(self) -> None:
-        fixed = None if self._weights is None or self._weights.requires_grad else self._weights
+        fixed = None if self._weights is None or _is_followed(self._weights) else self._weights
         publish([*self._structure.arrays, *self._scales, self._positions, fixed])
 
     def _derive(self, weights: Tensor | None, scales: tuple[Tensor, ...]) -> Graph:
@@ -193,9 +196,8 @@ class Graph:
             graph._structure = self._structure.to(device)
             graph._scales = tuple(scale.to(device, scale_dtype(device)) for scale in self._scales)
             graph._positions = None if self._positions is None else self._positions.to(device)
-            if (
-                self._weights is not None and not self._weights.requires_grad
-            ):  # trained ones move on each call
+            # Trained weights move on each call.
+            if self._weights is not None and not _is_followed(self._weights):
                 graph._weights = self._weights.to(device)
             graph._publish()
         return graph
@@ -319,6 +321,15 @@ def plain_edge_index(edge_index: Tensor) -> Tensor:
             "for torch.export or fake tensors, prepare the Graph beforehand"
         )
     return edge_index
+
+
+def _is_followed(weights: Tensor) -> bool:
+    """Whether autograd or a transform must see everything that is done with `weights`."""
+    return (
+        weights.requires_grad
+        or torch._C._functorch.is_functorch_wrapped_tensor(weights)
+        or forward_ad.unpack_dual(weights).tangent is not None
+    )
 
 
 def _checked_degrees(name: str, degrees: Tensor) -> Tensor:

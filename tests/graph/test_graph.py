@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 
 import fastfagcn as ff
 from fastfagcn.graph import schedule, undirected
@@ -209,3 +210,20 @@ def test_edges_that_cannot_be_read_are_refused():
 def test_tracing_a_model_asks_for_a_prepared_graph(model, trace):
     with pytest.raises(TypeError, match="prepare the Graph beforehand"):
         trace(model(2, 4, 2).eval(), (torch.ones(3, 2), EDGES))
+
+
+@pytest.mark.parametrize("self_loops", [False, True])
+@pytest.mark.parametrize("normalize", [False, True])
+def test_transforms_follow_the_given_weights(self_loops, normalize):
+    edge_index, nodes = random_edges(5, 14)
+    x, (weights, step) = torch.randn(nodes, 2).double(), torch.rand(2, 14).double() + 0.1
+
+    def product(weights):
+        return ff.spmm(x, ff.Graph(edge_index, nodes, weights, self_loops, normalize))
+
+    expected = torch.autograd.functional.jacobian(product, weights) @ step
+    assert_matches(torch.func.jvp(product, (weights,), (step,))[1], expected)
+    assert_matches(torch.func.jacfwd(product)(weights) @ step, expected)
+    with forward_ad.dual_level():
+        assert_matches(forward_ad.unpack_dual(product(forward_ad.make_dual(weights, step))).tangent, expected)
+    assert_matches(torch.vmap(product)(torch.stack([weights, step]))[1], product(step))
