@@ -31,6 +31,10 @@ def _walk(
     rows, width = gathered.shape
     if rows != direction.columns:  # a traced program can be replayed on other shapes
         raise ValueError(f"the features have {rows} rows, but the graph needs {direction.columns}")
+    if weights is not None and weights.numel() != direction.edges:  # trained ones can be resized
+        raise ValueError(
+            f"edge_weight has {weights.numel()} values, but the graph has {direction.edges} edges"
+        )
     code, gathered = DTYPE_CODES[gathered.dtype], gathered.contiguous()
     plan = gpu_cache_plan(rows, width * gathered.itemsize, direction.is_local, gathered.device)
     return Walk(

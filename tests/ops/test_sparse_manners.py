@@ -229,3 +229,12 @@ def test_a_tensor_subclass_in_any_place():
     assert torch.equal(ff.fa_aggregate(x, graph, Wrapped(gate), x0=x, eps=1.0), expected)
     assert torch.equal(ff.fa_aggregate(x, graph, gate, x0=Wrapped(x), eps=1.0), expected)
     assert torch.equal(ff.edge_dot(Wrapped(x), x, graph), ff.edge_dot(x, x, graph))
+
+
+def test_weights_that_were_resized_are_refused():
+    graph = ff.Graph(*random_edges(6, 20))
+    weights = torch.nn.Parameter(torch.ones(graph.num_edges))
+    graph = graph.with_weights(weights)
+    weights.data = torch.ones(3)
+    with pytest.raises(ValueError, match="edge_weight has 3 values"):
+        ff.spmm(torch.ones(6, 2), graph)
