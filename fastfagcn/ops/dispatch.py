@@ -5,6 +5,7 @@ small graphs. Both routes are made here from one set of functions.
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_KERNEL_TYPES = frozenset((*_PLAIN_TYPES, type(None), list, float, bool, str))
 
 
 def needs_reference() -> bool:
@@ -36,6 +38,11 @@ def is_traced(x: Tensor) -> bool:
     )
 
 
+def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
+    """A subclass in any place may only wrap its data, and a kernel takes a null address for "absent"."""
+    return is_traced(arguments[0]) or not _KERNEL_TYPES.issuperset(map(type, arguments))
+
+
 def backward_backend(backend: str, grad: Tensor) -> str:
     """The forward pass's backend, unless `grad` is a whole batch of gradients."""
     return "reference" if needs_reference() or torch._C._functorch.is_legacy_batchedtensor(grad) else backend
@@ -52,7 +59,7 @@ def plain_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) ->
     registered = _register(name, kernel, fake)
 
     def call(*arguments: Any) -> Any:
-        return (registered if is_traced(arguments[0]) else kernel)(*arguments)
+        return (registered if _needs_dispatcher(arguments) else kernel)(*arguments)
 
     return call
 
@@ -63,13 +70,22 @@ def differentiable_op(
     fake: Callable[..., Any],
     save: Callable[[Any, tuple[Any, ...], Any], None],
     backward: Callable[[Any, Tensor], tuple[Tensor | None, ...]],
+    recheck: Callable[..., object] | None = None,
 ) -> Callable[..., Tensor]:
     """A kernel with a gradient, whose first argument is a tensor.
 
     Of several results only the first is returned; the others are for `save(ctx, arguments, results)`.
     `backward(ctx, grad)` gives the gradients of as many leading arguments as have one.
+    `recheck(*arguments)` guards the registered op, which an exported program calls with whatever it is given.
     """
-    registered = _register(name, kernel, fake)
+
+    @wraps(kernel)
+    def rechecked_kernel(*arguments: Any) -> Any:
+        if recheck is not None:
+            recheck(*arguments)
+        return kernel(*arguments)
+
+    registered = _register(name, rechecked_kernel, fake)
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         if not isinstance(output, Tensor):
@@ -99,7 +115,7 @@ def differentiable_op(
     apply = super(torch.autograd.Function, function).apply
 
     def call(*arguments: Any) -> Tensor:
-        if is_traced(arguments[0]):
+        if _needs_dispatcher(arguments):
             return _first(registered(*arguments))
         return apply(*arguments) if torch.is_grad_enabled() else _first(kernel(*arguments))
 

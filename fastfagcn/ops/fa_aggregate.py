@@ -9,7 +9,14 @@ from fastfagcn.checks import accumulator_dtype, check_matrix, check_number, chec
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels import gather
 from fastfagcn.ops.dispatch import backward_backend, differentiable_op, plain_op
-from fastfagcn.ops.operands import backend_for, checked_gate, draw_seed, explicit_edges, graph_operands
+from fastfagcn.ops.operands import (
+    backend_for,
+    checked_gate,
+    draw_seed,
+    explicit_edges,
+    graph_operands,
+    recheck_operands,
+)
 from fastfagcn.reference import sparse as reference
 
 
@@ -74,6 +81,14 @@ def fa_aggregate(
     tensors = (x, gate, bias, x0, eps_tensor, weights)
     for_training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     return _aggregate(*tensors, seed, arrays, sizes, float(eps), float(dropout), for_training, backend)
+
+
+def _recheck(*arguments: Any) -> None:
+    x, gate, bias, x0, eps_tensor, weights, _, arrays, *_, backend = arguments
+    recheck_operands(x, arrays, backend, gate=gate, bias=bias, eps=eps_tensor, edge_weight=weights)
+    check_matrix("gate", gate, 2, x.shape[1])
+    if x0 is not None:
+        check_matrix("x0", x0, arrays[0].shape[0] - 1, x.shape[1], like=x)
 
 
 def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -145,4 +160,4 @@ def _differentiable_backward(ctx: Any, grad: Tensor, saved: tuple[Any, ...]) -> 
 
 
 _backward_kernel = plain_op("fa_aggregate_backward", gather.fa_aggregate_backward, _fake_backward)
-_aggregate = differentiable_op("fa_aggregate", gather.fa_aggregate, _fake_forward, _save, _backward)
+_aggregate = differentiable_op("fa_aggregate", gather.fa_aggregate, _fake_forward, _save, _backward, _recheck)

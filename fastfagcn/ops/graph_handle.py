@@ -15,7 +15,7 @@ from fastfagcn.checks import accumulator_dtype, check_matrix
 from fastfagcn.graph.cache import CacheEntry, find_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels import gather
-from fastfagcn.ops.operands import backend_for, check_features, draw_seed, graph_operands
+from fastfagcn.ops.operands import backend_for, check_features, draw_seed, graph_operands, recheck_operands
 
 # A replayed CUDA graph would skip the look-up, and go on using the first edges that it saw.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -99,10 +99,11 @@ def _forward(
     graph = _graph_of(handle, weights)
     # An exported program can be replayed on other shapes, and the kernels trust these.
     check_features("x", x, graph)
-    check_matrix("gate", gate, 2, x.shape[1], like=x.new_empty(0, dtype=accumulator_dtype(x.dtype)))
+    check_matrix("gate", gate, 2, x.shape[1])
     if x0 is not None:
         check_matrix("x_0", x0, x.shape[0], x.shape[1], like=x)
     weights, arrays, sizes = graph_operands(graph, x, backend)
+    recheck_operands(x, arrays, backend, gate=gate)
     return gather.fa_aggregate(
         x, gate, None, x0, None, weights, seed, arrays, sizes, eps, dropout, for_training, backend
     )
@@ -162,9 +163,8 @@ def _backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grad, *ctx.saved_tensors, ctx.eps, ctx.dropout, for_x0, for_weights, ctx.backend
     )
     gradients = (grad_x, parameters[:-2].view(2, -1), grad_x0, grad_weights)
-    return *(gradient if wanted else None for gradient, wanted in zip(gradients, needed, strict=True)), *6 * [
-        None
-    ]
+    found = tuple(gradient if wanted else None for gradient, wanted in zip(gradients, needed, strict=True))
+    return found + 6 * (None,)
 
 
 _forward.register_autograd(_backward, setup_context=_save)

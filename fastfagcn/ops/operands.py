@@ -64,6 +64,18 @@ def _as_accumulator(name: str, parameter: Tensor, x: Tensor) -> Tensor:
     return parameter.to(dtype)
 
 
+def recheck_operands(x: Tensor, arrays: list[Tensor], backend: str, **sums: Tensor | None) -> None:
+    """Require the graph and the backend to suit x, and each of `sums` to be in the accumulator's dtype."""
+    check_matrix("x", x)
+    check_device("graph", arrays[0], x.device)
+    choose_backend(backend, x.device)
+    for name, tensor in sums.items():
+        if tensor is not None:
+            check_device(name, tensor, x.device)
+            if tensor.dtype is not accumulator_dtype(x.dtype):
+                raise TypeError(f"x has dtype {x.dtype}, but {name} was traced in {tensor.dtype}")
+
+
 def backend_for(backend: str | None, x: Tensor) -> str:
     backend = choose_backend(backend, x.device)
     return "reference" if needs_reference() or x.shape[1] == 0 else backend

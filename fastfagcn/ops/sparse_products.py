@@ -16,6 +16,7 @@ from fastfagcn.ops.operands import (
     draw_seed,
     explicit_edges,
     graph_operands,
+    recheck_operands,
 )
 from fastfagcn.reference import sparse as reference
 
@@ -107,6 +108,11 @@ def _edge_dot(
     return factors * reference.edge_dot(left, right, edge_index)
 
 
+def _recheck_spmm(x: Tensor, *others: Any) -> None:
+    weights, _, arrays, *_, backend = others
+    recheck_operands(x, arrays, backend, edge_weight=weights)
+
+
 def _fake_spmm(x: Tensor, *others: Any) -> Tensor:
     _, _, arrays, _, transpose, _, _ = others
     return x.new_empty(_num_rows(arrays, transpose), x.shape[1])
@@ -130,6 +136,12 @@ def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_weights
 
 
+def _recheck_edge_dot(left: Tensor, right: Tensor, *others: Any) -> None:
+    _, arrays, *_, backend = others
+    recheck_operands(right, arrays, backend)
+    check_matrix("left", left, like=right)
+
+
 def _fake_edge_dot(left: Tensor, right: Tensor, seed: Tensor | None, arrays: list[Tensor], *_: Any) -> Tensor:
     return left.new_empty(arrays[1].shape[0], dtype=accumulator_dtype(left.dtype))
 
@@ -151,7 +163,7 @@ def _edge_dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-_spmm_kernel = differentiable_op("spmm", gather.spmm, _fake_spmm, _save_spmm, _spmm_backward)
+_spmm_kernel = differentiable_op("spmm", gather.spmm, _fake_spmm, _save_spmm, _spmm_backward, _recheck_spmm)
 _edge_dot_kernel = differentiable_op(
-    "edge_dot", gather.edge_dot, _fake_edge_dot, _save_edge_dot, _edge_dot_backward
+    "edge_dot", gather.edge_dot, _fake_edge_dot, _save_edge_dot, _edge_dot_backward, _recheck_edge_dot
 )

@@ -238,3 +238,19 @@ def test_weights_that_were_resized_are_refused():
     weights.data = torch.ones(3)
     with pytest.raises(ValueError, match="edge_weight has 3 values"):
         ff.spmm(torch.ones(6, 2), graph)
+
+
+def test_an_exported_program_refuses_other_dtypes():
+    graph = ff.Graph(*random_edges(6, 20), torch.rand(20))
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, gate, x0, right, smoothed):
+            out = ff.fa_aggregate(x, graph, gate, x0=x0, eps=1.0)
+            return out, ff.edge_dot(out, right, graph), ff.spmm(smoothed, graph)
+
+    inputs = [torch.randn(rows, 8) for rows in (6, 2, 6, 6, 6)]
+    program = torch.export.export(Layer(), tuple(inputs)).module()
+    for changed, tensor in enumerate(inputs):
+        with pytest.raises(TypeError, match="dtype"):
+            program(*inputs[:changed], tensor.double(), *inputs[changed + 1 :])
+    assert all(map(torch.equal, program(*inputs), Layer()(*inputs)))
