@@ -109,9 +109,9 @@ class FAConv(PyGFAConv):
         edges = read_edges(
             self, edge_index, edge_weight, x.shape[node_dim], x.device if kept is None else None
         )
+        x_0, dtype = checked_residual(self.eps, x_0, x, node_dim, edges)
         if kept is not None:
             edges = kept.reuse(edges, edge_index, x)
-        x_0, dtype = checked_residual(self.eps, x_0, x, node_dim, edges)
         fused = obstacle_to_fusing(self, x) is None
         if fused and x.dim() == 2 and not wants_attention:
             result: Any = self._aggregate(x, x_0, edges, dtype)

@@ -31,7 +31,7 @@ class KeptEdges:
     def __init__(self, edges: Edges) -> None:
         if edges.graph is None:  # once prepared, it holds the cache's copies, which all layers share
             edges.tensors = tuple(tensor.clone() for tensor in edges.tensors)
-        edges.given = None
+        edges.given = edges.weights = None
         self.edges = edges
 
     def reuse(self, offered: Edges, argument: Any, x: Tensor) -> Edges:

@@ -215,3 +215,13 @@ def test_sparse_tensor_errors_and_compilation():
         twins(normalize=False)[0](x, x_0, matrix)
     ours, theirs = twins()
     assert_matches(torch.compile(ours, backend="aot_eager")(x, x_0, matrix), theirs(x, x_0, matrix))
+
+
+@both_paths
+def test_cached_matrix_follows_the_dtype_of_later_calls(path):
+    conv, (x, x_0, edge_index) = path(twins(cached=True)[0]), small_case()
+    matrix = matrix_of(edge_index, positive(30))
+    expected = conv(x, x_0, matrix)
+    out = conv.float()(x.float(), x_0.float(), matrix.float())
+    assert out.dtype == torch.float32
+    assert_matches(out, expected)
