@@ -110,7 +110,9 @@ class FAConv(PyGFAConv):
             self, edge_index, edge_weight, x.shape[node_dim], x.device if kept is None else None
         )
         x_0, dtype = checked_residual(self.eps, x_0, x, node_dim, edges)
-        if kept is not None:
+        if kept is not None and edges.tensors[0].requires_grad:  # it was kept from a call without gradients
+            setattr(self, slot, None)
+        elif kept is not None:
             edges = kept.reuse(edges, edge_index, x)
         fused = obstacle_to_fusing(self, x) is None
         if fused and x.dim() == 2 and not wants_attention:

@@ -225,3 +225,15 @@ def test_cached_matrix_follows_the_dtype_of_later_calls(path):
     out = conv.float()(x.float(), x_0.float(), matrix.float())
     assert out.dtype == torch.float32
     assert_matches(out, expected)
+
+
+def test_trained_values_replace_a_matrix_cached_without_gradients():
+    (cached, _), (x, x_0, edge_index) = twins(cached=True), small_case()
+    uncached, values = ff.FAConv(WIDTH).double(), positive(30).requires_grad_()
+    uncached.load_state_dict(cached.state_dict())
+    for _ in range(2):
+        with torch.no_grad():
+            assert_matches(*(conv(x, x_0, matrix_of(edge_index, values)) for conv in (cached, uncached)))
+        outs = [conv(x, x_0, matrix_of(edge_index, values)) for conv in (cached, uncached)]
+        assert_matches(*(torch.autograd.grad(out.sum(), values)[0] for out in outs))
+        values.data.mul_(positive(30))
