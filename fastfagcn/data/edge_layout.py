@@ -17,6 +17,8 @@ _SUFFIX = "(node)?(n?id|name|index)?"
 _SOURCE = re.compile(f"(source|src|from|start|origin){_SUFFIX}")
 _TARGET = re.compile(f"(target|tgt|dst|dest|destination|to|end){_SUFFIX}")
 _NOT_AN_END = {"edge", "edgeid", "eid", "id", "index", "label", "date", "time", "timestamp", "type", "weight"}
+# Fewer sources than this often count up by chance.
+_TELLING_ROWS = 5
 
 
 class Layout(NamedTuple):
@@ -97,6 +99,16 @@ class _Reading:
         likely = [cell for cell in row.cells[:2] if cell and self.resembles_id(cell)]
         return len(likely) == 2 or any("0" not in _shape(cell) for cell in likely)
 
+    def may_be_numbered(self, rows: list[Row]) -> bool:
+        """Whether the first column counts the rows and the third could be the targets, as R saves a table."""
+        counts, thirds = ([_cell(row, column) for row in rows] for column in (0, 2))
+        return (
+            len(rows) >= _TELLING_ROWS
+            and any(counts == list(map(str, range(start, start + len(rows)))) for start in (0, 1))
+            and len(set(thirds)) > 1
+            and all(cell in self.known if self.has_nodes else cell.isdigit() for cell in thirds)
+        )
+
     def merit(self) -> tuple[int, bool, bool]:
         layout = self.named_layout()
         ends = layout.ends if layout else (0, 1)
@@ -125,6 +137,11 @@ class _Reading:
                 continue
             numbered = bool(below) and all(self.is_id(_cell(other, end)) for other in below for end in (0, 1))
             if is_edge or not (is_indexed or numbered or self.has_nodes or named_ends(row.cells)):
+                if self.may_be_numbered([row, *below]):
+                    raise DataError(
+                        f"{where}, line {row.line}: the first column may be row numbers or sources; "
+                        "save the file without row numbers, or with a header that names every column"
+                    )
                 names = [""] * max(self.width, 2)
                 return Layout(self.delimiter, row.line, names, (0, 1), False, is_edge)
             return Layout(self.delimiter, row.last_line + 1, row.cells, header_ends(where, row.cells), True)

@@ -335,3 +335,17 @@ def test_rows_past_the_limit(load, monkeypatch, start, unit, message):
 def test_too_many_columns(load):
     with pytest.raises(DataError, match="line 1: has over 100000 columns"):
         load("1," * 100_000)
+
+
+@pytest.mark.parametrize("header, form, start", [('"V1" "V2"\n', '"{}" {} {}\n', 1), ("", "{},{},{}\n", 0)])
+@pytest.mark.parametrize("nodes", [None, "id\n" + "\n".join("0123456789")])
+def test_unnamed_row_numbers_are_not_taken_for_sources(load, header, form, start, nodes):
+    pairs = [(3, 1), (4, 1), (5, 9), (2, 6), (5, 3), (5, 8)]
+    rows = "".join(form.format(number, *pair) for number, pair in enumerate(pairs, start))
+    with pytest.raises(DataError, match=f"line {start + 1}: the first column may be row numbers"):
+        load(header + rows, nodes)
+    named = load(form.format("row", "source", "target") + rows, nodes)
+    assert named_edges(named) == [(str(source), str(target)) for source, target in pairs]
+    for weights in ([1] * 6, [0.5, 1.5] * 3):
+        path = "".join(form.format(k, k + 1, weight) for k, weight in enumerate(weights))
+        assert load(path, nodes).edge_index.tolist() == [[0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 6]]
