@@ -1,6 +1,7 @@
 """Reads the label and split columns of a node table."""
 
 import re
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -83,4 +84,4 @@ def _spelling(cell: str) -> str:
     """One spelling for what programs write in several: pandas saves 2 as 2.0 once a label is missing."""
     if cell.casefold() in ("true", "false"):
         return cell.capitalize()
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", cell)
+    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", unicodedata.normalize("NFC", cell))

@@ -349,3 +349,8 @@ def test_unnamed_row_numbers_are_not_taken_for_sources(load, header, form, start
     for weights in ([1] * 6, [0.5, 1.5] * 3):
         path = "".join(form.format(k, k + 1, weight) for k, weight in enumerate(weights))
         assert load(path, nodes).edge_index.tolist() == [[0, 1, 2, 3, 4, 5], [1, 2, 3, 4, 5, 6]]
+
+
+def test_both_forms_of_an_accent_are_one_class(load):
+    dataset = load("source,target\n1,2\n", "id,label\n1,caf\u00e9\n2,cafe\u0301\n3,tea\n")
+    assert (dataset.y.tolist(), dataset.class_names) == ([0, 0, 1], ["caf\u00e9", "tea"])
