@@ -107,10 +107,5 @@ def _written_numbers(table: Table, column: int, marks: set[str]) -> np.ndarray:
 
 def _not_a_number(table: Table, row: int, column: int) -> DataError:
     cell = table.text(column)[row].as_py()
-    if not cell:
-        return table.error(row, column, "the feature is missing")
-    return table.error(
-        row,
-        column,
-        f"{shown(cell)} is not a finite number; every column but id, label and split is a feature",
-    )
+    problem = f"{shown(cell)} is not a finite number" if cell else "the feature is missing"
+    return table.error(row, column, f"{problem}; every column but id, label and split is a feature")

@@ -354,3 +354,8 @@ def test_unnamed_row_numbers_are_not_taken_for_sources(load, header, form, start
 def test_both_forms_of_an_accent_are_one_class(load):
     dataset = load("source,target\n1,2\n", "id,label\n1,caf\u00e9\n2,cafe\u0301\n3,tea\n")
     assert (dataset.y.tolist(), dataset.class_names) == ([0, 0, 1], ["caf\u00e9", "tea"])
+
+
+def test_an_empty_column_with_a_name_is_said_to_be_a_feature(load):
+    with pytest.raises(DataError, match="line 2, column 'notes': the feature is missing; every column but"):
+        load("source,target\n1,2\n", "id,age,notes\n1,30,\n2,40,\n")
