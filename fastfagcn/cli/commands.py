@@ -65,6 +65,8 @@ def explain_command(
             figure.savefig(draft, format="png")
         written.append(str(folder / f"{name}.png"))
     _mention_if_unfinished(arguments["folder"])
+    if explanation.classes_are_predicted:
+        print("no edge joins two labelled nodes: the classes are the predicted ones", file=sys.stderr)
     summary = explanation.summary()
     text = "\n".join([describe_explanation(summary), *(f"wrote {printable(path)}" for path in written)])
     _show(json.dumps({**summary, "files": written}) if as_json else text)

@@ -49,8 +49,10 @@ def read_nodes(path: Path, label: str | None, features: Sequence[str] | None) ->
 
     # A column called "label" is never a feature, even beside another label: it would give the answer away.
     label_column = default_label = table.find(["label"])
-    if label is not None and (features is None or label.casefold() in map(str.casefold, table.names)):
-        [label_column] = find_columns(str(path), table.names, [label])
+    if label is not None:
+        label_column = None
+        if features is None or label.casefold() in map(str.casefold, table.names):
+            [label_column] = find_columns(str(path), table.names, [label])
     split_column = table.find(["split"])
     special = (id_column, label_column, default_label, split_column)
     others = [column for column in range(len(table.names)) if column not in special]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastfagcn.checks import check_count
+from fastfagcn.data import DataError
 from fastfagcn.training import ranks
 from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.memory import advising_on_memory
@@ -102,6 +103,8 @@ def explain(
     manifest, model = trained.manifest, trained.model
     history = trained.folder.read_history(trained.run)
     dataset = trained.open_data(data, nodes, label)
+    if label is not None and dataset.y is None:
+        raise DataError(f"{nodes or dataset.name}: has no labels in a column {label!r}")
     advice = "explain holds the whole graph; try --device cpu, or give it a part of the graph"
     with ranks.working_on(device), advising_on_memory(device, advice), torch.no_grad():
         engine = FullGraphEngine(dataset, manifest.settings, manifest.scaling, device)

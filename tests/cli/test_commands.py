@@ -85,6 +85,15 @@ def test_under_torchrun_only_rank_0_explains_and_prepares(cli, nodes, monkeypatc
         assert [*map(bool, outputs), *written] == [rank == 0] * 4
 
 
+def test_no_other_column_stands_in_for_an_absent_label_column(cli, nodes, capsys):
+    cli(f"train {FILES} --epochs 2 --out run")
+    nodes.rename(columns={"kind": "label"}).to_csv("new.csv", index=False)
+    message = cli("explain run edges.csv --nodes new.csv --label knid", 1)
+    assert "new.csv: has no labels in a column 'knid'" in message
+    assert main(["explain", "run", "edges.csv", "--nodes", "new.csv"]) == 0
+    assert "the classes are the predicted ones" in capsys.readouterr().err
+
+
 def test_the_manual_lists_every_setting():
     manual = (ROOT / "docs" / "command-line.md").read_text()
     assert not [name for name in vars(ff.Settings()) if f"`--{name.replace('_', '-')}" not in manual]
