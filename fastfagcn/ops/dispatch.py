@@ -26,21 +26,26 @@ def needs_reference() -> bool:
 
 
 def is_traced(x: Tensor) -> bool:
-    """Whether `x` may have no data, or a dispatch mode wants to see each op.
-
-    Some of torch's gradients, such as that of `sgn`, are zeros with no memory. The dispatcher fills them in.
-    """
+    """Whether `x` may have no data, or a dispatch mode wants to see each op."""
     return (
         torch.compiler.is_compiling()
         or type(x) not in _PLAIN_TYPES
         or torch._C._len_torch_dispatch_stack() > 0
-        or x._is_zerotensor()
     )
 
 
 def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
-    """A subclass in any place may only wrap its data, and a kernel takes a null address for "absent"."""
-    return is_traced(arguments[0]) or not _KERNEL_TYPES.issuperset(map(type, arguments))
+    """Whether the call is traced, or an argument may have a null address, which a kernel takes for "absent".
+
+    A subclass may only wrap its data, and some gradients, such as that of `sgn`, are zeros with no memory.
+    """
+    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+        return True
+    for argument in arguments:
+        kind = type(argument)
+        if kind not in _KERNEL_TYPES or (kind is Tensor and argument._is_zerotensor()):
+            return True
+    return False
 
 
 def backward_backend(backend: str, grad: Tensor) -> str:

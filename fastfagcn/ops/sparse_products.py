@@ -155,8 +155,6 @@ def _edge_dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right, seed = ctx.saved_tensors
     arrays, sizes, dropout, backend = ctx.options
     backend = backward_backend(backend, grad)
-    if grad._is_zerotensor():  # it has no memory, and a kernel would take it for absent weights
-        grad = grad.new_zeros(grad.shape)
     return tuple(
         _spmm(other, grad, seed, arrays, sizes, transpose, dropout, backend) if needed else None
         for other, transpose, needed in zip((right, left), (False, True), ctx.needs_input_grad, strict=False)

@@ -220,7 +220,10 @@ def test_zero_gradients_that_have_no_memory(case):
         (gradient,) = torch.autograd.grad(out.sgn().sum(), x)
         assert not gradient.any()
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
-    assert not ff.spmm(zeros, graph).any()
+    assert not ff.spmm(zeros, graph).any() and not ff.edge_dot(x, zeros, graph).any()
+    weights = x.new_ones(graph.num_edges, requires_grad=True)
+    out = ff.spmm(x, graph.with_weights(weights), transpose=True)
+    assert not torch.autograd.grad(out.sgn().sum(), weights)[0].any()
 
 
 def test_a_tensor_subclass_in_any_place():
