@@ -21,6 +21,12 @@ def check_dense(name: str, tensor: object) -> None:
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
 
 
+def check_plain(name: str, tensor: Tensor) -> None:
+    """Require a tensor with memory of its own, for what a kernel reads without passing the dispatcher."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise TypeError(f"{name} must be a plain tensor, got {type(tensor).__name__}")
+
+
 def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but must be on {device} with the other arguments")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fastfagcn.checks import accumulator_dtype, check_count, check_edge_index, check_vector
+from fastfagcn.checks import accumulator_dtype, check_count, check_edge_index, check_plain, check_vector
 from fastfagcn.graph.adjacency import Adjacency, list_edges
 from fastfagcn.graph.structure import Structure, ordinary_tensors
 from fastfagcn.graph.undirected import merge_directions
@@ -70,6 +70,7 @@ class Graph:
             if not normalize:
                 raise ValueError("degrees has no effect with normalize=False")
             check_vector("degrees", degrees, num_nodes, edge_index.device, "node")
+            check_plain("degrees", degrees)
         self.self_loops, self.normalize = bool(self_loops), bool(normalize)
         with ordinary_tensors():
             self._structure = Structure.from_edges(
@@ -180,6 +181,7 @@ class Graph:
             ("source_scale", source_scale, self.num_nodes),
         ):
             check_vector(name, scale, count, self.device, "node")
+            check_plain(name, scale)
             if scale.requires_grad:
                 raise ValueError(f"{name} gets no gradient: detach it, or use with_weights")
         dtype = scale_dtype(self.device)
@@ -312,14 +314,12 @@ def plain_edge_index(edge_index: Tensor) -> Tensor:
     edge_index = torch.func.debug_unwrap(edge_index)
     if edge_index.dim() != 2:
         raise ValueError("edge_index cannot be batched by vmap: join the graphs into one, or loop over them")
-    # The sorter reads and writes by address. Under a fake mode, new tensors have none.
-    if type(edge_index).__torch_dispatch__ is not Tensor.__torch_dispatch__ or (
-        torch._C._len_torch_dispatch_stack() and type(torch.empty(0)) is not Tensor
-    ):
+    # The sorter writes by address, and under a fake mode new tensors have none.
+    if torch._C._len_torch_dispatch_stack() and type(torch.empty(0)) is not Tensor:
         raise TypeError(
-            "edge_index must be a plain tensor whose values can be read: "
-            "for torch.export or fake tensors, prepare the Graph beforehand"
+            "edge_index cannot be read by torch.export or a fake mode: prepare the Graph beforehand"
         )
+    check_plain("edge_index", edge_index)
     return edge_index
 
 

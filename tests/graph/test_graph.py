@@ -227,3 +227,10 @@ def test_transforms_follow_the_given_weights(self_loops, normalize):
     with forward_ad.dual_level():
         assert_matches(forward_ad.unpack_dual(product(forward_ad.make_dual(weights, step))).tangent, expected)
     assert_matches(torch.vmap(product)(torch.stack([weights, step]))[1], product(step))
+
+
+def test_wrapped_scales_and_degrees_are_refused():
+    with pytest.raises(TypeError, match="degrees must be a plain tensor"):
+        ff.Graph(EDGES, 3, degrees=Wrapped(torch.ones(3)))
+    with pytest.raises(TypeError, match="source_scale must be a plain tensor"):
+        ff.Graph(EDGES, 3).with_scales(torch.ones(3), Wrapped(torch.ones(3)))
