@@ -185,7 +185,8 @@ class Graph:
             if scale.requires_grad:
                 raise ValueError(f"{name} gets no gradient: detach it, or use with_weights")
         dtype = scale_dtype(self.device)
-        return self._derive(None, (target_scale.to(dtype).contiguous(), source_scale.to(dtype).contiguous()))
+        scales = (target_scale, source_scale)
+        return self._derive(None, tuple(scale.to(dtype, copy=True).contiguous() for scale in scales))
 
     def to(self, device: torch.device | str | int) -> Graph:
         """This graph on `device`."""

@@ -234,3 +234,10 @@ def test_wrapped_scales_and_degrees_are_refused():
         ff.Graph(EDGES, 3, degrees=Wrapped(torch.ones(3)))
     with pytest.raises(TypeError, match="source_scale must be a plain tensor"):
         ff.Graph(EDGES, 3).with_scales(torch.ones(3), Wrapped(torch.ones(3)))
+
+
+def test_scales_are_copied():
+    scale = torch.ones(3, dtype=torch.float64)
+    graph = ff.Graph(EDGES, 3, self_loops=False).with_scales(scale, scale)
+    scale.zero_()
+    assert ff.row_sums(graph).tolist() == [1, 1, 1]
