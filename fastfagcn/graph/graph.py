@@ -227,7 +227,7 @@ class Graph:
             structure.note_use(row_bytes)
         if weights is None:
             return None, [*structure.arrays, *self._scales], structure.sizes
-        if weights.requires_grad or self._normalize_late or self._positions is not None:
+        if (self._scales and weights.requires_grad) or self._normalize_late or self._positions is not None:
             return self.weights(dtype), *self.pattern()
         return weights.to(self.device, dtype), [*structure.arrays, *self._scales], structure.sizes
 

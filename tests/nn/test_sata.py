@@ -247,3 +247,11 @@ def test_bad_inputs():
         model.prepare(torch.tensor([[50], [50]]), NODES)
     with pytest.raises(IndexError, match="layer 2"):
         model.learned_graph(x, graph, layer=2)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+def test_jit_trace_records_one_program_with_and_without_gradients():
+    model, x = SATA(4, 8, 3).eval().requires_grad_(False), torch.randn(9, 4, requires_grad=True)
+    graph = model.prepare(torch.randint(9, (2, 30)), 9)
+    traced = torch.jit.trace(lambda x: model(x, graph), (x,))  # which checks itself under no_grad
+    torch.testing.assert_close(traced(2 * x), model(2 * x, graph))
