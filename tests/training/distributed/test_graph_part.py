@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 import weakref
 from pathlib import Path
 
@@ -106,6 +107,10 @@ def check_recomputation():
         for model.recompute in (False, True):
             torch.manual_seed(dist.get_rank())
             loss = parallel(x).square().sum()
+            # gloo's thread lets go of a message a moment after the call has returned.
+            deadline = time.monotonic() + 10 * model.recompute
+            while any(storage() is not None for storage in extended) and time.monotonic() < deadline:
+                time.sleep(0.001)
             assert [storage() is None for storage in extended] == 3 * [model.recompute]
             gradients.append(torch.autograd.grad(loss, list(model.parameters())))
             extended.clear()
