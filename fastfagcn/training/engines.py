@@ -24,4 +24,8 @@ def open_engine(
     engine_type = full_graph if settings.batch_size is None else MiniBatchEngine
     engine = engine_type(dataset, settings, scaling, device)
     del dataset  # so that the edge list is freed once the engine has prepared it
-    yield engine
+    try:
+        yield engine
+    finally:
+        if isinstance(engine, MiniBatchEngine):
+            engine.close()

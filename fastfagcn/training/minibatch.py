@@ -62,6 +62,10 @@ class MiniBatchEngine:
             distributed=self._peers is not None,
         )
 
+    def close(self) -> None:
+        """Free DDP before its process group. As the last owner, it would deadlock joining gloo's threads."""
+        self._sampled = nn.Module()
+
     def _batches_ahead(self, batch_size: int) -> int:
         nodes, rows = self._sampler.num_nodes, batch_size // ranks.world_size()
         for most in fanout_of(self._settings):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -63,6 +64,9 @@ def process_group(device: torch.device) -> Iterator[None]:
     if world_size() == 1 or dist.is_initialized():
         yield
         return
+    # DDP imports this, and its default arguments would then keep the group's threads alive, which can abort
+    # the process as it exits.
+    import_module("torch.distributed.nn.functional")
     with _stdout_to_stderr():  # some versions of gloo greet there, which would spoil --json
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -13,6 +14,9 @@ from scipy import sparse
 import fastfagcn as ff
 from fastfagcn.data import save_dataset
 from fastfagcn.data.generate import heterophilous_dataset
+from fastfagcn.data.splits import stratified_split
+from fastfagcn.training.engines import open_engine
+from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.sampling import layerwise
 from tests.training.distributed.test_torchrun import PATIENCE_SECONDS, torchrun
@@ -47,6 +51,19 @@ def test_ranks_take_the_steps_of_one_process_and_resume(on_ranks, tmp_path, rank
     alone = ff.train(DATA, out=tmp_path / "alone", device=device, **OPTIONS).runs
     probabilities = ff.predict(tmp_path / "alone", DATA, device=device).filter(like="p_").to_numpy()
     on_ranks(ranks, _train_like_one_process, tmp_path, device, alone, probabilities)
+
+
+def _free_ddp_with_the_engine_still_held():
+    settings, cpu = ff.Settings(batch_size=35), torch.device("cpu")
+    with open_engine(DATA, settings, FeatureScaling(), cpu) as engine:
+        engine.start(ff.FAGCN(DATA.num_features, 4, 4), stratified_split(DATA.y, 0), "accuracy")
+        engine.train_epoch(Optimizer(engine._model, settings, cpu))
+        wrapper = weakref.ref(engine._sampled)
+    assert wrapper() is None
+
+
+def test_ddp_is_freed_before_the_group(on_ranks):
+    on_ranks(2, _free_ddp_with_the_engine_still_held)
 
 
 def _lose_rank_1_in_a_step():

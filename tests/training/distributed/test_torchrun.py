@@ -67,3 +67,24 @@ def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback, 
     assert history["train_loss"][:10].tolist() == pytest.approx(
         [epoch.train_loss for epoch in alone], rel=1e-5
     )
+
+
+LEAVE_A_GROUP = """
+import functools, weakref, torch, torch.distributed as dist
+from fastfagcn.training import ranks
+
+alone = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+dist.init_process_group = functools.partial(dist.init_process_group, **alone)
+with ranks.process_group(torch.device("cpu")):
+    group = weakref.ref(dist.group.WORLD)
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+assert group() is None
+"""
+
+
+@pytest.mark.slow
+def test_the_group_does_not_outlive_ddp(loopback):
+    """Its threads would otherwise run on while Python exits, and now and then abort the process."""
+    environment = {**os.environ, **loopback, "WORLD_SIZE": "2"}
+    root = Path(ff.__file__).parents[1]
+    subprocess.run([sys.executable, "-c", LEAVE_A_GROUP], cwd=root, env=environment, check=True)
