@@ -1,6 +1,8 @@
 // Turns an edge list into CSR in both directions. fastfagcn/kernels/sort_edges.py defines the result.
 #pragma once
-#include "kernels.h"
+#include <math.h>
+
+#include "common.h"
 
 namespace fastfagcn {
 
@@ -25,10 +27,18 @@ struct SortEdges {
   int32_t dropped_loops;  // all that the survey counted, or none
   int32_t added_loops;    // one for each target, or none
   Csr incoming, outgoing;
+  double* degree_scale;  // for each source
 
   int32_t kept() const { return int32_t(edges.count - dropped_loops); }
   int32_t total() const { return kept() + added_loops; }
 };
+
+// The inverse square root of a node's in-degree, or 0. Past the targets, a node has at most its own loop.
+FF_INLINE double degree_scale_of(const SortEdges& call, int64_t node) {
+  const int32_t* offsets = call.incoming.offsets;
+  const double degree = node < call.edges.targets ? offsets[node + 1] - offsets[node] : call.added_loops > 0;
+  return degree > 0 ? 1 / sqrt(degree) : 0;
+}
 
 struct GraphTraits {
   int32_t longest_incoming, longest_outgoing, asymmetric, has_duplicates;

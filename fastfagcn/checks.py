@@ -14,6 +14,11 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def scale_dtype(device: torch.device) -> torch.dtype:
+    """The type in which a graph keeps its degrees' inverse square roots."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def check_dense(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")

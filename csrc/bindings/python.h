@@ -16,7 +16,11 @@ namespace py = pybind11;
 template <class T = void>
 T* address(py::handle tensor) {
   static const py::handle method = py::str("data_ptr").release();
-  return tensor.is_none() ? nullptr : reinterpret_cast<T*>(tensor.attr(method)().cast<uintptr_t>());
+  if (tensor.is_none()) return nullptr;
+  const auto start = tensor.attr(method)().cast<uintptr_t>();
+  if (!start && tensor.attr("numel")().cast<int64_t>())
+    throw py::value_error("a tensor has no memory to read");
+  return reinterpret_cast<T*>(start);
 }
 
 // A call's `place` argument: (threads, GPU index or -1, stream, a function from bytes to a new tensor).

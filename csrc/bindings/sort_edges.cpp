@@ -37,10 +37,14 @@ py::tuple survey(const EdgeSorter& sorter, py::tuple place, py::handle edge_inde
 
 py::tuple sort(const EdgeSorter& sorter, py::tuple place, py::handle edge_index, int32_t sources,
                int32_t targets, int32_t dropped_loops, int32_t added_loops, py::tuple incoming,
-               py::tuple outgoing) {
+               py::tuple outgoing, py::handle degree_scale) {
   Host host(place);
-  const SortEdges call = {to_edge_list(edge_index, sources, targets), dropped_loops, added_loops,
-                          to_csr(incoming), to_csr(outgoing)};
+  const SortEdges call = {to_edge_list(edge_index, sources, targets),
+                          dropped_loops,
+                          added_loops,
+                          to_csr(incoming),
+                          to_csr(outgoing),
+                          address<double>(degree_scale)};
   const GraphTraits traits = without_gil([&] { return sorter.sort(call, host.place, host); });
   return py::make_tuple(traits.longest_incoming, traits.longest_outgoing, !traits.asymmetric,
                         traits.has_duplicates != 0);

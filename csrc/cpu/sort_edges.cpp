@@ -125,6 +125,9 @@ GraphTraits sort(const SortEdges& call, Place place) {
 #pragma omp for
     for (int side = 0; side < 2; ++side) longest[side] = directions[side].accumulate();
     share_rows(&Direction<Index>::scatter);
+#pragma omp for nowait
+    for (int32_t node = 0; node < call.edges.sources; ++node)
+      call.degree_scale[node] = degree_scale_of(call, node);
     std::vector<uint64_t> keys;
     for (const Direction<Index>& direction : directions) {
 #pragma omp for schedule(dynamic, 256) nowait

@@ -152,7 +152,8 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
                          {call.gathered, call.gate, call.x0, call.out, call.slopes, call.x, call.grad_x0});
   // Few enough warps to be resident together on a large GPU, each with enough rows that its sums stay small
   // beside the features.
-  const int parts = int(smaller<int64_t>(ceil_div(int64_t{adjacency.rows} * layout.group, 32 * 16),
+  const int64_t warps = ceil_div(int64_t{adjacency.rows} * layout.group, 32 * kRowsInFlight);
+  const int parts = int(smaller<int64_t>(warps <= 512 ? warps : larger<int64_t>(512, warps / 4),
                                          larger(2048 / layout.tiles, 1)));
   const int parameters = 2 * call.width + 2;
   Arena arena;

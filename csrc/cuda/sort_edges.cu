@@ -58,6 +58,7 @@ __global__ void find_offsets(const int32_t* sorted_rows, int32_t total, int32_t 
 __global__ void find_traits(const SortEdges call, const Numbered edges, GraphTraits* traits) {
   const int64_t i = thread_index();
   const Csr &in = call.incoming, &out = call.outgoing;
+  if (i < call.edges.sources) call.degree_scale[i] = degree_scale_of(call, i);
   if (i < call.edges.targets) raise_to(&traits->longest_incoming, in.offsets[i + 1] - in.offsets[i]);
   if (i < call.edges.sources) raise_to(&traits->longest_outgoing, out.offsets[i + 1] - out.offsets[i]);
   if (i < smaller(call.edges.targets, call.edges.sources) && in.offsets[i] != out.offsets[i])

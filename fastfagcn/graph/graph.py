@@ -8,11 +8,18 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fastfagcn.checks import accumulator_dtype, check_count, check_edge_index, check_plain, check_vector
+from fastfagcn.checks import (
+    accumulator_dtype,
+    check_count,
+    check_edge_index,
+    check_plain,
+    check_vector,
+    scale_dtype,
+)
 from fastfagcn.graph.adjacency import Adjacency, list_edges
 from fastfagcn.graph.structure import Structure, ordinary_tensors
 from fastfagcn.graph.undirected import merge_directions
-from fastfagcn.graph.weighting import inverse_sqrt, positions_with_loops, scale_dtype, weighted_degrees
+from fastfagcn.graph.weighting import inverse_sqrt, positions_with_loops, weighted_degrees
 from fastfagcn.kernels.lifetime import publish
 
 
@@ -151,13 +158,8 @@ class Graph:
                 return
             scale = inverse_sqrt(counted)
         else:
-            scale = self.incoming.offsets.diff().to(dtype).rsqrt_()
-            if not self.self_loops:
-                scale.nan_to_num_(posinf=0.0)
-            if self.num_targets < self.num_nodes:
-                scale = torch.cat(
-                    [scale, scale.new_full((self.num_nodes - self.num_targets,), self.self_loops)]
-                )
+            assert self._structure.degree_scale is not None
+            scale = self._structure.degree_scale
         self._scales = scale[: self.num_targets] if self.num_targets < self.num_nodes else scale, scale
 
     def _publish(self) -> None:
@@ -186,7 +188,9 @@ class Graph:
                 raise ValueError(f"{name} gets no gradient: detach it, or use with_weights")
         dtype = scale_dtype(self.device)
         scales = (target_scale, source_scale)
-        return self._derive(None, tuple(scale.to(dtype, copy=True).contiguous() for scale in scales))
+        graph = self._derive(None, tuple(scale.to(dtype, copy=True).contiguous() for scale in scales))
+        publish(graph._scales)
+        return graph
 
     def to(self, device: torch.device | str | int) -> Graph:
         """This graph on `device`."""
@@ -293,6 +297,7 @@ class Graph:
     @property
     def nbytes(self) -> int:
         tensors = [*self._structure.arrays, *self._scales, self._weights, self._positions]
+        tensors.append(self._structure.degree_scale)
         return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors if tensor is not None}.values())
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -44,7 +44,7 @@ class Structure:
 
     def __init__(self, edges: SortedEdges, lasting: bool = False) -> None:
         self.is_symmetric, self.has_duplicates = edges.is_symmetric, edges.has_duplicates
-        self.device = edges.incoming[0].device
+        self.device, self.degree_scale = edges.incoming[0].device, edges.degree_scale
         self._longest_rows, self._lasting = (edges.longest_incoming, edges.longest_outgoing), lasting
         self._uses = 0
         self._sought_communities = False

@@ -3,9 +3,7 @@
 import torch
 from torch import Tensor
 
-
-def scale_dtype(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+from fastfagcn.checks import scale_dtype
 
 
 def inverse_sqrt(degrees: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastfagcn.checks import scale_dtype
 from fastfagcn.kernels.native import extension, new_tensor, run_on
 
 Csr = tuple[Tensor, Tensor, Tensor]  # offsets, neighbors and edge ids, all int32
@@ -17,6 +18,7 @@ class SortedEdges(NamedTuple):
     longest_outgoing: int
     is_symmetric: bool
     has_duplicates: bool
+    degree_scale: Tensor | None = None  # for each source: its in-degree to the power -1/2, or 0
 
 
 def sort_edges(
@@ -39,8 +41,11 @@ def sort_edges(
         return offsets, neighbors, edge_ids
 
     incoming, outgoing = new_csr(targets), new_csr(sources)
-    traits = run_on(edge_index, sorter.sort, edge_index, sources, targets, dropped, added, incoming, outgoing)
-    return SortedEdges(incoming, outgoing, *traits)
+    scale = new_tensor((sources,), torch.float64, device)
+    traits = run_on(
+        edge_index, sorter.sort, edge_index, sources, targets, dropped, added, incoming, outgoing, scale
+    )
+    return SortedEdges(incoming, outgoing, *traits)._replace(degree_scale=scale)
 
 
 def sort_edges_with_torch(
@@ -68,7 +73,10 @@ def sort_edges_with_torch(
     longest = [csr[0].diff(prepend=nodes[:1]).max() for csr in (incoming, outgoing)]
     longest_in, longest_out, has_duplicates = torch.stack([*longest, repeated]).tolist()
     symmetric = torch.equal(incoming[0], outgoing[0]) and torch.equal(incoming[1], outgoing[1])
-    return SortedEdges(incoming, outgoing, longest_in, longest_out, symmetric, bool(has_duplicates))
+    unlisted = nodes.new_full((max(sources - targets, 0),), add_loops and targets > 0)
+    degrees = torch.cat([incoming[0].diff(), unlisted])[:sources].to(scale_dtype(edges.device))
+    scale = degrees.rsqrt().nan_to_num(posinf=0.0)
+    return SortedEdges(incoming, outgoing, longest_in, longest_out, symmetric, bool(has_duplicates), scale)
 
 
 def check_range(edge_index: Tensor, sources: int, targets: int) -> None:

@@ -30,9 +30,13 @@ class SparseFeatures:
             )
         entries = matrix.to_sparse_coo().coalesce()
         self.shape = matrix.shape
-        self.matrix = Graph.from_entries(
-            entries.indices().flip(0), entries.values(), (self.shape[0], self.shape[1])
-        )
+        rows, columns = self.shape
+        try:
+            self.matrix = Graph.from_entries(entries.indices().flip(0), entries.values(), (rows, columns))
+        except IndexError:
+            raise IndexError(
+                f"the sparse features have an index outside their shape {(rows, columns)}"
+            ) from None
 
     @property
     def device(self) -> torch.device:

@@ -21,7 +21,8 @@ EDGES = torch.tensor([[0, 1, 2], [1, 2, 0]])
 
 def assert_sorters_agree(edge_index, *arguments):
     native, portable = sort_edges(edge_index, *arguments), sort_edges_with_torch(edge_index, *arguments)
-    assert native[2:] == portable[2:]
+    assert native[2:-1] == portable[2:-1]
+    assert_matches(native.degree_scale, portable.degree_scale)
     for ours, theirs in zip(
         native.incoming + native.outgoing, portable.incoming + portable.outgoing, strict=True
     ):

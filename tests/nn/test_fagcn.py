@@ -96,5 +96,7 @@ def test_bad_arguments():
         model(x[:, :5], graph)
     with pytest.raises(TypeError, match="x must have the model's dtype"):
         model(x.double(), graph)
+    with pytest.raises(IndexError, match="sparse features have an index outside"):
+        ff.SparseFeatures(torch.sparse_coo_tensor([[0], [12]], [1.0], (NODES, 10), check_invariants=False))
     with pytest.raises(ValueError, match="dropout"):
         ff.FAGCN(10, 8, 3, dropout=2)
