@@ -21,7 +21,8 @@ while [[ $# -gt 0 && $1 != -- ]]; do
     shift
 done
 [[ ${#stages[@]} -gt 0 ]] || stages=(build test sanitize bench)
-bench_options=(--set standard --device cuda --group '!*-growth' "${@:2}")
+groups=layer,dropout,forward,bfloat16,structures,widths,locality,drop-in,new-graph,training,all-pairs
+bench_options=(--set standard --device cuda --group "$groups" "${@:2}")
 jobs=${JOBS:-$(($(nproc) < 10 ? $(nproc) : 10))}
 deadline=${DEADLINE:-470}
 # The processes already fill the cores, and a pool of compilers in each is slow to start and to stop.
