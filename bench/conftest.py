@@ -3,6 +3,7 @@
 import gc
 import os
 import time
+import traceback
 from dataclasses import asdict
 from pathlib import Path
 
@@ -85,6 +86,8 @@ def pytest_runtest_call(item):
             status = results.WRONG_ANSWER if isinstance(error, WrongAnswer) else results.FAILED
             _save(item, results.Result(status, note=f"{type(error).__name__}: {error}"[:300]))
             raise
+        # pytest's hooks keep the error a while longer, and its frames hold all that the contender allocated.
+        traceback.clear_frames(error.__traceback__)
     else:
         if measurement := item.stash.get(MEASUREMENT, None):
             _save(item, results.Result(results.MEASURED, **measurement))

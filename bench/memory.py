@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 import torch
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+from fastfagcn.training.memory import machine_memory
+
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -66,10 +67,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def _available_bytes() -> int:
-    available = psutil.virtual_memory().available
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
-        return min(available, int(limit) - psutil.Process().memory_info().rss)
-    return available
+    return min(psutil.virtual_memory().available, machine_memory() - psutil.Process().memory_info().rss)
 
 
 def _resident_peak() -> int:

@@ -19,7 +19,7 @@ for cuda in OFF ON; do
         python3 -c "import fastfagcn as ff
 assert ff.__file__.startswith('$scratch'), ff.__file__
 assert ('cuda' in ff.available_backends()) == ('$cuda' == 'ON')"
-        echo "CUDA $cuda, $source: $(site/bin/fastfagcn train "$@" 2>/dev/null | tail -n 1)"
+        echo "CUDA $cuda, $source: $(site/bin/fastfagcn train "$@" 2>/dev/null | head -n 1)"
         unset PYTHONPATH
     done
 done

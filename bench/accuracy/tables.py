@@ -80,7 +80,7 @@ def _model_table(runner: Runner, model: str, graphs: list[str], runs: int) -> st
         compared = ["", ""]
         if published is not None and records:
             mean = statistics.fmean(100 * record["test"] for record in records)
-            compared = [f"{published:.1f}", f"{mean - published:+z.1f}"]
+            compared = [f"{published:.1f}", f"{round(mean, 1) - published:+z.1f}"]
         rows.append([name, _score(records, runs), *compared])
     table = markdown_table(["graph", "fastfagcn", "published", "difference"], rows)
     return f"## {model}, {runs} runs\n\n{table}\n\nOn: {' and '.join(sorted(machines))}"

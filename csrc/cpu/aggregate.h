@@ -190,7 +190,9 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
   const size_t partials = arena.reserve(adjacency.num_chunks * 2 * padded_width * sizeof(A));
   const size_t row_gradients = arena.reserve(call.backward ? adjacency.rows * sizeof(RowGradient<A>) : 0);
   const size_t gate_sums = arena.reserve(call.backward ? reduction.bytes() : 0);
+  const size_t ranges = arena.reserve(SharedItems::bytes(threads));
   char* const memory = allocator.allocate(arena.bytes);
+  const SharedItems items(adjacency, threads, memory + ranges);
   const Gather<T> gather = {call,
                             reinterpret_cast<A*>(memory + partials),
                             reinterpret_cast<RowGradient<A>*>(memory + row_gradients),
@@ -201,7 +203,7 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
   {
     Block<A> block(adjacency, memory + blocks);
     if (!call.backward && call.row_terms) fill_node_terms<T>(call);
-    share_items(adjacency, [&](int64_t first, int64_t last, bool are_chunks) {
+    items.each([&](int64_t first, int64_t last, bool are_chunks) {
       const Prefetcher prefetcher(call, call.width * int64_t{sizeof(T)}, 0);
       while (first < last) {
         const int64_t next = block.collect(call, first, last, call.weights != nullptr);

@@ -35,7 +35,6 @@ struct Block {
     slopes = values + size;
     columns = reinterpret_cast<int32_t*>(slopes + size);
     ids = columns + size;
-    __builtin_memset(terms, 0, bytes(adjacency));
   }
 
   // Takes items from `first` on, without their dropped edges, and returns the first one not taken.
@@ -75,6 +74,10 @@ struct Block {
     }
     num_rows = taken;
     num_edges = count;
+    // Whole vectors and prefetches read a little past the last edge.
+    __builtin_memset(to_columns + count, 0, kLookAhead * sizeof(int32_t));
+    __builtin_memset(terms + count, 0, kLanes<A> * sizeof(NodeTerm<A>));
+    write(scores + count, Vec<A>{});
     return first;
   }
 
@@ -203,20 +206,45 @@ inline int threads_for(const Walk& walk) {
   return int(larger<int64_t>(1, smaller<int64_t>(walk.place.threads, work >> 17)));
 }
 
-// Shares the schedule among the threads of a parallel region as `body(first, last, are_chunks)`.
-// Tasks are few and long, so that threads seldom fault in the same huge page, and handed out on demand.
-template <class Body>
-void share_items(const Adjacency& adjacency, Body body) {
-  const int64_t tasks = 32 * omp_get_num_threads(), chunks = adjacency.num_chunks;
-  const int64_t chunk_step = ceil_div(chunks, tasks) + 1, total = adjacency.num_items();
-  const int64_t row_step = larger<int64_t>(ceil_div(total - chunks, tasks), 32);
+// Shares the schedule among the threads of a parallel region. A thread starts on the rows that the passes
+// over nodes give it, which are still in its cache, and then helps the others. Tasks are few and long, so
+// that threads seldom fault in the same huge page.
+class SharedItems {
+  struct alignas(64) Range {
+    int64_t next, end;
+  };
+
+ public:
+  static size_t bytes(int threads) { return threads * sizeof(Range); }
+
+  SharedItems(const Adjacency& adjacency, int threads, char* memory)
+      : ranges_(reinterpret_cast<Range*>(memory)), threads_(threads), chunks_(adjacency.num_chunks) {
+    const int64_t rows = adjacency.num_items() - chunks_;
+    row_step_ = larger<int64_t>(ceil_div(rows, 16 * threads), kBlockRows);
+    for (int t = 0; t < threads; ++t)
+      ranges_[t] = {chunks_ + rows * t / threads, chunks_ + rows * (t + 1) / threads};
+  }
+
+  // Calls `body(first, last, are_chunks)`, and returns when all threads have finished.
+  template <class Body>
+  void each(Body body) const {
+    const int64_t chunk_step = chunks_ / (16 * threads_) + 1;
 #pragma omp for schedule(dynamic) nowait
-  for (int64_t first = 0; first < chunks; first += chunk_step)
-    body(first, smaller(first + chunk_step, chunks), true);
-#pragma omp for schedule(dynamic)
-  for (int64_t first = chunks; first < total; first += row_step)
-    body(first, smaller(first + row_step, total), false);
-}
+    for (int64_t first = 0; first < chunks_; first += chunk_step)
+      body(first, smaller(first + chunk_step, chunks_), true);
+    for (int turn = 0; turn < threads_; ++turn) {
+      Range& range = ranges_[(omp_get_thread_num() + turn) % threads_];
+      for (int64_t first; (first = __atomic_fetch_add(&range.next, row_step_, __ATOMIC_RELAXED)) < range.end;)
+        body(first, smaller(first + row_step_, range.end), false);
+    }
+#pragma omp barrier
+  }
+
+ private:
+  Range* ranges_;
+  int threads_;
+  int64_t chunks_, row_step_;
+};
 
 }  // namespace
 }  // namespace fastfagcn

@@ -48,12 +48,16 @@ void dot_narrow_block(const EdgeDot& call, const Block<T>& block) {
 template <class T>
 void edge_dot(const EdgeDot& call, Allocator& allocator) {
   const int threads = threads_for(call);
-  char* const memory = allocator.allocate(threads * Block<Acc<T>>::bytes(call.adjacency));
+  Arena arena;
+  const size_t blocks = arena.reserve(threads * Block<Acc<T>>::bytes(call.adjacency));
+  const size_t ranges = arena.reserve(SharedItems::bytes(threads));
+  char* const memory = allocator.allocate(arena.bytes);
+  const SharedItems items(call.adjacency, threads, memory + ranges);
   const Prefetcher prefetcher(call, call.width * int64_t{sizeof(T)}, 0);
 #pragma omp parallel num_threads(threads)
   {
-    Block<Acc<T>> block(call.adjacency, memory);
-    share_items(call.adjacency, [&](int64_t first, int64_t last, bool) {
+    Block<Acc<T>> block(call.adjacency, memory + blocks);
+    items.each([&](int64_t first, int64_t last, bool) {
       while (first < last) {
         first = block.collect(call, first, last, true);
         if constexpr (sizeof(T) == sizeof(Acc<T>))

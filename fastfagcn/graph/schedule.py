@@ -59,6 +59,8 @@ def split_hubs(csr: Csr, longest_row: int, lasting: bool) -> Adjacency:
 def set_visiting_order(adjacency: Adjacency, order: Tensor | None, is_local: bool) -> Adjacency:
     """Visit rows in `order`, by default their own. A GPU also sorts them by length within windows."""
     offsets = adjacency.offsets
+    if order is None and not offsets.is_cuda:
+        return adjacency
     rows = torch.arange(offsets.shape[0] - 1, device=offsets.device) if order is None else order
     lengths = offsets.diff()[rows]
     key = _length_key(adjacency, lengths, is_local) if offsets.is_cuda else torch.zeros_like(rows)

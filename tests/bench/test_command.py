@@ -1,5 +1,6 @@
 """The suite runs pytest itself, so these tests start it in a process of its own."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -15,7 +16,9 @@ ROOT = Path(__file__).parents[2]
 
 def run_bench(*arguments):
     command = [sys.executable, "-m", "bench", "--seconds=0.001", *map(str, arguments)]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    # pytest-benchmark switches itself off if it believes that it runs in one of xdist's workers.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
 
 
 def test_own_edge_list(tmp_path):

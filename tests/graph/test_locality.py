@@ -24,12 +24,15 @@ def test_no_order_where_it_would_not_help(device):
 
 
 @pytest.mark.parametrize("directed", [False, True])
-def test_a_reused_graph_tunes_itself_and_no_bit_changes(device, directed):
-    graph = ff.Graph(community_edges(5000, 50_000, device=device, directed=directed), 5000)
-    x, gate = torch.randn(5000, 8, device=device, requires_grad=True), torch.randn(2, 8, device=device)
+def test_a_reused_graph_tunes_itself_and_no_bit_changes(device, directed, monkeypatch):
+    monkeypatch.setattr("fastfagcn.graph.structure.cache_bytes", lambda device: 0)
+    graph = ff.Graph(
+        community_edges(NODES, EDGES, device=device, directed=directed, community_size=300), NODES
+    )
+    x, gate = torch.randn(NODES, 8, device=device, requires_grad=True), torch.randn(2, 8, device=device)
     outs = [ff.fa_aggregate(x, graph, gate)]
     assert graph.incoming.work.numel() == 0
     outs += [ff.fa_aggregate(x, graph, gate) for _ in range(8)]
-    assert graph.incoming.work.numel() == graph.outgoing.work.numel() == 4 * 5000
+    assert graph.incoming.work.numel() == graph.outgoing.work.numel() == 4 * NODES
     assert torch.equal(outs[0], outs[-1])
     assert torch.equal(*(torch.autograd.grad(out.square().sum(), x)[0] for out in (outs[0], outs[-1])))
