@@ -39,7 +39,7 @@ from bench.graphs import GENERATED
 from bench.machine import describe_machine
 from bench.memory import peak_bytes
 from bench.options import add_run_options
-from bench.timing import synchronized_clock
+from bench.timing import synchronized_clock, time_once
 from fastfagcn.data import Dataset, Split, load_dataset, save_dataset
 from fastfagcn.data.generate import skewed_edges
 from fastfagcn.training.features import as_tensor
@@ -59,12 +59,6 @@ SAMPLING = {"batch_size": 1024, "fanout": (15, 10)}
 def in_new_process(function: Callable, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def seconds_of(call: Callable[[], object]) -> float:
-    start = synchronized_clock()
-    call()
-    return synchronized_clock() - start
 
 
 def write_dataset(folder: Path, scale: float) -> None:
@@ -114,7 +108,7 @@ def measure_full_graph(folder: Path) -> dict[str, float]:
         "peak MiB": peak / 2**20,
         "preparation s": steps[0] - started,
         "step s": statistics.median(np.diff(steps)[2::2]),
-        "bare gather s": statistics.median([seconds_of(gather) for _ in range(STEPS)][1:]),
+        "bare gather s": statistics.median([time_once(gather) for _ in range(STEPS)][1:]),
     }
 
 
@@ -202,7 +196,7 @@ def billion(options: argparse.Namespace) -> None:
         optimizer.step()
         losses.append(loss.item())
 
-    seconds = statistics.median([seconds_of(step) for _ in range(STEPS)][1:])
+    seconds = statistics.median([time_once(step) for _ in range(STEPS)][1:])
     print(f"step, with a loss on all nodes: {seconds:.3f} s{_gpu_peak(device)}", flush=True)
     check_last_rows(model, graph, x)
     if not losses[-1] < losses[0]:

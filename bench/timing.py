@@ -51,12 +51,12 @@ def time_call(
         call()
 
     for _ in range(warm_ups - 1):
-        estimate = _seconds_of(run)
+        estimate = time_once(run)
     if warm_ups == 1 and estimate < SLOW_SECONDS:
         # Imports and other costs of a first call can make a fast one look slow.
-        estimate = _seconds_of(run)
+        estimate = time_once(run)
     for _ in range(min(int(seconds / 4 / estimate), 10)):
-        estimate = _seconds_of(run)
+        estimate = time_once(run)
 
     iterations = max(1, int(ROUND_SECONDS / estimate))
     fewest = 5 if estimate < SLOW_SECONDS / 20 else 3 if estimate < SLOW_SECONDS else 2
@@ -71,7 +71,7 @@ def time_call(
     return {"seconds": stats.median, "spread": stats.iqr, "rounds": stats.rounds, "peak_bytes": peak}
 
 
-def _seconds_of(call: Callable[[], object]) -> float:
+def time_once(call: Callable[[], object]) -> float:
     start = synchronized_clock()
     call()
     return synchronized_clock() - start
