@@ -91,23 +91,32 @@ def _recheck(*arguments: Any) -> None:
         check_matrix("x0", x0, arrays[0].shape[0] - 1, x.shape[1], like=x)
 
 
-def _fake_forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    x, arrays, for_training = arguments[0], arguments[7], arguments[11]
-    targets, (sources, width), dtype = arrays[0].shape[0] - 1, x.shape, accumulator_dtype(x.dtype)
+def forward_shapes(x: Tensor, targets: int, for_training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """What the forward kernel returns, without values, for every op that calls it."""
+    (sources, width), dtype = x.shape, accumulator_dtype(x.dtype)
     out, slopes = x.new_empty(targets, width), x.new_empty(targets if for_training else 0, width)
     return out, slopes, x.new_empty((targets, 2), dtype=dtype), x.new_empty((sources, 2), dtype=dtype)
 
 
-def _fake_backward(
-    grad: Tensor, x: Tensor, gate: Tensor, *others: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    arrays, _, _, _, for_x0, for_weights, _ = others[-7:]
+def backward_shapes(x: Tensor, gate: Tensor, x0_rows: int, weights: int) -> tuple[Tensor, ...]:
+    """The same for the backward kernel. A gradient that is not asked for has no rows."""
+    width = x.shape[1]
     return (
         x.new_empty(x.shape),
-        x.new_empty(grad.shape[0] if for_x0 else 0, x.shape[1]),
-        gate.new_empty(2 * x.shape[1] + 2),
-        gate.new_empty(arrays[1].shape[0] if for_weights else 0),
+        x.new_empty(x0_rows, width),
+        gate.new_empty(2 * width + 2),
+        gate.new_empty(weights),
     )
+
+
+def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    x, arrays, for_training = arguments[0], arguments[7], arguments[11]
+    return forward_shapes(x, arrays[0].shape[0] - 1, for_training)
+
+
+def _fake_backward(grad: Tensor, x: Tensor, gate: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    arrays, _, _, _, for_x0, for_weights, _ = others[-7:]
+    return backward_shapes(x, gate, grad.shape[0] if for_x0 else 0, arrays[1].shape[0] if for_weights else 0)
 
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:

@@ -15,6 +15,7 @@ from fastfagcn.checks import accumulator_dtype, check_matrix
 from fastfagcn.graph.cache import CacheEntry, find_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels import gather
+from fastfagcn.ops.fa_aggregate import backward_shapes, forward_shapes
 from fastfagcn.ops.operands import backend_for, check_features, draw_seed, graph_operands, recheck_operands
 
 # A replayed CUDA graph would skip the look-up, and go on using the first edges that it saw.
@@ -111,9 +112,7 @@ def _forward(
 
 @_forward.register_fake
 def _(x: Tensor, gate: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    (nodes, width), for_training = x.shape, others[-2]
-    slopes = x.new_empty(nodes if for_training else 0, width)
-    return x.new_empty(x.shape), slopes, gate.new_empty(nodes, 2), gate.new_empty(nodes, 2)
+    return forward_shapes(x, x.shape[0], for_training=others[-2])
 
 
 @torch.library.custom_op("fastfagcn::handle_fa_aggregate_backward", mutates_args=(), tags=_TAGS)
@@ -142,13 +141,8 @@ def _backward_kernel(
 
 @_backward_kernel.register_fake
 def _(grad: Tensor, x: Tensor, gate: Tensor, weights: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    (nodes, width), (for_x0, for_weights, _) = x.shape, others[-3:]
-    return (
-        x.new_empty(x.shape),
-        x.new_empty(nodes if for_x0 else 0, width),
-        gate.new_empty(2 * width + 2),
-        gate.new_empty(weights.shape[0] if for_weights else 0),
-    )
+    for_x0, for_weights, _ = others[-3:]
+    return backward_shapes(x, gate, x.shape[0] if for_x0 else 0, weights.shape[0] if for_weights else 0)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
