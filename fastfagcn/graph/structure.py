@@ -113,7 +113,8 @@ class Structure:
             return
         with ordinary_tensors():
             order = community_order(incoming) if seek else None
-            local = order is not None or is_local(incoming)
+            # Only the GPU kernels and their schedule ask whether an order is local.
+            local = order is not None or (device.type == "cuda" and is_local(incoming))
             incoming = set_visiting_order(incoming, order, local)
             outgoing = outgoing if self.is_symmetric else set_visiting_order(outgoing, order, local)
             publish([incoming.work, outgoing.work])
