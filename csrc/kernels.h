@@ -50,7 +50,7 @@ struct Walk {
   const int64_t* seed;  // null without dropout
   double dropout;
   int tile_bytes;  // GPU: how much of each row one pass gathers
-  bool streamed;   // GPU: whether gathered rows are too many and too scattered to be found in the cache again
+  bool streamed;   // whether to keep out of the cache: on a GPU the gathered rows, on a CPU the results
   Place place;
 };
 

@@ -9,220 +9,249 @@ namespace {
 // Whole rows go straight to the outputs. A hub's chunks leave partial sums, which are then added in order.
 enum class Rows { kWhole, kChunks, kHubs };
 
+// One thread's share of a call. It goes through a block in groups of rows whose weights and sums stay in the
+// first-level cache.
 template <class T>
-struct Gather {
-  using A = Acc<T>;
-  const Aggregate& call;
-  A* partials;  // (chunk, 2, padded width)
-  RowGradient<A>* row_gradients;
-  int64_t padded_width;
-  A eps, survivor;
-};
-
-// K vectors of each row, from channel `first`, for all the rows of a block.
-template <class T, int K, Pass kPass>
-class Tile {
+class Gather {
   using A = Acc<T>;
   using V = Vec<T>;
-  static constexpr int W = kLanes<T>;
-  static constexpr int kBytes = K * W * sizeof(T);
-  static constexpr int kRowsAhead = 4;
-  static constexpr bool kSlopes = kPass != Pass::kValues;
+  static constexpr int kGroupRows = 64, kGroupBytes = 8192;
+  static constexpr int kPairedFrom = 16;  // edges
 
  public:
-  // `index` is that of the block's first chunk or hub.
-  static void run(const Gather<T>& gather, const Block<A>& block, Rows kind, int64_t index, int first) {
-    const Tile tile(gather, first);
-    const Prefetcher prefetcher(gather.call, tile.width_ * sizeof(T), first * int64_t{sizeof(T)});
-    if (first > 0 && kind != Rows::kHubs) prefetcher.start(block.columns, block.num_edges);
-    const int ahead = kind == Rows::kWhole && prefetcher.bytes ? kRowsAhead : 0;
-    for (int r = 0; r < smaller(ahead, block.num_rows); ++r) tile.prefetch_operands(block.rows[r]);
-    for (int r = 0, begin = 0; r < block.num_rows; begin = block.ends[r++]) {
-      if (ahead && r + ahead < block.num_rows) tile.prefetch_operands(block.rows[r + ahead]);
-      V values[K] = {}, slopes[K] = {};
-      if (kind == Rows::kHubs) tile.merge(gather.call.adjacency.hubs[index + r], values, slopes);
-      else if (prefetcher.bytes)
-        tile.template sum<true>(block, begin, block.ends[r], prefetcher, values, slopes);
-      else tile.template sum<false>(block, begin, block.ends[r], prefetcher, values, slopes);
-      if (kind == Rows::kChunks) tile.keep_partial(index + r, values, slopes);
-      else tile.finish(block.rows[r], values, slopes);
+  static size_t bytes(const Aggregate& call) {
+    return Block<A>::bytes(call.adjacency) +
+           larger<size_t>(kGroupBytes, vectors_in<T>(call.width) * sizeof(V));
+  }
+
+  // `partials` is (chunk, 2, vectors of a row), and `memory` holds `bytes`.
+  Gather(const Aggregate& call, V* partials, RowGradient<A>* row_gradients, char* memory)
+      : call_(call),
+        block_(call, call.gate, call.weights, memory),
+        partials_(partials),
+        held_(reinterpret_cast<V*>(memory + Block<A>::bytes(call.adjacency))),
+        row_gradients_(row_gradients),
+        vectors_(vectors_in<T>(call.width)),
+        group_rows_(larger(1, smaller(kGroupRows, kGroupBytes / kVectorBytes / vectors_))),
+        ahead_(edges_ahead(call, call.width * int64_t{sizeof(T)})),
+        eps_(call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps)),
+        survivor_(A(survivor_scale(call.dropout))),
+        fetches_operands_(call.adjacency.rows * int64_t{sizeof(T)} * call.width > 4 << 20),
+        streamed_(call.streamed && fit_of<T>(call.width) == RowFit::kLines &&
+                  (uintptr_t(call.out) | uintptr_t(call.slopes) | uintptr_t(call.grad_x0)) % 64 == 0) {}
+
+  void sum_items(int64_t first, int64_t last, Rows kind) {
+    while (first < last) {
+      const int64_t next = block_.take(first, last);
+      block_.fetch_first_rows(ahead_, call_.width * int64_t{sizeof(T)});
+      for (int begin = 0, end; begin < block_.num_rows; begin = end) {
+        end = smaller(begin + group_rows_, block_.num_rows);
+        block_.weigh(block_.starts[end]);
+        run_group({begin, end, kind, first});
+      }
+      first = next;
     }
+  }
+
+  void merge_hub(int hub) {
+    for (int r = 0; r <= kRowsAhead; ++r) block_.rows[r] = call_.adjacency.hubs[hub].row;
+    run_group({0, 1, Rows::kHubs, hub});
   }
 
  private:
-  // Copies, so that the compiler need not fear that a store to the outputs changes them.
-  const Gather<T> gather_;
-  const Aggregate call_;
-  const int64_t width_;
-  const int first_;
-  const Tail<T> tail_;
+  struct Group {
+    int begin, end;
+    Rows kind;
+    int64_t index;  // of the block's first chunk or hub
+  };
 
-  Tile(const Gather<T>& gather, int first)
-      : gather_(gather),
-        call_(gather.call),
-        width_(call_.width),
-        first_(first),
-        tail_(smaller(W, call_.width - first - (K - 1) * W)) {}
+  const Aggregate& call_;
+  Block<A> block_;
+  V *const partials_, *const held_;  // `held_` is P for the rows of a group, until their da and db are known
+  RowGradient<A>* const row_gradients_;
+  const int vectors_, group_rows_, ahead_;
+  const A eps_, survivor_;
+  const bool fetches_operands_, streamed_;
+  V dots_[3][kGroupRows] = {};  // lanes that add up to each row's da, db and share of eps's gradient
 
-  template <class E = T>
-  FF_INLINE V get(const void* matrix, int64_t row, int k, const E* end = nullptr) const {
-    const E* from = static_cast<const E*>(matrix) + first_ + row * width_ + k * W;
-    return k < K - 1 ? load(from) : tail_.load(from, end);
+  void run_group(const Group& group) {
+    each_tile<T>(call_.width, [&](auto tile) {
+      if (call_.backward) sum_rows<Pass::kBackward>(tile, group);
+      else if (call_.slopes) sum_rows<Pass::kValuesAndSlopes>(tile, group);
+      else sum_rows<Pass::kValues>(tile, group);
+    });
+    if (!call_.backward || group.kind == Rows::kChunks) return;
+    const int count = group.end - group.begin;
+    A sums[3][kGroupRows];
+    for (int which = 0; which < 3; ++which)
+      for (int r = 0; r < count; r += kLanes<T>)
+        store(sums[which] + r, which < 2 || call_.x0 ? sum_each<A>(dots_[which] + r) : V{});
+    for (int r = 0; r < count; ++r)
+      row_gradients_[block_.rows[group.begin + r]] = {sums[0][r], sums[1][r], sums[2][r]};
+    each_tile<T>(call_.width, [&](auto tile) { add_gate_terms(tile, group, sums[0], sums[1]); });
   }
 
-  FF_INLINE void put(void* matrix, int64_t row, int k, V value) const {
-    T* to = static_cast<T*>(matrix) + first_ + row * width_ + k * W;
-    if (k < K - 1) store(to, value);
-    else tail_.store(to, value);
-  }
-
-  // What `finish` reads and writes. Among the gathered rows, a processor loses track of these streams.
-  FF_INLINE void prefetch_operands(int32_t row) const {
-    const int64_t offset = (first_ + row * width_) * int64_t{sizeof(T)};
-    const auto fetch = [&](const void* matrix) {
-      if (matrix) prefetch<kBytes>(matrix, offset, 0);
-    };
-    fetch(call_.out), fetch(call_.x0);
-    if (kSlopes) fetch(call_.slopes);
-    if (kPass == Pass::kBackward) fetch(call_.x), fetch(call_.gathered), fetch(call_.grad_x0);
-  }
-
-  template <bool kPrefetch>
-  FF_INLINE void sum(const Block<A>& block, int begin, int end, const Prefetcher& prefetcher, V* values,
-                     V* slopes) const {
-    const T* array_end = static_cast<const T*>(call_.gathered) + call_.adjacency.columns * width_;
-    for (int64_t e = begin; e < end; ++e) {
-      if (kPrefetch) prefetcher.fetch<kBytes>(block.columns[e + prefetcher.distance]);
-      FF_UNROLLED(k, K) {
-        const V features = get(call_.gathered, block.columns[e], k, array_end);
-        values[k] += block.values[e] * features;
-        if (kSlopes) slopes[k] += block.slopes[e] * features;
-      }
-    }
-  }
-
-  FF_INLINE A* partial(int64_t chunk) const {
-    return gather_.partials + chunk * 2 * gather_.padded_width + first_;
-  }
-
-  FF_INLINE void keep_partial(int64_t chunk, const V* values, const V* slopes) const {
-    FF_UNROLLED(k, K) {
-      store(partial(chunk) + k * W, values[k]);
-      if (kSlopes) store(partial(chunk) + gather_.padded_width + k * W, slopes[k]);
-    }
-  }
-
-  FF_INLINE void merge(Item hub, V* values, V* slopes) const {
-    for (int chunk = hub.begin; chunk < hub.end; ++chunk)
-      FF_UNROLLED(k, K) {
-        values[k] += load(partial(chunk) + k * W);
-        if (kSlopes) slopes[k] += load(partial(chunk) + gather_.padded_width + k * W);
-      }
-  }
-
-  FF_INLINE void finish(int32_t row, V* values, const V* slopes) const {
+  template <Pass kPass, class AnyTile>
+  FF_NOINLINE void sum_rows(const AnyTile tile, const Group group) {
+    constexpr int K = AnyTile::K;
+    constexpr bool kSlopes = kPass != Pass::kValues, kBackward = kPass == Pass::kBackward;
+    // Copies, so that the compiler need not fear that a store to the outputs changes them.
+    const T *gathered = tile.within(call_.gathered), *x = tile.within(call_.x), *x0 = tile.within(call_.x0);
+    T *out = tile.within(call_.out), *saved = tile.within(call_.slopes),
+      *grad_x0 = tile.within(call_.grad_x0);
+    const int32_t num_columns = call_.adjacency.columns;
+    const T* gathered_end = static_cast<const T*>(call_.gathered) + tile.offset(num_columns);
     const auto* terms = static_cast<const NodeTerm<A>*>(call_.row_terms);
-    const A scale = gather_.survivor * (terms ? terms[row].scale : A{1});
-    FF_UNROLLED(k, K) values[k] *= scale;
-    if constexpr (kPass == Pass::kBackward) {
-      add_gate_gradient(row, scale, values, slopes);
-    } else {
-      if (call_.x0)
-        FF_UNROLLED(k, K) values[k] += gather_.eps * get(call_.x0, row, k);
-      if (kSlopes)
-        FF_UNROLLED(k, K) put(call_.slopes, row, k, scale * slopes[k]);
-    }
-    FF_UNROLLED(k, K) put(call_.out, row, k, values[k]);
-  }
+    const int32_t *columns = block_.columns, *soon = columns + ahead_;
+    const A *edge_values = block_.values, *edge_slopes = block_.slopes;
+    const A eps = eps_, survivor = survivor_;
+    const bool streamed = streamed_, fetches_rows = ahead_ > 0, fetches_operands = fetches_operands_;
 
-  // da = G.S and db = x.Q, and with them dx = P + da g0 + db g1 if this tile is the whole row.
-  FF_INLINE void add_gate_gradient(int32_t row, A scale, V* values, const V* slopes) const {
-    V as_source = {}, as_target = {}, for_eps = {};
-    FF_UNROLLED(k, K) as_source += get(call_.x, row, k) * slopes[k];
-    if (row < call_.adjacency.columns)
+    const auto add_edge = [&](int64_t e, V* values, V* slopes) FF_INLINED {
+      if (fetches_rows) tile.fetch(gathered, tile.offset(soon[e]));
+      const T* row = gathered + tile.offset(columns[e]);
       FF_UNROLLED(k, K) {
-        const V grad = get(call_.gathered, row, k);
-        as_target += grad * get(call_.slopes, row, k);
-        if (call_.x0) for_eps += grad * get(call_.x0, row, k);
-        if (call_.grad_x0) put(call_.grad_x0, row, k, gather_.eps * grad);
+        V features = tile.get(row, k, gathered_end);
+        if (kSlopes) keep_in_register(features);
+        values[k] += edge_values[e] * features;
+        if (kSlopes) slopes[k] += edge_slopes[e] * features;
       }
-    RowGradient<A> sums = {sum_lanes(as_target), scale * sum_lanes(as_source),
-                           call_.x0 ? sum_lanes(for_eps) : 0};
-    RowGradient<A>& total = gather_.row_gradients[row];
-    if (first_ > 0) sums = {total.target + sums.target, total.source + sums.source, total.eps + sums.eps};
-    total = sums;
-    if (width_ <= K * W)
-      FF_UNROLLED(k, K)
-        values[k] += sums.target * get<A>(call_.gate, 0, k) + sums.source * get<A>(call_.gate, 1, k);
+    };
+
+    for (int r = group.begin; r < group.end; ++r) {
+      if (fetches_operands) {  // among the gathered rows, a processor loses track of these streams
+        const int64_t later = tile.offset(block_.rows[r + kRowsAhead]);
+        const auto read_once = [&](const T* matrix)
+                                   FF_INLINED { tile.template fetch<Keep::kBriefly>(matrix, later); };
+        if (x0) read_once(x0);
+        if (kBackward) read_once(x), read_once(saved), tile.fetch(gathered, later);
+        if (!streamed) {
+          tile.fetch(out, later);
+          if (kPass == Pass::kValuesAndSlopes) tile.fetch(saved, later);
+          if (kBackward && grad_x0) tile.fetch(grad_x0, later);
+        }
+      }
+      V values[K] = {}, slopes[K] = {};
+      if (__builtin_expect(group.kind == Rows::kHubs, false)) {
+        const Item hub = call_.adjacency.hubs[group.index];
+        for (int chunk = hub.begin; chunk < hub.end; ++chunk)
+          FF_UNROLLED(k, K) {
+            values[k] += partial(chunk, 0)[tile.slot() + k];
+            if (kSlopes) slopes[k] += partial(chunk, 1)[tile.slot() + k];
+          }
+      } else {
+        int64_t e = block_.starts[r];
+        const int64_t end = block_.starts[r + 1];
+        // So few accumulators would wait for their own last addition.
+        if (K * (1 + kSlopes) <= 4 && end - e >= kPairedFrom) {
+          V odd_values[K] = {}, odd_slopes[K] = {};
+          for (; e + 1 < end; e += 2) add_edge(e, values, slopes), add_edge(e + 1, odd_values, odd_slopes);
+          FF_UNROLLED(k, K) values[k] += odd_values[k], slopes[k] += odd_slopes[k];
+        }
+        for (; e < end; ++e) add_edge(e, values, slopes);
+      }
+      if (__builtin_expect(group.kind == Rows::kChunks, false)) {
+        FF_UNROLLED(k, K) {
+          partial(group.index + r, 0)[tile.slot() + k] = values[k];
+          if (kSlopes) partial(group.index + r, 1)[tile.slot() + k] = slopes[k];
+        }
+        continue;
+      }
+
+      const int32_t row = block_.rows[r];
+      const int64_t at = tile.offset(row);
+      const A scale = terms ? survivor * terms[row].scale : survivor;
+      FF_UNROLLED(k, K) values[k] *= scale;
+      if constexpr (kBackward) {
+        const int held = r - group.begin;
+        FF_UNROLLED(k, K) held_[held * vectors_ + tile.slot() + k] = values[k];
+        const auto own = [&](const T* matrix) {
+          return [&, matrix](int k) { return tile.get(matrix + at, k); };
+        };
+        const auto add = [&](int which, V lanes) {
+          dots_[which][held] = tile.slot() ? dots_[which][held] + lanes : lanes;
+        };
+        add(1, scale * tile.dot(own(x), lanes_of(slopes)));
+        if (__builtin_expect(row >= num_columns, false)) {
+          dots_[0][held] = dots_[2][held] = V{};
+          continue;
+        }
+        V grad[K];
+        FF_UNROLLED(k, K) grad[k] = tile.get(gathered + at, k);
+        add(0, tile.dot(lanes_of(grad), own(saved)));
+        if (x0) add(2, tile.dot(lanes_of(grad), own(x0)));
+        FF_UNROLLED(k, K) grad[k] *= eps;
+        if (grad_x0) tile.put(grad_x0 + at, grad, streamed);
+      } else {
+        if (x0)
+          FF_UNROLLED(k, K) values[k] += eps * tile.get(x0 + at, k);
+        tile.put(out + at, values, streamed);
+        FF_UNROLLED(k, K) slopes[k] *= scale;
+        if (kSlopes) tile.put(saved + at, slopes, streamed);
+      }
+    }
   }
+
+  // dx = P + da g0 + db g1.
+  template <class AnyTile>
+  FF_NOINLINE void add_gate_terms(const AnyTile tile, const Group group, const A* as_target,
+                                  const A* as_source) {
+    constexpr int K = AnyTile::K;
+    const A* gate = tile.template within<A>(call_.gate);
+    T* out = tile.within(call_.out);
+    const bool streamed = streamed_;
+    V gates[2][K], values[K];
+    FF_UNROLLED(k, K) gates[0][k] = tile.get(gate, k), gates[1][k] = tile.get(gate + tile.offset(1), k);
+    const V* held = held_ + tile.slot();
+    for (int r = 0, vectors = vectors_; r < group.end - group.begin; ++r, held += vectors) {
+      FF_UNROLLED(k, K) values[k] = held[k] + as_target[r] * gates[0][k] + as_source[r] * gates[1][k];
+      tile.put(out + tile.offset(block_.rows[group.begin + r]), values, streamed);
+    }
+  }
+
+  FF_INLINE V* partial(int64_t chunk, int which) const { return partials_ + (2 * chunk + which) * vectors_; }
 };
-
-template <class T, Pass kPass, int K = kTileVectors>
-void run_tile(const Gather<T>& gather, const Block<Acc<T>>& block, Rows kind, int64_t index, int first) {
-  if constexpr (K > 1)
-    if (gather.call.width - first <= (K - 1) * kLanes<T>)
-      return run_tile<T, kPass, K - 1>(gather, block, kind, index, first);
-  Tile<T, K, kPass>::run(gather, block, kind, index, first);
-}
-
-template <class T>
-void run_block(const Gather<T>& gather, const Block<Acc<T>>& block, Rows kind, int64_t index) {
-  const Aggregate& call = gather.call;
-  constexpr int kTileWidth = kTileVectors * kLanes<T>;
-  for (int first = 0; first < call.width; first += kTileWidth) {
-    if (call.backward) run_tile<T, Pass::kBackward>(gather, block, kind, index, first);
-    else if (call.slopes) run_tile<T, Pass::kValuesAndSlopes>(gather, block, kind, index, first);
-    else run_tile<T, Pass::kValues>(gather, block, kind, index, first);
-  }
-  if (call.backward && call.width > kTileWidth && kind != Rows::kChunks)
-    add_gate_terms<T>(call, gather.row_gradients, block.rows, block.num_rows);
-}
 
 template <class T>
 void aggregate(const Aggregate& call, Allocator& allocator) {
   using A = Acc<T>;
   const Adjacency& adjacency = call.adjacency;
   const int threads = threads_for(call);
-  const int64_t padded_width = ceil_div(call.width, kLanes<T>) * kLanes<T>;
   const GateReduction<T> reduction(call);
   Arena arena;
-  const size_t blocks = arena.reserve(threads * Block<A>::bytes(adjacency));
-  const size_t partials = arena.reserve(adjacency.num_chunks * 2 * padded_width * sizeof(A));
-  const size_t row_gradients = arena.reserve(call.backward ? adjacency.rows * sizeof(RowGradient<A>) : 0);
+  const size_t own = arena.reserve(threads * Gather<T>::bytes(call));
+  const size_t partials =
+      arena.reserve(adjacency.num_chunks * 2 * sizeof(Vec<T>) * vectors_in<T>(call.width));
+  const size_t gradients = arena.reserve(call.backward ? adjacency.rows * sizeof(RowGradient<A>) : 0);
   const size_t gate_sums = arena.reserve(call.backward ? reduction.bytes() : 0);
   const size_t ranges = arena.reserve(SharedItems::bytes(threads));
   char* const memory = allocator.allocate(arena.bytes);
   const SharedItems items(adjacency, threads, memory + ranges);
-  const Gather<T> gather = {call,
-                            reinterpret_cast<A*>(memory + partials),
-                            reinterpret_cast<RowGradient<A>*>(memory + row_gradients),
-                            padded_width,
-                            call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps),
-                            A(survivor_scale(call.dropout))};
+  auto* const row_gradients = reinterpret_cast<RowGradient<A>*>(memory + gradients);
 #pragma omp parallel num_threads(threads)
   {
-    Block<A> block(adjacency, memory + blocks);
+    Gather<T> gather(call, reinterpret_cast<Vec<T>*>(memory + partials), row_gradients,
+                     memory + own + omp_get_thread_num() * Gather<T>::bytes(call));
     if (!call.backward && call.row_terms) fill_node_terms<T>(call);
-    items.each([&](int64_t first, int64_t last, bool are_chunks) {
-      const Prefetcher prefetcher(call, call.width * int64_t{sizeof(T)}, 0);
-      while (first < last) {
-        const int64_t next = block.collect(call, first, last, call.weights != nullptr);
-        prefetcher.start(block.columns, block.num_edges);
-        block.weigh(call, call.gate != nullptr);
-        run_block(gather, block, are_chunks ? Rows::kChunks : Rows::kWhole, first);
-        first = next;
-      }
-    });
+    // Hubs come first, so that a part's gate gradient can be summed while its features are in the cache.
     if (adjacency.num_hubs) {
+      items.each_run_of_chunks(
+          [&](int64_t first, int64_t last) { gather.sum_items(first, last, Rows::kChunks); });
+#pragma omp barrier
 #pragma omp for schedule(static, 4)
-      for (int hub = 0; hub < adjacency.num_hubs; ++hub) {
-        block.num_rows = 1;
-        block.rows[0] = adjacency.hubs[hub].row;
-        block.ends[0] = 0;
-        run_block(gather, block, Rows::kHubs, hub);
-      }
+      for (int hub = 0; hub < adjacency.num_hubs; ++hub) gather.merge_hub(hub);
     }
-    if (call.backward) reduction.sum_parts(gather.row_gradients, memory + gate_sums);
+    items.each_part([&](int64_t first, int64_t last, int64_t part) {
+      gather.sum_items(first, last, Rows::kWhole);
+      if (call.backward && !adjacency.ordered) reduction.sum_part(part, row_gradients, memory + gate_sums);
+    });
+    if (call.backward && adjacency.ordered) {
+#pragma omp barrier
+#pragma omp for schedule(static) nowait
+      for (int64_t part = 0; part < reduction.parts(); ++part)
+        reduction.sum_part(part, row_gradients, memory + gate_sums);
+    }
+    finish_streaming();
   }
   if (call.backward) reduction.finish(memory + gate_sums);
 }

@@ -1,8 +1,6 @@
-// A block of rows whose edges are laid out flat, so that their gates are computed in whole vectors
+// A block of rows whose edges are laid out flat, so that dropout and gates are computed in whole vectors
 // however short the rows are.
 #pragma once
-#include <omp.h>
-
 #include "cpu/simd.h"
 
 namespace fastfagcn {
@@ -10,240 +8,232 @@ namespace {
 
 constexpr int kBlockRows = 128;
 constexpr int kBlockEdges = 2048;  // a block takes no further row once it has this many
+constexpr int kEdgesInCache = 1 << 19;
 constexpr int kEdgeLanes = kLanes<float>;
-constexpr int kLookAhead = 64;  // entries of `columns` past the last edge that prefetching may read
+constexpr int kLookAhead = 64;  // edges past the last that whole vectors and prefetching may read
+constexpr int kRowsAhead = 4;   // the same for rows
+
+// How many edges ahead of its use a gathered row is asked for: none if all rows fit the second-level cache.
+inline int edges_ahead(const Walk& walk, int64_t row_bytes) {
+  if (walk.adjacency.columns * row_bytes <= 1 << 20) return 0;
+  return int(larger<int64_t>(8, smaller<int64_t>(kLookAhead, 8192 / row_bytes)));
+}
 
 template <class A>
-struct Block {
+class Block {
+ public:
   int num_rows, num_edges;
-  int32_t rows[kBlockRows];
-  int32_t ends[kBlockRows];  // a row's edges start where those of the row before end
-  int32_t *columns, *ids;
+  int32_t rows[kBlockRows + kRowsAhead];
+  int32_t starts[kBlockRows + 1];  // of each row's edges, and then their end
+  const int32_t *columns, *ids;
   A *values, *slopes;  // w t and w (1 - t^2), without the row's own scale
-  NodeTerm<A>* terms;
+
+  static size_t bytes(const Adjacency& adjacency) { return capacity(adjacency) * (10 + 2 * sizeof(A)); }
+
+  // `walk` outlives the block, and `memory` holds `bytes`.
+  Block(const Walk& walk, bool gated, bool needs_ids, char* memory)
+      : walk_(walk), gated_(gated), needs_ids_(needs_ids) {
+    const size_t size = capacity(walk.adjacency);
+    values = reinterpret_cast<A*>(memory);
+    slopes = values + size;
+    own_columns_ = reinterpret_cast<int32_t*>(slopes + size);
+    own_ids_ = own_columns_ + size;
+    survivors_ = reinterpret_cast<Survivors*>(own_ids_ + size);
+    starts[0] = 0;
+  }
+
+  // Takes items from `first` on, without their dropped edges, and returns the first one not taken.
+  int64_t take(int64_t first, int64_t last) {
+    const Adjacency& adjacency = walk_.adjacency;
+    last = smaller(last, first + kBlockRows);
+    listed_edges_ = 0;
+    const int64_t next = adjacency.ordered || first < adjacency.num_chunks ? copy_items(first, last)
+                                                                           : point_at_rows(first, last);
+    for (int r = 0; r < kRowsAhead; ++r) rows[num_rows + r] = num_rows ? rows[num_rows - 1] + 1 + r : 0;
+    if (walk_.seed) drop_edges();
+    if (gated_) 2 * num_edges > W* num_rows ? spread_row_scores<3>() : spread_row_scores<1>();
+    weighed_ = fetched_bytes_ = 0;
+    return next;
+  }
+
+  // Asks for the first gathered rows. Within the graph's own lists, the block before has done so.
+  void fetch_first_rows(int count, int64_t row_bytes) const {
+    if (columns != own_columns_) return;
+    for (int e = 0; e < smaller(count, num_edges); ++e)
+      for (int byte = 0; byte < smaller<int64_t>(row_bytes, 512); byte += 64)
+        prefetch(walk_.gathered, columns[e] * row_bytes + byte);
+  }
+
+  // Fills `values` and `slopes` at least up to edge `end`. Done a little at a time, this arithmetic overlaps
+  // with the wait for gathered rows.
+  void weigh(int end) {
+    fetch_upcoming(end);
+    if (gated_) return weigh_gates(end);
+    const auto* terms = static_cast<const NodeTerm<A>*>(walk_.column_terms);
+    const auto* weights = static_cast<const A*>(walk_.weights);
+    int e = weighed_;
+    for (; e < end; e += W) {
+      V weight = splat(A{1});
+      if (terms)
+        weight = alternate_lanes<1>(pick<V>(terms, columns + e), pick<V>(terms, columns + e + W / 2));
+      if (weights) weight *= pick<V>(weights, ids + e);
+      store(values + e, weight);
+    }
+    weighed_ = e;
+  }
+
+ private:
+  using V = Vec<A>;
+  static constexpr int W = kLanes<A>;
+  static constexpr int kWeighed = 4;  // vectors of gates at a time
+  struct Survivors {                  // of one vector of edges
+    uint32_t lanes, before;
+  };
+
+  const Walk& walk_;
+  const bool gated_, needs_ids_;
+  int32_t *own_columns_, *own_ids_;
+  Survivors* survivors_;
+  int weighed_, fetched_bytes_;
+  int listed_edges_, listed_end_;  // where the block lies in a large graph's edge lists
 
   static size_t capacity(const Adjacency& adjacency) {
     return size_t(ceil_div(int64_t{adjacency.longest} + kBlockEdges + kLookAhead, 64) + 1) * 64;
   }
-  static size_t bytes(const Adjacency& adjacency) { return capacity(adjacency) * (8 + 4 * sizeof(A)); }
 
-  // `memory` holds `bytes(adjacency)` for each thread.
-  Block(const Adjacency& adjacency, char* memory) {
-    const size_t size = capacity(adjacency);
-    terms = reinterpret_cast<NodeTerm<A>*>(memory + omp_get_thread_num() * bytes(adjacency));
-    values = reinterpret_cast<A*>(terms + size);
-    slopes = values + size;
-    columns = reinterpret_cast<int32_t*>(slopes + size);
-    ids = columns + size;
+  // Rows in their own order have their edges side by side already. A hub ends the block.
+  int64_t point_at_rows(int64_t first, int64_t last) {
+    const Adjacency& adjacency = walk_.adjacency;
+    const int32_t row = int32_t(first - adjacency.num_chunks), longest = adjacency.longest;
+    const int32_t* offsets = adjacency.offsets + row;
+    const int32_t base = offsets[0];
+    int taken = 0, count = 0;
+    for (const int most = int(last - first); taken < most && count < kBlockEdges;) {
+      const int end = offsets[taken + 1] - base;
+      if (end - count > longest) break;
+      rows[taken] = row + taken;
+      starts[++taken] = count = end;
+    }
+    if (base + count + kLookAhead > adjacency.edges) return copy_items(first, last);
+    num_rows = taken, num_edges = count;
+    columns = adjacency.neighbors + base, ids = adjacency.edge_ids + base;
+    if (adjacency.edges > kEdgesInCache) listed_edges_ = count, listed_end_ = base + count;
+    return first + larger(taken, 1);
   }
 
-  // Takes items from `first` on, without their dropped edges, and returns the first one not taken.
-  // `values` holds each edge's row score afterwards.
-  template <bool kDropout>
-  int64_t collect(const Walk& walk, int64_t first, int64_t last, bool needs_ids) {
-    const Adjacency adjacency = walk.adjacency;
-    const auto* row_terms = static_cast<const NodeTerm<A>*>(walk.row_terms);
-    const Dropout dropout(walk.seed, walk.dropout);
-    int32_t *const to_columns = columns, *const to_ids = ids;
-    A* const scores = values;
-    int count = 0, taken = 0;
-    for (; first < last && taken < kBlockRows && count < kBlockEdges; ++first) {
-      if (adjacency.ordered && first + 8 < last) {
+  int64_t copy_items(int64_t first, int64_t last) {
+    const Adjacency adjacency = walk_.adjacency;
+    const bool with_ids = needs_ids_ || walk_.seed;
+    int32_t *const to_columns = own_columns_, *const to_ids = own_ids_;
+    int taken = 0, count = 0;
+    for (const int64_t listed = adjacency.ordered ? adjacency.num_items() : 0;
+         first < last && count < kBlockEdges; ++first) {
+      if (first + 8 < listed) {
         const Item soon = adjacency.items[first + 8];
         __builtin_prefetch(adjacency.neighbors + soon.begin);
-        if (kDropout) __builtin_prefetch(adjacency.edge_ids + soon.begin);
-        if (row_terms) __builtin_prefetch(row_terms + soon.row);
+        if (with_ids) __builtin_prefetch(adjacency.edge_ids + soon.begin);
+        prefetch(walk_.row_terms, soon.row * sizeof(NodeTerm<A>));
       }
       const Item item = item_at(adjacency, first);
       if (item.row < 0) continue;
-      const Vec<A> score = splat(row_terms ? row_terms[item.row].score : A{0});
+      const int length = item.end - item.begin;
       // Whole vectors are copied, and the excess overwritten, so that short rows cost no branch.
-      for (int64_t edge = item.begin; edge < item.end; edge += kEdgeLanes) {
-        const int present = int(smaller<int64_t>(item.end - edge, kEdgeLanes));
-        const bool whole = edge + kEdgeLanes <= adjacency.edges;
-        Words neighbors = read_words(adjacency.neighbors + edge, whole, present), edge_ids = {};
-        if (kDropout || needs_ids) edge_ids = read_words(adjacency.edge_ids + edge, whole, present);
-        for (int lane = 0; lane < kEdgeLanes; lane += kLanes<A>) write(scores + count + lane, score);
-        const int kept = kDropout ? compact(dropout, present, neighbors, edge_ids) : present;
-        write(to_columns + count, neighbors);
-        if (needs_ids) write(to_ids + count, edge_ids);
-        count += kept;
-      }
+      const bool may_exceed = item.end + kEdgeLanes <= adjacency.edges;
+      const auto copy = [&](int32_t* to, const int32_t* from) {
+        if (!may_exceed) return void(__builtin_memcpy(to, from, length * sizeof(int32_t)));
+        for (int e = 0; e < length; e += kEdgeLanes) write(to + e, read<Words>(from + e));
+      };
+      if (length) copy(to_columns + count, adjacency.neighbors + item.begin);
+      if (length && with_ids) copy(to_ids + count, adjacency.edge_ids + item.begin);
       rows[taken] = item.row;
-      ends[taken++] = count;
+      starts[++taken] = count += length;
     }
     num_rows = taken;
-    num_edges = count;
-    // Whole vectors and prefetches read a little past the last edge.
-    __builtin_memset(to_columns + count, 0, kLookAhead * sizeof(int32_t));
-    __builtin_memset(terms + count, 0, kLanes<A> * sizeof(NodeTerm<A>));
-    write(scores + count, Vec<A>{});
+    use_own_edges(count);
     return first;
   }
 
-  int64_t collect(const Walk& walk, int64_t first, int64_t last, bool needs_ids) {
-    return walk.seed ? collect<true>(walk, first, last, needs_ids)
-                     : collect<false>(walk, first, last, needs_ids);
+  void use_own_edges(int count) {
+    num_edges = count;
+    columns = own_columns_, ids = own_ids_;
+    for (int e = 0; e < kLookAhead; e += kEdgeLanes)
+      write(own_columns_ + count + e, Words{}), write(own_ids_ + count + e, Words{});
   }
 
-  // Turns the collected edges into `values` and `slopes`.
-  void weigh(const Walk& walk, bool gated) {
-    const auto* column_terms = static_cast<const NodeTerm<A>*>(walk.column_terms);
-    const auto* weights = static_cast<const A*>(walk.weights);
+  void drop_edges() {
+    const Dropout dropout(walk_.seed, walk_.dropout);
+    const int32_t *const from_columns = columns, *const from_ids = ids;
+    int32_t *const to_columns = own_columns_, *const to_ids = needs_ids_ ? own_ids_ : nullptr;
+    Survivors* const survivors = survivors_;
     const int count = num_edges;
+    uint32_t kept = 0;
+    for (int e = 0; e <= count; e += kEdgeLanes) {
+      const Words edge_ids = read<Words>(from_ids + e);
+      const uint32_t lanes = bits_of(dropout.keeps(edge_ids));
+      write(to_columns + kept, compress(read<Words>(from_columns + e), lanes));
+      if (to_ids) write(to_ids + kept, compress(edge_ids, lanes));
+      survivors[e / kEdgeLanes] = {lanes, kept};
+      kept += __builtin_popcount(lanes);
+    }
+    for (int r = 1, last = num_rows; r <= last; ++r) {
+      const Survivors around = survivors[uint32_t(starts[r]) / kEdgeLanes];
+      starts[r] =
+          around.before + __builtin_popcount(around.lanes & ((1u << uint32_t(starts[r]) % kEdgeLanes) - 1));
+    }
+    use_own_edges(starts[num_rows]);
+  }
+
+  // Each edge gets its row's score, in `values`. The next row overwrites the excess, which spares branches.
+  template <int kVectors>
+  void spread_row_scores() {
+    const auto* terms = static_cast<const NodeTerm<A>*>(walk_.row_terms);
+    A* const scores = values;
+    for (int r = 0, last = num_rows; r < last; ++r) {
+      const V score = splat(terms[rows[r]].score);
+      const int end = starts[r + 1];
+      int e = starts[r];
+      do {
+        FF_UNROLLED(i, kVectors) store(scores + e + i * W, score);
+      } while (__builtin_expect((e += kVectors * W) < end, false));
+    }
+    FF_UNROLLED(i, kWeighed) store(scores + num_edges + i * W, V{});
+  }
+
+  // The next block's share of the edge lists, a little at a time.
+  void fetch_upcoming(int weighed) {
+    if (listed_edges_ == 0 || weighed <= weighed_) return;
+    const int64_t start = listed_end_ * int64_t{sizeof(int32_t)};
+    const int64_t end = int64_t{listed_edges_} * weighed / num_edges * sizeof(int32_t);
+    for (; fetched_bytes_ < end; fetched_bytes_ += 64) {
+      prefetch<Keep::kBriefly>(walk_.adjacency.neighbors, start + fetched_bytes_);
+      if (needs_ids_ || walk_.seed)
+        prefetch<Keep::kBriefly>(walk_.adjacency.edge_ids, start + fetched_bytes_);
+    }
+  }
+
+  void weigh_gates(int end) {
+    const auto* terms = static_cast<const NodeTerm<A>*>(walk_.column_terms);
+    const auto* weights = static_cast<const A*>(walk_.weights);
     const int32_t* const from = columns;
     A *const to_values = values, *const to_slopes = slopes;
-    NodeTerm<A>* const fetched = terms;
-    if (!gated) {
-      for (int e = 0; e < count; ++e) to_values[e] = column_terms ? column_terms[from[e]].scale : A{1};
+    int e = weighed_;
+    for (; e < end; e += kWeighed * W) {
+      V t[kWeighed], weight[kWeighed];
+      FF_UNROLLED(i, kWeighed) {
+        const V low = pick<V>(terms, from + e + i * W), high = pick<V>(terms, from + e + i * W + W / 2);
+        t[i] = load(to_values + e + i * W) + alternate_lanes<0>(low, high);
+        weight[i] = alternate_lanes<1>(low, high);
+      }
       if (weights)
-        for (int e = 0; e < count; ++e) to_values[e] *= weights[ids[e]];
-      return;
+        FF_UNROLLED(i, kWeighed) weight[i] *= pick<V>(weights, ids + e + i * W);
+      tanh_each(t);
+      FF_UNROLLED(i, kWeighed) {
+        store(to_values + e + i * W, weight[i] * t[i]);
+        store(to_slopes + e + i * W, weight[i] * (1 - t[i] * t[i]));
+      }
     }
-#pragma GCC unroll 4
-    for (int e = 0; e < count; ++e) __builtin_memcpy(fetched + e, column_terms + from[e], sizeof *fetched);
-    if (weights)
-      for (int e = 0; e < count; ++e) fetched[e].scale *= weights[ids[e]];
-    for (int e = 0; e < count; e += kLanes<A>) {
-      const Vec<A> low = read<Vec<A>>(fetched + e), high = read<Vec<A>>(fetched + e + kLanes<A> / 2);
-      const Vec<A> t = tanh_lanes(load(to_values + e) + alternate_lanes<0>(low, high));
-      const Vec<A> weight = alternate_lanes<1>(low, high);
-      store(to_values + e, weight * t);
-      store(to_slopes + e, weight * (1 - t * t));
-    }
+    weighed_ = e;
   }
-
- private:
-  static FF_INLINE Words read_words(const int32_t* from, bool whole, int present) {
-    if (__builtin_expect(whole, true)) return read<Words>(from);
-    int32_t padded[kEdgeLanes] = {};
-    for (int lane = 0; lane < present; ++lane) padded[lane] = from[lane];
-    return read<Words>(padded);
-  }
-
-  // Moves the edges that survive dropout to the front, and counts them.
-  static FF_INLINE int compact(const Dropout& dropout, int present, Words& neighbors, Words& edge_ids) {
-    const auto keep = dropout.keeps(edge_ids);
-#if defined(__AVX512F__)
-    const auto mask = __mmask16(_bzhi_u32(_mm512_movepi32_mask(__m512i(keep)), present));
-    neighbors = Words(_mm512_mask_compress_epi32(__m512i(neighbors), mask, __m512i(neighbors)));
-    edge_ids = Words(_mm512_mask_compress_epi32(__m512i(edge_ids), mask, __m512i(edge_ids)));
-    return __builtin_popcount(mask);
-#elif defined(__AVX2__)
-    const unsigned mask = _bzhi_u32(_mm256_movemask_ps(__m256(keep)), present);
-    const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetLanes.of[mask]));
-    neighbors = Words(_mm256_permutevar8x32_epi32(__m256i(neighbors), order));
-    edge_ids = Words(_mm256_permutevar8x32_epi32(__m256i(edge_ids), order));
-    return __builtin_popcount(mask);
-#else
-    int kept = 0;
-    for (int lane = 0; lane < present; ++lane) {
-      neighbors[kept] = neighbors[lane];
-      edge_ids[kept] = edge_ids[lane];
-      kept += keep[lane] & 1;
-    }
-    return kept;
-#endif
-  }
-
-  // For each 8-bit mask, the positions of its set bits, one to a byte.
-  struct SetLanes {
-    int64_t of[256] = {};
-    constexpr SetLanes() {
-      for (int mask = 0; mask < 256; ++mask)
-        for (int lane = 7; lane >= 0; --lane)
-          if (mask >> lane & 1) of[mask] = of[mask] << 8 | lane;
-    }
-  };
-  static constexpr SetLanes kSetLanes{};
-
-  // Every second lane of two vectors, starting with lane `kFirst`.
-  template <int kFirst>
-  static FF_INLINE Vec<A> alternate_lanes(Vec<A> low, Vec<A> high) {
-    decltype(low < high) pick;
-    for (int lane = 0; lane < kLanes<A>; ++lane) pick[lane] = 2 * lane + kFirst;
-#ifdef __clang__
-    Vec<A> picked;
-    for (int lane = 0; lane < kLanes<A>; ++lane)
-      picked[lane] = pick[lane] < kLanes<A> ? low[pick[lane]] : high[pick[lane] - kLanes<A>];
-    return picked;
-#else
-    return __builtin_shuffle(low, high, pick);
-#endif
-  }
-};
-
-// Fetches gathered rows a fixed number of cache lines ahead of their use.
-struct Prefetcher {
-  static constexpr int kSpanBytes = 512, kBytesAhead = 8192;
-  const char* base;
-  int64_t stride;
-  int bytes, distance;
-
-  // Covers up to `kSpanBytes` of each row, from byte `offset`. Features that fit the L2 cache need none.
-  Prefetcher(const Walk& walk, int64_t row_bytes, int64_t offset)
-      : base(static_cast<const char*>(walk.gathered) + offset), stride(row_bytes) {
-    const bool wanted = walk.adjacency.columns * row_bytes > (1 << 20) && offset % kSpanBytes == 0;
-    bytes = wanted ? int(smaller<int64_t>(row_bytes - offset, kSpanBytes)) : 0;
-    distance = smaller(kLookAhead, kBytesAhead / larger(bytes, 1));
-    if (bytes && row_bytes % 64 && 64 % row_bytes) bytes += 63;  // such rows straddle one more line
-  }
-
-  template <int kLeast = 0>
-  FF_INLINE void fetch(int32_t column) const {
-    prefetch<kLeast>(base, column * stride, bytes);
-  }
-
-  void start(const int32_t* columns, int count) const {
-    if (bytes)
-      for (int e = 0; e < smaller(count, distance); ++e) fetch(columns[e]);
-  }
-};
-
-// Below this many edges and rows, waking other threads costs more than they save.
-inline int threads_for(const Walk& walk) {
-  const int64_t work = (int64_t{walk.adjacency.edges} + 4 * int64_t{walk.adjacency.rows}) * (walk.width + 32);
-  return int(larger<int64_t>(1, smaller<int64_t>(walk.place.threads, work >> 17)));
-}
-
-// Shares the schedule among the threads of a parallel region. A thread starts on the rows that the passes
-// over nodes give it, which are still in its cache, and then helps the others. Tasks are few and long, so
-// that threads seldom fault in the same huge page.
-class SharedItems {
-  struct alignas(64) Range {
-    int64_t next, end;
-  };
-
- public:
-  static size_t bytes(int threads) { return threads * sizeof(Range); }
-
-  SharedItems(const Adjacency& adjacency, int threads, char* memory)
-      : ranges_(reinterpret_cast<Range*>(memory)), threads_(threads), chunks_(adjacency.num_chunks) {
-    const int64_t rows = adjacency.num_items() - chunks_;
-    row_step_ = larger<int64_t>(ceil_div(rows, 16 * threads), kBlockRows);
-    for (int t = 0; t < threads; ++t)
-      ranges_[t] = {chunks_ + rows * t / threads, chunks_ + rows * (t + 1) / threads};
-  }
-
-  // Calls `body(first, last, are_chunks)`, and returns when all threads have finished.
-  template <class Body>
-  void each(Body body) const {
-    const int64_t chunk_step = chunks_ / (16 * threads_) + 1;
-#pragma omp for schedule(dynamic) nowait
-    for (int64_t first = 0; first < chunks_; first += chunk_step)
-      body(first, smaller(first + chunk_step, chunks_), true);
-    for (int turn = 0; turn < threads_; ++turn) {
-      Range& range = ranges_[(omp_get_thread_num() + turn) % threads_];
-      for (int64_t first; (first = __atomic_fetch_add(&range.next, row_step_, __ATOMIC_RELAXED)) < range.end;)
-        body(first, smaller(first + row_step_, range.end), false);
-    }
-#pragma omp barrier
-  }
-
- private:
-  Range* ranges_;
-  int threads_;
-  int64_t chunks_, row_step_;
 };
 
 }  // namespace

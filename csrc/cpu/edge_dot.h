@@ -1,30 +1,59 @@
 // One dot product for each edge.
 #pragma once
 #include "cpu/block.h"
+#include "cpu/threads.h"
+#include "cpu/tile.h"
 
 namespace fastfagcn {
 namespace {
 
+constexpr int kDottedEdges = 128;  // at a time
+
+// Adds one tile's share to the lanes whose sums are the products of edges `first` to `last`, of which the
+// first lies in row `r` of the block. Returns the row of the last.
+template <class T, class AnyTile>
+FF_NOINLINE int dot_edges(const AnyTile tile, const EdgeDot& call, const Block<Acc<T>>& block, int r,
+                          int first, int last, int ahead, Vec<T>* lanes) {
+  constexpr int K = AnyTile::K;
+  const T *left = tile.within(call.left), *gathered = tile.within(call.gathered);
+  const T* gathered_end = static_cast<const T*>(call.gathered) + tile.offset(call.adjacency.columns);
+  const auto* terms = static_cast<const NodeTerm<Acc<T>>*>(call.row_terms);
+  const int32_t* columns = block.columns;
+  for (int e = first;; ++r) {
+    const Acc<T> scale = terms ? terms[block.rows[r]].scale : 1;
+    if (ahead) tile.fetch(left, tile.offset(block.rows[r + kRowsAhead]));
+    Vec<T> own[K];
+    FF_UNROLLED(k, K) own[k] = scale * tile.get(left + tile.offset(block.rows[r]), k);
+    for (const int end = smaller(block.starts[r + 1], last); e < end; ++e) {
+      if (ahead) tile.fetch(gathered, tile.offset(columns[e + ahead]));
+      const T* right = gathered + tile.offset(columns[e]);
+      const Vec<T> sum =
+          tile.dot(lanes_of(own), [&](int k) FF_INLINED { return tile.get(right, k, gathered_end); });
+      lanes[e - first] = tile.slot() ? lanes[e - first] + sum : sum;
+    }
+    if (e == last) return r;
+  }
+}
+
 template <class T>
-void dot_block(const EdgeDot& call, const Block<Acc<T>>& block, const Prefetcher prefetcher) {
+void dot_block(const EdgeDot& call, Block<Acc<T>>& block, Vec<T>* lanes) {
   using A = Acc<T>;
-  const RowShape<T> shape(call.width);
-  const auto* gathered = static_cast<const T*>(call.gathered);
-  const T* gathered_end = gathered + int64_t{call.adjacency.columns} * shape.width;
-  const auto* row_terms = static_cast<const NodeTerm<A>*>(call.row_terms);
+  const int64_t row_bytes = call.width * int64_t{sizeof(T)};
+  const int ahead = edges_ahead(call, row_bytes);
   const A survivor = A(survivor_scale(call.dropout));
   A* out = static_cast<A*>(call.out);
-  for (int r = 0, e = 0; r < block.num_rows; ++r) {
-    const T* left = static_cast<const T*>(call.left) + int64_t{block.rows[r]} * shape.width;
-    const Vec<T> left_tail = shape.tail.load(left + shape.body);
-    const A scale = survivor * (row_terms ? row_terms[block.rows[r]].scale : A{1});
-    for (; e < block.ends[r]; ++e) {
-      prefetcher.fetch(block.columns[e + prefetcher.distance]);
-      const T* right = gathered + int64_t{block.columns[e]} * shape.width;
-      Vec<T> products = left_tail * shape.tail.load(right + shape.body, gathered_end);
-      for (int f = 0; f < shape.body; f += kLanes<T>) products += load(left + f) * load(right + f);
-      out[block.ids[e]] = scale * block.values[e] * sum_lanes(products);
-    }
+  block.fetch_first_rows(ahead, row_bytes);
+  for (int first = 0, row = 0; first < block.num_edges; first += kDottedEdges) {
+    const int count = smaller(kDottedEdges, block.num_edges - first), first_row = row;
+    block.weigh(first + count);
+    each_tile<T>(call.width, [&](auto tile) {
+      row = dot_edges<T>(tile, call, block, first_row, first, first + count, ahead, lanes);
+    });
+    A products[kDottedEdges];
+    for (int e = 0; e < count; e += kLanes<T>)
+      store(products + e, survivor * load(block.values + first + e) * sum_each<A>(lanes + e));
+    const int32_t* ids = block.ids + first;
+    for (int e = 0; e < count; ++e) out[ids[e]] = products[e];
   }
 }
 
@@ -37,7 +66,7 @@ void dot_narrow_block(const EdgeDot& call, const Block<T>& block) {
   for (int r = 0, e = 0; r < block.num_rows; ++r) {
     T own[kWidth];
     FF_UNROLLED(k, kWidth) own[k] = left[int64_t{block.rows[r]} * kWidth + k];
-    for (const int end = block.ends[r]; e < end; ++e) {
+    for (const int end = block.starts[r + 1]; e < end; ++e) {
       T sum = 0;
       FF_UNROLLED(k, kWidth) sum += own[k] * right[int64_t{columns[e]} * kWidth + k];
       out[ids[e]] = sum;
@@ -48,28 +77,29 @@ void dot_narrow_block(const EdgeDot& call, const Block<T>& block) {
 template <class T>
 void edge_dot(const EdgeDot& call, Allocator& allocator) {
   const int threads = threads_for(call);
+  const size_t block_bytes = Block<Acc<T>>::bytes(call.adjacency);
   Arena arena;
-  const size_t blocks = arena.reserve(threads * Block<Acc<T>>::bytes(call.adjacency));
+  const size_t blocks = arena.reserve(threads * block_bytes);
   const size_t ranges = arena.reserve(SharedItems::bytes(threads));
   char* const memory = allocator.allocate(arena.bytes);
   const SharedItems items(call.adjacency, threads, memory + ranges);
-  const Prefetcher prefetcher(call, call.width * int64_t{sizeof(T)}, 0);
 #pragma omp parallel num_threads(threads)
   {
-    Block<Acc<T>> block(call.adjacency, memory + blocks);
-    items.each([&](int64_t first, int64_t last, bool) {
+    Block<Acc<T>> block(call, call.row_terms, true, memory + blocks + omp_get_thread_num() * block_bytes);
+    Vec<T> lanes[kDottedEdges] = {};
+    const auto dot_items = [&](int64_t first, int64_t last) {
       while (first < last) {
-        first = block.collect(call, first, last, true);
+        first = block.take(first, last);
         if constexpr (sizeof(T) == sizeof(Acc<T>))
           if (call.width <= 2 && !call.row_terms && !call.seed) {
             call.width == 1 ? dot_narrow_block<T, 1>(call, block) : dot_narrow_block<T, 2>(call, block);
             continue;
           }
-        prefetcher.start(block.columns, block.num_edges);
-        block.weigh(call, call.row_terms != nullptr);
-        dot_block<T>(call, block, prefetcher);
+        dot_block<T>(call, block, lanes);
       }
-    });
+    };
+    items.each_run_of_chunks(dot_items);
+    items.each_part([&](int64_t first, int64_t last, int64_t) { dot_items(first, last); });
   }
 }
 

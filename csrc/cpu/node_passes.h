@@ -1,6 +1,7 @@
 // The passes over nodes that come before and after a gather.
 #pragma once
-#include "cpu/simd.h"
+#include "cpu/threads.h"
+#include "cpu/tile.h"
 
 namespace fastfagcn {
 namespace {
@@ -11,59 +12,57 @@ struct RowGradient {
   A target, source, eps;
 };
 
+// Adds one tile's share to the lanes whose sums are the scores of `count` nodes from `first` on.
+template <class T, class AnyTile>
+FF_NOINLINE void score_nodes(const AnyTile tile, const Aggregate& call, int64_t first, int count,
+                             Vec<T>* as_target, Vec<T>* as_source) {
+  using A = Acc<T>;
+  constexpr int K = AnyTile::K;
+  const T* x = tile.within(call.gathered);
+  const T* x_end = static_cast<const T*>(call.gathered) + tile.offset(call.adjacency.columns);
+  const A* gate = tile.template within<A>(call.gate);
+  Vec<T> gates[2][K], features[K];
+  FF_UNROLLED(k, K) gates[0][k] = tile.get(gate, k), gates[1][k] = tile.get(gate + tile.offset(1), k);
+  for (int node = 0; node < count; ++node) {
+    FF_UNROLLED(k, K) features[k] = tile.get(x + tile.offset(first + node), k, x_end);
+    const Vec<T> target = tile.dot(lanes_of(features), lanes_of(gates[0]));
+    const Vec<T> source = tile.dot(lanes_of(features), lanes_of(gates[1]));
+    as_target[node] = tile.slot() ? as_target[node] + target : target;
+    as_source[node] = tile.slot() ? as_source[node] + source : source;
+  }
+}
+
 // Shared among the threads of a parallel region.
 template <class T>
 void fill_node_terms(const Aggregate& call) {
   using A = Acc<T>;
-  const Adjacency adjacency = call.adjacency;
-  const RowShape<T> shape(call.width);
-  const auto* gate = static_cast<const A*>(call.gate);
-  const auto* x = static_cast<const T*>(call.gathered);
-  const T* x_end = x + int64_t{adjacency.columns} * shape.width;
+  constexpr int kNodes = 32;
+  const Adjacency& adjacency = call.adjacency;
   const A bias = call.bias ? *static_cast<const A*>(call.bias) : A{0};
-  auto* row_terms = static_cast<NodeTerm<A>*>(call.row_terms);
-  auto* column_terms = static_cast<NodeTerm<A>*>(call.column_terms);
-  const Vec<T> target_tail = gate ? shape.tail.load(gate + shape.body) : Vec<T>{};
-  const Vec<T> source_tail = gate ? shape.tail.load(gate + shape.width + shape.body) : Vec<T>{};
   const int64_t nodes = larger(adjacency.rows, adjacency.columns);
+  Vec<T> lanes[2][kNodes] = {};
+  A scores[2][kNodes] = {};
 #pragma omp for schedule(static)
-  for (int64_t node = 0; node < nodes; ++node) {
-    A as_target = 0, as_source = 0;
-    if (gate) {
-      const T* row = x + node * shape.width;
-      const Vec<T> last = shape.tail.load(row + shape.body, x_end);
-      Vec<T> target = last * target_tail, source = last * source_tail;
-      for (int f = 0; f < shape.body; f += kLanes<T>) {
-        target += load(row + f) * load(gate + f);
-        source += load(row + f) * load(gate + shape.width + f);
+  for (int64_t first = 0; first < nodes; first += kNodes) {
+    if (call.gate) {
+      const int count = int(smaller<int64_t>(kNodes, nodes - first));
+      each_tile<T>(call.width,
+                   [&](auto tile) { score_nodes<T>(tile, call, first, count, lanes[0], lanes[1]); });
+      for (int node = 0; node < count; node += kLanes<T>) {
+        store(scores[0] + node, sum_each<A>(lanes[0] + node) + bias);
+        store(scores[1] + node, sum_each<A>(lanes[1] + node));
       }
-      as_target = sum_lanes(target) + bias;
-      as_source = sum_lanes(source);
     }
-    if (node < adjacency.rows)
-      row_terms[node] = {as_target, adjacency.row_scale ? A(adjacency.row_scale[node]) : 1};
-    if (node < adjacency.columns)
-      column_terms[node] = {as_source, adjacency.column_scale ? A(adjacency.column_scale[node]) : 1};
-  }
-}
-
-// dx += da g0 + db g1, for rows wider than a tile, whose da and db are known only after their last tile.
-template <class T>
-void add_gate_terms(const Aggregate& call, const RowGradient<Acc<T>>* gradients, const int32_t* rows,
-                    int count) {
-  const RowShape<T> shape(call.width);
-  const auto* target_gate = static_cast<const Acc<T>*>(call.gate);
-  const auto* source_gate = target_gate + shape.width;
-  const Vec<T> target_tail = shape.tail.load(target_gate + shape.body);
-  const Vec<T> source_tail = shape.tail.load(source_gate + shape.body);
-  for (int r = 0; r < count; ++r) {
-    const auto sums = gradients[rows[r]];
-    T* row = static_cast<T*>(call.out) + int64_t{rows[r]} * shape.width;
-    for (int f = 0; f < shape.body; f += kLanes<T>)
-      store(row + f,
-            load(row + f) + sums.target * load(target_gate + f) + sums.source * load(source_gate + f));
-    row += shape.body;
-    shape.tail.store(row, shape.tail.load(row) + sums.target * target_tail + sums.source * source_tail);
+    const auto fill = [&](void* all_terms, int64_t end, const A* from, const double* scale) {
+      NodeTerm<A>* __restrict terms = static_cast<NodeTerm<A>*>(all_terms);
+      const int64_t count = smaller<int64_t>(kNodes, end - first);
+      if (scale)
+        for (int64_t i = 0; i < count; ++i) terms[first + i] = {from[i], A(scale[first + i])};
+      else
+        for (int64_t i = 0; i < count; ++i) terms[first + i] = {from[i], 1};
+    };
+    fill(call.row_terms, adjacency.rows, scores[0], adjacency.row_scale);
+    fill(call.column_terms, adjacency.columns, scores[1], adjacency.column_scale);
   }
 }
 
@@ -72,68 +71,71 @@ void add_gate_terms(const Aggregate& call, const RowGradient<Acc<T>>* gradients,
 template <class T>
 class GateReduction {
   using A = Acc<T>;
-  static constexpr int kRowsAtOnce = 16;
+  using V = Vec<T>;
+  static constexpr int kRowsAtOnce = 64;
 
  public:
   explicit GateReduction(const Aggregate& call)
       : call_(call),
-        shape_(call.width),
-        padded_width_(shape_.body + kLanes<T>),
-        part_size_(2 * padded_width_ + 64 / sizeof(A)),
-        part_rows_(larger<int64_t>(256, ceil_div(call.adjacency.rows, 256))),
+        vectors_(vectors_in<T>(call.width)),
+        part_rows_(part_rows(call.adjacency)),
         parts_(ceil_div(call.adjacency.rows, part_rows_)) {}
 
-  size_t bytes() const { return parts_ * part_size_ * sizeof(A); }
+  int64_t parts() const { return parts_; }
+  size_t bytes() const { return parts_ * part_vectors() * sizeof(V); }
 
-  // Shared among the threads of a parallel region.
-  void sum_parts(const RowGradient<A>* gradients, char* memory) const {
-    const RowShape<T> shape = shape_;
-    const auto* x = static_cast<const T*>(call_.x);
-    const T* x_end = x + int64_t{call_.adjacency.rows} * shape.width;
-#pragma omp for schedule(static) nowait
-    for (int64_t part = 0; part < parts_; ++part) {
-      A* sums = reinterpret_cast<A*>(memory) + part * part_size_;
-      __builtin_memset(sums, 0, part_size_ * sizeof(A));
-      const int64_t part_end = smaller<int64_t>((part + 1) * part_rows_, call_.adjacency.rows);
-      double bias = 0, eps = 0;
-      for (int64_t first = part * part_rows_; first < part_end; first += kRowsAtOnce) {
-        const int64_t last = smaller(first + kRowsAtOnce, part_end);
-        for (int f = 0; f <= shape.body; f += kLanes<T>) {
-          Vec<T> target = {}, source = {};
-          for (int64_t row = first; row < last; ++row) {
-            const T* from = x + row * shape.width + f;
-            prefetch<1>(from, kRowsAtOnce * int64_t{sizeof(T)} * shape.width, 0);
-            const Vec<T> features = f < shape.body ? load(from) : shape.tail.load(from, x_end);
-            target += gradients[row].target * features;
-            source += gradients[row].source * features;
-          }
-          store(sums + f, load(sums + f) + target);
-          store(sums + padded_width_ + f, load(sums + padded_width_ + f) + source);
-        }
-        for (int64_t row = first; row < last; ++row) bias += gradients[row].target, eps += gradients[row].eps;
-      }
-      sums[2 * padded_width_] = A(bias);
-      sums[2 * padded_width_ + 1] = A(eps);
+  void sum_part(int64_t part, const RowGradient<A>* gradients, char* memory) const {
+    V* sums = reinterpret_cast<V*>(memory) + part * part_vectors();
+    __builtin_memset(sums, 0, part_vectors() * sizeof(V));
+    const int64_t end = smaller<int64_t>((part + 1) * part_rows_, call_.adjacency.rows);
+    double bias = 0, eps = 0;
+    for (int64_t first = part * part_rows_; first < end; first += kRowsAtOnce) {
+      const int64_t last = smaller(first + kRowsAtOnce, end);
+      each_tile<T>(call_.width, [&](auto tile) { sum_rows(tile, gradients, first, last, sums); });
+      for (int64_t row = first; row < last; ++row) bias += gradients[row].target, eps += gradients[row].eps;
     }
+    sums[2 * vectors_] = V{A(bias), A(eps)};
   }
 
-  void finish(char* memory) const {
-    const A* sums = reinterpret_cast<const A*>(memory);
+  void finish(const char* memory) const {
     A* out = static_cast<A*>(call_.grad_parameters);
-    const int64_t counts[] = {shape_.width, shape_.width, 2};
-    for (int section = 0; section < 3; ++section)
-      for (int64_t f = 0; f < counts[section]; ++f) {
-        double total = 0;
-        for (int64_t part = 0; part < parts_; ++part)
-          total += sums[part * part_size_ + section * padded_width_ + f];
-        *out++ = A(total);
+    const auto total = [&](int64_t slot, A* to, int count) {
+      double totals[kLanes<T>] = {};
+      for (int64_t part = 0; part < parts_; ++part) {
+        const A* sums = reinterpret_cast<const A*>(memory) + (part * part_vectors() + slot) * kLanes<T>;
+        for (int lane = 0; lane < kLanes<T>; ++lane) totals[lane] += sums[lane];
       }
+      for (int lane = 0; lane < count; ++lane) to[lane] = A(totals[lane]);
+    };
+    const int count = smaller(call_.width, kLanes<T>);
+    for (int side = 0; side < 2; ++side)
+      for (int slot = 0; slot < vectors_; ++slot)  // the last one ends with the row, as in a tile
+        total(side * vectors_ + slot,
+              out + side * call_.width + smaller(slot * kLanes<T>, call_.width - count), count);
+    total(2 * vectors_, out + 2 * call_.width, 2);
   }
 
  private:
   const Aggregate& call_;
-  RowShape<T> shape_;
-  int64_t padded_width_, part_size_, part_rows_, parts_;
+  int64_t vectors_, part_rows_, parts_;
+
+  int64_t part_vectors() const { return 2 * vectors_ + 1; }
+
+  template <class AnyTile>
+  FF_NOINLINE void sum_rows(const AnyTile tile, const RowGradient<A>* gradients, int64_t first, int64_t last,
+                            V* sums) const {
+    constexpr int K = AnyTile::K;
+    const T* x = tile.within(call_.x);
+    const T* x_end = static_cast<const T*>(call_.x) + tile.offset(call_.adjacency.rows);
+    V target[K] = {}, source[K] = {};
+    for (int64_t row = first; row < last; ++row)
+      FF_UNROLLED(k, K) {
+        const V features = tile.get(x + tile.offset(row), k, x_end);
+        target[k] += gradients[row].target * features;
+        source[k] += gradients[row].source * features;
+      }
+    FF_UNROLLED(k, K) sums[tile.slot() + k] += target[k], sums[vectors_ + tile.slot() + k] += source[k];
+  }
 };
 
 }  // namespace

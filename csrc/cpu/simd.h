@@ -1,23 +1,25 @@
 // Vectors of the widest kind that this copy of the kernels is compiled for, and conversions to them.
 #pragma once
+#include <type_traits>
+
 #include "common.h"
 
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
+
+#define FF_INLINED __attribute__((always_inline))  // for lambdas
+#define FF_NOINLINE __attribute__((noinline))      // a hot loop gets the registers to itself
 
 namespace fastfagcn {
 namespace {
 
 #if defined(__AVX512F__)
 constexpr int kVectorBytes = 64;
-constexpr int kTileVectors = 8;  // two accumulators for each must stay in registers
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
-constexpr int kTileVectors = 4;
 #else
 constexpr int kVectorBytes = 16;
-constexpr int kTileVectors = 4;
 #endif
 
 template <class E, int kBytes = kVectorBytes>
@@ -63,6 +65,14 @@ FF_INLINE void write(void* to, V value) {
 template <class A>
 FF_INLINE Vec<A> splat(A value) {
   return value - Vec<A>{};
+}
+
+// Or else the compiler loads it again for each use.
+template <class V>
+FF_INLINE void keep_in_register([[maybe_unused]] V& vector) {
+#ifdef __AVX2__
+  asm("" : "+v"(vector));
+#endif
 }
 
 FF_INLINE Words zero_extend(HalfWords halves) {
@@ -125,6 +135,31 @@ FF_INLINE void store(T* to, Vec<T> value) {
   write(to, narrow(value, T{}));
 }
 
+// Writes around the cache, which also spares reading the line first. `to` is aligned to the stored vector.
+template <class T>
+FF_INLINE void stream(T* to, Vec<T> value) {
+  const Stored<T> stored = narrow(value, T{});
+#ifdef __AVX512F__
+  if constexpr (sizeof stored == 64)
+    return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(stored));
+#endif
+#ifdef __AVX2__
+  if constexpr (sizeof stored == 32)
+    return _mm256_stream_si256(reinterpret_cast<__m256i*>(to), __m256i(stored));
+#endif
+#ifdef __SSE2__
+  if constexpr (sizeof stored == 16) return _mm_stream_si128(reinterpret_cast<__m128i*>(to), __m128i(stored));
+#endif
+  write(to, stored);
+}
+
+// Other threads may see streamed writes late, unless this comes between.
+FF_INLINE void finish_streaming() {
+#ifdef __SSE2__
+  _mm_sfence();
+#endif
+}
+
 // The last vector of a row, of which only the first `count` lanes exist. The others load as zero.
 template <class T>
 class Tail {
@@ -180,60 +215,150 @@ class Tail {
   FF_INLINE bool is_whole() const { return __builtin_expect(count_ == kLanes<T>, true); }
 };
 
-// Asks for the lines of `bytes` from `offset` past `base`, which need not exist. `kLeast` bytes take no loop.
-template <int kLeast = 0>
-FF_INLINE void prefetch(const void* base, int64_t offset, int bytes) {
-  constexpr int kLines = int(ceil_div(kLeast, 64));
-  const auto line = [start = uintptr_t(base) + offset](int index) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + 64 * index));
-  };
-  FF_UNROLLED(index, kLines) line(index);
-  for (int index = kLines; __builtin_expect(64 * index < bytes, kLeast == 0); ++index) line(index);
+// A line that is read once should not push gathered rows out of the last-level cache.
+enum class Keep { kBriefly = 0, kLong = 3 };
+
+// Asks for the line at `offset` bytes past `base`, which need not exist.
+template <Keep kKeep = Keep::kLong>
+FF_INLINE void prefetch(const void* base, int64_t offset) {
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, int(kKeep));
 }
 
-// A row as whole vectors up to `body`, and then a tail that is never empty.
-template <class T>
-struct RowShape {
-  int width, body;
-  Tail<T> tail;
-
-  explicit RowShape(int width)
-      : width(width), body((width - 1) / kLanes<T> * kLanes<T>), tail(width - body) {}
-};
+template <class V>
+using LaneMask = decltype(V{} < V{});
 
 template <class V>
-FF_INLINE auto sum_lanes(V value) {
-  using E = __typeof__(value[0] + 0);
-  if constexpr (sizeof(V) == 16 && sizeof(E) == 8) {
-    return value[0] + value[1];
-  } else if constexpr (sizeof(V) == 16) {
-    return (value[0] + value[2]) + (value[1] + value[3]);
+FF_INLINE LaneMask<V> lane_numbers() {
+  LaneMask<V> numbers = {};
+  for (unsigned lane = 0; lane < sizeof(V) / sizeof(numbers[0]); ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// Every second lane of two vectors, starting with lane `kFirst`.
+template <int kFirst, class V>
+FF_INLINE V alternate_lanes(V low, V high) {
+  const LaneMask<V> pick = 2 * lane_numbers<V>() + kFirst;
+#ifdef __clang__
+  constexpr int kCount = sizeof(V) / sizeof(low[0]);
+  V picked;
+  for (int lane = 0; lane < kCount; ++lane)
+    picked[lane] = pick[lane] < kCount ? low[pick[lane]] : high[pick[lane] - kCount];
+  return picked;
+#else
+  return __builtin_shuffle(low, high, pick);
+#endif
+}
+
+// Lane i is the sum of `vectors[i]`, added in the same order for every i. It takes a quarter of the shuffles
+// that summing each vector alone would.
+template <class A, int kCount = kLanes<A>>
+FF_INLINE Vec<A> sum_each(const Vec<A>* vectors) {
+  if constexpr (kCount == 1) {
+    return *vectors;
   } else {
-    union {
-      V whole;
-      typename VectorOf<E, sizeof(V) / 2>::type halves[2];
-    } parts = {value};
-    return sum_lanes(parts.halves[0] + parts.halves[1]);
+    const Vec<A> low = sum_each<A, kCount / 2>(vectors), high = sum_each<A, kCount / 2>(vectors + kCount / 2);
+    return alternate_lanes<0>(low, high) + alternate_lanes<1>(low, high);
   }
 }
 
-// tanh z = m / (m + 2) with m = expm1(2z), which keeps the relative error near 1e-7 for small z too.
-FF_INLINE Floats tanh_lanes(Floats z) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  z = z > 10.f ? splat(10.f) : z;        // written so that a NaN passes
-  z = z < -10.f ? splat(-10.f) : z;
-  const Floats shifted = z * 2.88539008f + kRounder, k = shifted - kRounder;
-  const Floats r = (z + z - k * 0.693359375f) + k * 2.12194440e-4f;  // 2z - k ln 2
-  const Floats series = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-  const Floats expm1_r = r + r * r * (0.5f + r * (1.f / 6 + r * series));
-  const Floats power = Floats((Words(shifted) + 127u) << 23);
-  const Floats m = power * expm1_r + (power - 1.f);
-  return m / (m + 2.f);
+// A vector filled with `table[indices[0]]`, `table[indices[1]]` and so on.
+template <class V, class E>
+FF_INLINE V pick(const E* table, const int32_t* indices) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(E) == 8) {  // AMD's gather instructions take twice as long
+    __m512d picked = _mm512_set1_pd(read<double>(table + indices[0]));
+    FF_UNROLLED(i, 7)
+      picked = _mm512_mask_broadcastsd_pd(picked, 2 << i, _mm_set_sd(read<double>(table + indices[i + 1])));
+    return V(picked);
+  }
+#endif
+  if constexpr (sizeof(E) == 16) {
+    E picked[sizeof(V) / 16];
+    FF_UNROLLED(i, int(sizeof(V) / 16)) picked[i] = table[indices[i]];
+    return read<V>(picked);
+  } else {
+    using Lane = std::conditional_t<sizeof(E) == 8, double, float>;
+    typename VectorOf<Lane>::type picked;
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes<Lane>; ++i) picked[i] = read<Lane>(table + indices[i]);
+    return V(picked);
+  }
 }
 
-FF_INLINE Vec<double> tanh_lanes(Vec<double> z) {
-  for (int lane = 0; lane < kLanes<double>; ++lane) z[lane] = __builtin_tanh(z[lane]);
-  return z;
+// One bit for each lane of a comparison.
+FF_INLINE uint32_t bits_of(LaneMask<Words> mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  return (mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8);
+#endif
+}
+
+// For each 8-bit mask, the positions of its set bits, one to a byte.
+struct SetLanes {
+  int64_t of[256] = {};
+  constexpr SetLanes() {
+    for (int mask = 0; mask < 256; ++mask)
+      for (int lane = 7; lane >= 0; --lane)
+        if (mask >> lane & 1) of[mask] = of[mask] << 8 | lane;
+  }
+};
+[[maybe_unused]] constexpr SetLanes kSetLanes{};
+
+// Moves the lanes whose bits are set to the front.
+FF_INLINE Words compress(Words words, uint32_t bits) {
+#if defined(__AVX512F__)
+  return Words(_mm512_mask_compress_epi32(__m512i(words), __mmask16(bits), __m512i(words)));
+#elif defined(__AVX2__)
+  const __m256i order = _mm256_cvtepu8_epi32(_mm_cvtsi64_si128(kSetLanes.of[bits]));
+  return Words(_mm256_permutevar8x32_epi32(__m256i(words), order));
+#else
+  const int64_t order = kSetLanes.of[bits];
+  return Words{words[order & 3], words[order >> 8 & 3], words[order >> 16 & 3], words[order >> 24 & 3]};
+#endif
+}
+
+// Into [-limit, limit]. A NaN passes.
+FF_INLINE Floats clamp(Floats z, float limit) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(splat(-limit), _mm512_min_ps(splat(limit), z));
+#elif defined(__AVX2__)
+  return _mm256_max_ps(splat(-limit), _mm256_min_ps(splat(limit), z));
+#else
+  z = z > limit ? splat(limit) : z;
+  return z < -limit ? splat(-limit) : z;
+#endif
+}
+
+// tanh z = m / (m + 2) with m = expm1(2z), which keeps the relative error near 1e-7 for small z too. Each
+// step is taken for all the vectors in turn, since one vector's steps would only wait for one another.
+template <int kCount>
+FF_INLINE void tanh_each(Floats (&z)[kCount]) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  Floats shifted[kCount], r[kCount], m[kCount];
+  FF_UNROLLED(i, kCount) z[i] = clamp(z[i] + z[i], 20.f);
+  FF_UNROLLED(i, kCount) shifted[i] = z[i] * 1.44269504f + (kRounder + 127);
+  FF_UNROLLED(i, kCount) m[i] = shifted[i] - (kRounder + 127);
+  FF_UNROLLED(i, kCount) r[i] = z[i] - m[i] * 0.693147181f;  // where this rounds much, tanh is flat
+  FF_UNROLLED(i, kCount) m[i] = 1.f / 720 + r[i] * (1.f / 5040);
+  FF_UNROLLED(i, kCount) m[i] = 1.f / 120 + r[i] * m[i];
+  FF_UNROLLED(i, kCount) m[i] = 1.f / 24 + r[i] * m[i];
+  FF_UNROLLED(i, kCount) m[i] = 1.f / 6 + r[i] * m[i];
+  FF_UNROLLED(i, kCount) m[i] = 0.5f + r[i] * m[i];
+  FF_UNROLLED(i, kCount) m[i] = r[i] + r[i] * r[i] * m[i];
+  FF_UNROLLED(i, kCount) {
+    const Floats power = Floats(Words(shifted[i]) << 23);
+    m[i] = power * m[i] + (power - 1.f);
+  }
+  FF_UNROLLED(i, kCount) z[i] = m[i] / (m[i] + 2.f);
+}
+
+template <int kCount>
+FF_INLINE void tanh_each(Vec<double> (&z)[kCount]) {
+  for (Vec<double>& vector : z)
+    for (int lane = 0; lane < kLanes<double>; ++lane) vector[lane] = __builtin_tanh(vector[lane]);
 }
 
 }  // namespace

@@ -1,0 +1,121 @@
+// Rows of features, cut into tiles that fit the registers.
+#pragma once
+#include "cpu/simd.h"
+
+namespace fastfagcn {
+namespace {
+
+constexpr int kTileVectors = kVectorBytes == 64 ? 8 : 4;  // two accumulators for each must stay in registers
+
+enum class RowFit {
+  kLines,   // whole vectors that straddle no more cache lines than they must
+  kRagged,  // the last vector steps back to end with the row, and so repeats some channels
+  kNarrow,  // less than one vector
+};
+
+// `kVectors` vectors of every row, from one channel on. Matrices of T and of its accumulator are cut alike.
+template <class T, int kVectors, RowFit kFit>
+class Tile {
+  static constexpr int W = kLanes<T>;
+  using V = Vec<T>;
+
+ public:
+  static constexpr int K = kVectors;
+
+  Tile(int width, int first)
+      : width_(width),
+        first_(first),
+        last_(smaller((K - 1) * W, width - first - W)),
+        narrow_(smaller(width, W)) {}
+
+  // The place of the tile's first vector among those of a row.
+  FF_INLINE int slot() const { return first_ / W; }
+
+  // The tile in row 0 of a matrix, which may be absent.
+  template <class E = T>
+  FF_INLINE E* within(const void* matrix) const {
+    return matrix ? static_cast<E*>(const_cast<void*>(matrix)) + first_ : nullptr;
+  }
+
+  FF_INLINE int64_t offset(int64_t row) const { return row * width_; }
+
+  // Knowing the end of the matrix can make a narrow row quicker to load.
+  template <class E>
+  FF_INLINE V get(const E* row, int k, [[maybe_unused]] const E* matrix_end = nullptr) const {
+    if constexpr (kFit == RowFit::kNarrow) return narrow_.load(row, matrix_end);
+    else return load(row + channel(k));
+  }
+
+  FF_INLINE void put(T* row, const V* vectors, [[maybe_unused]] bool streamed) const {
+    if constexpr (kFit == RowFit::kNarrow) {
+      narrow_.store(row, *vectors);
+    } else if (kFit == RowFit::kLines && streamed) {
+      FF_UNROLLED(k, K) stream(row + k * W, vectors[k]);
+    } else {
+      FF_UNROLLED(k, K) store(row + channel(k), vectors[k]);
+    }
+  }
+
+  // Lanes that add up to the dot product of `left(k)` and `right(k)` over the tile.
+  template <class Left, class Right>
+  FF_INLINE V dot(Left left, Right right) const {
+    V sum = left(K - 1) * right(K - 1);
+    if constexpr (kFit != RowFit::kLines) {
+      const auto lanes = lane_numbers<V>();
+      sum = (kFit == RowFit::kNarrow ? lanes < int(width_) : lanes >= (K - 1) * W - int(last_)) ? sum : V{};
+    }
+    FF_UNROLLED(k, K - 1) sum += left(k) * right(k);
+    return sum;
+  }
+
+  template <Keep kKeep = Keep::kLong>
+  FF_INLINE void fetch(const T* tile, int64_t elements_on) const {
+    constexpr int kBytes = K * W * sizeof(T);
+    const int64_t start = elements_on * int64_t{sizeof(T)};
+    FF_UNROLLED(line, (kBytes + 63) / 64) prefetch<kKeep>(tile, start + 64 * line);
+    if constexpr (kFit != RowFit::kLines) prefetch<kKeep>(tile, start + (last_ + W) * int64_t{sizeof(T)} - 1);
+  }
+
+ private:
+  int64_t width_, first_, last_;
+  Tail<T> narrow_;
+
+  FF_INLINE int64_t channel(int k) const { return kFit == RowFit::kRagged && k == K - 1 ? last_ : k * W; }
+};
+
+template <class V>
+FF_INLINE auto lanes_of(const V* vectors) {
+  return [vectors](int k) FF_INLINED { return vectors[k]; };
+}
+
+template <class T>
+int vectors_in(int width) {
+  return int(ceil_div(width, kLanes<T>));
+}
+
+template <class T>
+RowFit fit_of(int width) {
+  const unsigned bytes = width * sizeof(T);
+  if (width < kLanes<T>) return RowFit::kNarrow;
+  return bytes % 64 == 0 || (bytes < 64 && (bytes & (bytes - 1)) == 0) ? RowFit::kLines : RowFit::kRagged;
+}
+
+template <class T, RowFit kFit, int K = kTileVectors, class Body>
+FF_INLINE void with_tile(int width, int first, Body& body) {
+  if constexpr (K > 1)
+    if (width - first <= (K - 1) * kLanes<T>) return with_tile<T, kFit, K - 1>(width, first, body);
+  body(Tile<T, K, kFit>(width, first));
+}
+
+// Calls `body(tile)` for the tiles of a row, in order.
+template <class T, class Body>
+FF_INLINE void each_tile(int width, Body body) {
+  const RowFit fit = fit_of<T>(width);
+  if (fit == RowFit::kNarrow) return body(Tile<T, 1, RowFit::kNarrow>(width, 0));
+  for (int first = 0; first < width; first += kTileVectors * kLanes<T>)
+    if (fit == RowFit::kLines) with_tile<T, RowFit::kLines>(width, first, body);
+    else with_tile<T, RowFit::kRagged>(width, first, body);
+}
+
+}  // namespace
+}  // namespace fastfagcn
