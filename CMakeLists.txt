@@ -44,7 +44,7 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt)
+  set(avx2_flags -mavx2 -mfma -mf16c -mbmi -mbmi2 -mpopcnt -mprfchw)
   add_instruction_set(avx2 ${avx2_flags})
   add_instruction_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
   target_compile_definitions(_native PRIVATE FF_WITH_X86)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import fastfagcn as ff
 from bench import graphs, results
 from bench.agreement import WrongAnswer
 from bench.cases import Case, Scope
@@ -240,4 +241,5 @@ def _save(item, result: results.Result) -> None:
 
 def _release_memory() -> None:
     gc.collect()
+    ff.release_memory()
     torch.cuda.empty_cache()

@@ -10,7 +10,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from fastfagcn.training.memory import machine_memory
+import fastfagcn as ff
+from fastfagcn.host_memory import machine_memory
+from fastfagcn.training import memory
 
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -27,7 +29,8 @@ def peak_bytes(call: Callable[[], object], device: str) -> int | None:
     if not _GLIBC or not _CLEAR_REFS.exists():
         call()
         return None
-    # Freed pages that malloc still holds would be used again without showing in the resident size.
+    # Freed pages that are still held would be used again without showing in the resident size.
+    ff.release_memory()
     _GLIBC.malloc_trim(0)
     _CLEAR_REFS.write_text("5")
     before = _resident_peak()
@@ -59,10 +62,9 @@ def settle_host_allocator() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # Only torch's CUDA allocator has an exception type of its own for this.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, Exception)
-        and bool(re.search(r"can't allocate memory|out of memory|bad_alloc|ALLOC_FAILED", str(error)))
+    """Peers also fail inside the compiler, DGL and the vendors' libraries, which have their own words."""
+    return memory.is_out_of_memory(error) or bool(
+        re.search(r"allocate memory|out of memory|bad_alloc|ALLOC_FAILED", str(error))
     )
 
 

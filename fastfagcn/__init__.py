@@ -38,6 +38,7 @@ _HOMES = {
     "gram_residual_loss": "ops.gram_residual",
     "gram_residual_matmul": "ops.gram_residual",
     "pairwise_matmul": "ops.pairwise_matmul",
+    "release_memory": "kernels.recycling",
     "row_sums": "ops.sparse_products",
     "spmm": "ops.sparse_products",
     "train": "training.train",

@@ -1,12 +1,8 @@
-// Two services on host memory that torch lacks.
+// Comparing host memory, to recognise a graph by its contents.
 #include <algorithm>
 #include <cstring>
 
 #include "bindings/python.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
 
 namespace fastfagcn {
 namespace {
@@ -24,21 +20,10 @@ bool same_bytes(uintptr_t first, uintptr_t second, int64_t bytes, int threads) {
   return same;
 }
 
-// A fresh output otherwise spends more time in page faults than in arithmetic. This is only advice.
-void prefer_huge_pages([[maybe_unused]] uintptr_t start, [[maybe_unused]] size_t bytes) {
-#ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage,
-                  last = (start + bytes) / kHugePage * kHugePage;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
-#endif
-}
-
 }  // namespace
 
 void bind_memory(py::module_& module) {
   module.def("same_bytes", same_bytes, py::call_guard<py::gil_scoped_release>());
-  module.def("prefer_huge_pages", prefer_huge_pages);
 }
 
 }  // namespace fastfagcn

@@ -3,7 +3,6 @@
 #pragma once
 #include <pybind11/pybind11.h>
 
-#include <cstdlib>
 #include <memory>
 
 #include "kernels.h"
@@ -17,7 +16,11 @@ template <class T = void>
 T* address(py::handle tensor) {
   static const py::handle method = py::str("data_ptr").release();
   if (tensor.is_none()) return nullptr;
-  const auto start = tensor.attr(method)().cast<uintptr_t>();
+  // A call has a dozen tensors, and this is half the cost of pybind11's way.
+  const auto number =
+      py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr()));
+  if (!number) throw py::error_already_set();
+  const auto start = number.cast<uintptr_t>();
   if (!start && tensor.attr("numel")().cast<int64_t>())
     throw py::value_error("a tensor has no memory to read");
   return reinterpret_cast<T*>(start);
@@ -32,10 +35,9 @@ class Host final : public Allocator {
         make_buffer_(place[3]) {}
 
   char* allocate(size_t bytes) override {
-    if (place.device < 0 &&
-        bytes <= kSmallBytes) {  // a call into Python would be a tenth of a small graph's time
-      small_.reset(static_cast<char*>(std::aligned_alloc(64, (bytes / 64 + 1) * 64)));
-      if (small_) return small_.get();
+    if (place.device < 0 && bytes <= kSmallBytes) {  // an allocation would be a tenth of a small graph's time
+      thread_local const std::unique_ptr<Small> small(new Small);
+      return small->bytes;
     }
     py::gil_scoped_acquire locked;
     buffer_ = make_buffer_(bytes);
@@ -46,8 +48,10 @@ class Host final : public Allocator {
 
  private:
   static constexpr size_t kSmallBytes = 1 << 18;
+  struct alignas(64) Small {
+    char bytes[kSmallBytes];
+  };
   py::object make_buffer_, buffer_;
-  std::unique_ptr<char, void (*)(void*)> small_{nullptr, std::free};
 };
 
 void bind_kernels(py::module_& module);

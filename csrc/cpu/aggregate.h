@@ -233,6 +233,7 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
     Gather<T> gather(call, reinterpret_cast<Vec<T>*>(memory + partials), row_gradients,
                      memory + own + omp_get_thread_num() * Gather<T>::bytes(call));
     if (!call.backward && call.row_terms) fill_node_terms<T>(call);
+    fetch_column_terms<A>(call, threads);
     // Hubs come first, so that a part's gate gradient can be summed while its features are in the cache.
     if (adjacency.num_hubs) {
       items.each_run_of_chunks(

@@ -56,6 +56,7 @@ void fill_node_terms(const Aggregate& call) {
     const auto fill = [&](void* all_terms, int64_t end, const A* from, const double* scale) {
       NodeTerm<A>* __restrict terms = static_cast<NodeTerm<A>*>(all_terms);
       const int64_t count = smaller<int64_t>(kNodes, end - first);
+      claim(terms, (first + 8 * kNodes) * sizeof *terms, kNodes * sizeof *terms);
       if (scale)
         for (int64_t i = 0; i < count; ++i) terms[first + i] = {from[i], A(scale[first + i])};
       else
@@ -64,6 +65,15 @@ void fill_node_terms(const Aggregate& call) {
     fill(call.row_terms, adjacency.rows, scores[0], adjacency.row_scale);
     fill(call.column_terms, adjacency.columns, scores[1], adjacency.column_scale);
   }
+}
+
+// Other cores wrote most of the column terms. A small table comes over sooner in order than edge by edge.
+template <class A>
+void fetch_column_terms(const Walk& walk, int threads) {
+  const int64_t bytes = walk.adjacency.columns * int64_t{sizeof(NodeTerm<A>)};
+  if (!walk.column_terms || threads == 1 || bytes > 1 << 19 || bytes / 16 > walk.adjacency.edges / threads)
+    return;
+  for (int64_t byte = 0; byte < bytes; byte += 64) static_cast<const volatile char*>(walk.column_terms)[byte];
 }
 
 // dg = [da, db]^T x, and the gradients of the bias and eps. The parts depend on the number of nodes alone,

@@ -222,6 +222,14 @@ enum class Keep { kBriefly = 0, kLong = 3 };
 template <Keep kKeep = Keep::kLong>
 FF_INLINE void prefetch(const void* base, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset), 0, int(kKeep));
+  asm volatile("");  // GCC drops calls to functions that only prefetch
+}
+
+// Takes lines that are about to be written from the caches of other cores. On a processor of several dies
+// that is slower than a read from memory.
+FF_INLINE void claim(const void* base, int64_t offset, int64_t bytes) {
+  for (int64_t byte = 0; byte < bytes; byte += 64)
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + offset + byte), 1);
 }
 
 template <class V>

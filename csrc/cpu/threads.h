@@ -51,9 +51,15 @@ class SharedItems {
   template <class Body>
   void each_part(Body body) const {
     for (int turn = 0; turn < threads_; ++turn) {
-      Range& range = ranges_[(omp_get_thread_num() + turn) % threads_];
-      for (int64_t part; (part = __atomic_fetch_add(&range.next, 1, __ATOMIC_RELAXED)) < range.end;)
-        body(chunks_ + part * step_, smaller(chunks_ + (part + 1) * step_, items_), part);
+      const int owner = (omp_get_thread_num() + turn) % threads_;
+      Range& range = ranges_[owner];
+      // Moving its last rows to another core's cache would take longer than waiting for the owner.
+      const int64_t left_to_owner = turn > 0 && owner < omp_get_num_threads() ? 2 : 0;
+      while (__atomic_load_n(&range.next, __ATOMIC_RELAXED) + left_to_owner < range.end) {
+        const int64_t part = __atomic_fetch_add(&range.next, 1, __ATOMIC_RELAXED);
+        if (part < range.end)
+          body(chunks_ + part * step_, smaller(chunks_ + (part + 1) * step_, items_), part);
+      }
     }
   }
 

@@ -1,10 +1,12 @@
 """How a gather should use the last-level cache."""
 
-from functools import cache
+from functools import cache, lru_cache
 
 import torch
 
 _CPU_CACHE_BYTES = 48 << 20  # with smaller features, visiting rows out of turn costs more than it saves
+# A call touches about five matrices. Past this size each, a CPU is quicker writing results around the cache.
+_STREAMED_BYTES = 4 << 20
 _WIDE_TILE, _NARROW_TILE = 512, 256  # bytes; narrower tiles lose more on indices than they gain
 
 
@@ -15,11 +17,14 @@ def cache_bytes(device: torch.device) -> int:
     )
 
 
-def gpu_cache_plan(rows: int, row_bytes: int, is_local: bool, device: torch.device) -> tuple[int, bool]:
-    """The bytes of each row that one pass gathers, and whether rows should leave the cache first.
+@lru_cache(256)
+def cache_plan(rows: int, row_bytes: int, is_local: bool, device: torch.device) -> tuple[int, bool]:
+    """`tile_bytes` and `streamed` of csrc/kernels.h, for gathering from so many rows.
 
     The tile fixes the order of some sums, so it must not depend on the visiting order.
     """
+    if device.type == "cpu":
+        return _WIDE_TILE, rows * row_bytes > _STREAMED_BYTES
     size = cache_bytes(device)
     # Narrow tiles pay where a tile of the whole matrix about fits the cache, and a wide one does not.
     narrow = row_bytes > _NARROW_TILE and row_bytes % 16 == 0 and size < 2 * _NARROW_TILE * rows < 3 * size

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels.backends import kernels_of
-from fastfagcn.kernels.cache_use import gpu_cache_plan
+from fastfagcn.kernels.cache_use import cache_plan
 from fastfagcn.kernels.interface import DTYPE_CODES, Direction, Walk, direction_of
 from fastfagcn.kernels.lifetime import retain
 from fastfagcn.kernels.native import new_tensor, run_on
@@ -36,7 +36,7 @@ def _walk(
             f"edge_weight has {weights.numel()} values, but the graph has {direction.edges} edges"
         )
     code, gathered = DTYPE_CODES[gathered.dtype], gathered.contiguous()
-    plan = gpu_cache_plan(rows, width * gathered.itemsize, direction.is_local, gathered.device)
+    plan = cache_plan(rows, width * gathered.itemsize, direction.is_local, gathered.device)
     return Walk(
         direction, code, width, gathered, row_terms, column_terms, _dense(weights), seed, dropout, *plan
     )

@@ -3,24 +3,25 @@
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastfagcn.kernels import recycling
+
 # Loaded after torch, so that both use one OpenMP runtime.
 extension: Any = import_module("fastfagcn._native")
 
 Place = tuple[int, int, int, Callable[[int], Tensor]]
-_HUGE_PAGES_FROM = 4 << 20
 
 
 def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """Uninitialised memory for a kernel to fill."""
-    tensor = torch.empty(*shape, dtype=dtype, device=device)  # quicker than a tuple
-    if tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu:
-        extension.prefer_huge_pages(tensor.data_ptr(), tensor.nbytes)
-    return tensor
+    if prod(shape) * dtype.itemsize >= recycling.SMALLEST_BYTES and device.type == "cpu":
+        return recycling.recycled_tensor(shape, dtype)
+    return torch.empty(*shape, dtype=dtype, device=device)  # quicker than a tuple
 
 
 def _new_bytes(device: torch.device, count: int) -> Tensor:

@@ -1,18 +1,16 @@
 """How much memory training needs, and what to try when there is too little."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 
 from fastfagcn.data import Dataset
+from fastfagcn.host_memory import machine_memory
 from fastfagcn.training import ranks
 from fastfagcn.training.features import count_nonzeros, is_mostly_zero
 from fastfagcn.training.settings import Settings
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _FLOAT = 4
 # These counts are fitted to measured peaks. Hidden-sized tensors: of the whole model, and of each layer.
 _TENSORS = {"fagcn": (6, 2), "recompute": (7, 1), "sata": (10, 13)}
@@ -50,14 +48,6 @@ def device_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return machine_memory()
-
-
-def machine_memory() -> int:
-    """The memory of the machine, or of its container."""
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
-        total = min(total, int(limit))
-    return total
 
 
 def format_bytes(count: float) -> str:

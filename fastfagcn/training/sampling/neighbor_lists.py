@@ -12,9 +12,10 @@ from torch import Tensor
 from fastfagcn.checks import check_count, check_dense, check_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import MAX_SIZE, Structure, ordinary_tensors
+from fastfagcn.host_memory import host_memory
 from fastfagcn.kernels.native import extension
 from fastfagcn.kernels.sort_edges import SortedEdges
-from fastfagcn.training.sampling.scratch import HOST, host_memory, scratch_tensor
+from fastfagcn.training.sampling.scratch import HOST, scratch_tensor
 
 _BLOCK_EDGES = 1 << 18
 

@@ -3,30 +3,16 @@
 import math
 import mmap
 import os
-import resource
 import tempfile
 
 import torch
 from torch import Tensor
 
+from fastfagcn.host_memory import spare_bytes
 from fastfagcn.kernels.native import new_tensor
-from fastfagcn.training.memory import format_bytes, machine_memory
+from fastfagcn.training.memory import format_bytes
 
 HOST = torch.device("cpu")
-# About five such arrays are alive at once.
-_SHARE_OF_MEMORY = 1 / 16
-
-
-def host_memory() -> int:
-    """This process's share of the machine's memory, or its RLIMIT_DATA if that is less."""
-    share = machine_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
-    return share if cap == resource.RLIM_INFINITY else min(share, cap)
-
-
-def spare_bytes() -> int:
-    """How much memory one array, or one queue of batches, may take."""
-    return int(_SHARE_OF_MEMORY * host_memory())
 
 
 def scratch_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -63,7 +63,7 @@ def test_autocast_keeps_the_hidden_rows_in_16_bits(device):
 
 @pytest.fixture
 def little_memory(monkeypatch, tmp_path):
-    monkeypatch.setattr(scratch, "host_memory", lambda: 16)
+    monkeypatch.setattr(scratch, "spare_bytes", lambda: 1)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
 
 

@@ -1,0 +1,29 @@
+"""How much of the host's memory this process may use."""
+
+import os
+import resource
+from pathlib import Path
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+# About five such arrays are alive at once.
+_SHARE_OF_MEMORY = 1 / 16
+
+
+def machine_memory() -> int:
+    """The memory of the machine, or of its container."""
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()) != "max":
+        total = min(total, int(limit))
+    return total
+
+
+def host_memory() -> int:
+    """This process's share of the machine's memory, or its RLIMIT_DATA if that is less."""
+    share = machine_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
+    return share if cap == resource.RLIM_INFINITY else min(share, cap)
+
+
+def spare_bytes() -> int:
+    """How much memory one array, one queue of batches, or the idle blocks together may take."""
+    return int(_SHARE_OF_MEMORY * host_memory())
