@@ -124,7 +124,7 @@ class Gather {
         const auto read_once = [&](const T* matrix)
                                    FF_INLINED { tile.template fetch<Keep::kBriefly>(matrix, later); };
         if (x0) read_once(x0);
-        if (kBackward) read_once(x), read_once(saved), tile.fetch(gathered, later);
+        if (kBackward) read_once(saved), tile.fetch(x, later), tile.fetch(gathered, later);
         if (!streamed) {
           tile.fetch(out, later);
           if (kPass == Pass::kValuesAndSlopes) tile.fetch(saved, later);

@@ -105,16 +105,19 @@ class Block {
   int64_t point_at_rows(int64_t first, int64_t last) {
     const Adjacency& adjacency = walk_.adjacency;
     const int32_t row = int32_t(first - adjacency.num_chunks), longest = adjacency.longest;
-    const int32_t* offsets = adjacency.offsets + row;
+    const int32_t* __restrict offsets = adjacency.offsets + row;
     const int32_t base = offsets[0];
-    int taken = 0, count = 0;
-    for (const int most = int(last - first); taken < most && count < kBlockEdges;) {
-      const int end = offsets[taken + 1] - base;
-      if (end - count > longest) break;
-      rows[taken] = row + taken;
-      starts[++taken] = count = end;
+    int taken = int(last - first), longest_here = 0;
+    for (int r = 0; r < taken; ++r) {
+      rows[r] = row + r, starts[r + 1] = offsets[r + 1] - base;
+      longest_here = larger(longest_here, offsets[r + 1] - offsets[r]);
     }
-    if (base + count + kLookAhead > adjacency.edges) return copy_items(first, last);
+    if (longest_here > longest || starts[taken - 1] >= kBlockEdges) {
+      taken = 0;
+      while (starts[taken] < kBlockEdges && starts[taken + 1] - starts[taken] <= longest) ++taken;
+    }
+    const int count = starts[taken];
+    if (base + count > adjacency.edges - kLookAhead) return copy_items(first, last);
     num_rows = taken, num_edges = count;
     columns = adjacency.neighbors + base, ids = adjacency.edge_ids + base;
     if (adjacency.edges > kEdgesInCache) listed_edges_ = count, listed_end_ = base + count;
