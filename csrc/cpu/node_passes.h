@@ -144,7 +144,10 @@ class GateReduction {
         target[k] += gradients[row].target * features;
         source[k] += gradients[row].source * features;
       }
-    FF_UNROLLED(k, K) sums[tile.slot() + k] += target[k], sums[vectors_ + tile.slot() + k] += source[k];
+    FF_UNROLLED(k, K) {
+      sums[tile.slot() + k] += tile.in_order(target, k);
+      sums[vectors_ + tile.slot() + k] += tile.in_order(source, k);
+    }
   }
 };
 

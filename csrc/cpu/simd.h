@@ -91,10 +91,14 @@ FF_INLINE Vec<double> widen(Vec<double> stored, double) { return stored; }
 FF_INLINE Vec<double> narrow(Vec<double> value, double) { return value; }
 FF_INLINE Floats widen(HalfWords stored, BFloat16) { return Floats(zero_extend(stored) << 16); }
 
-FF_INLINE HalfWords narrow(Floats value, BFloat16) {
+// The nearest bfloat16 in the high half of each word. The low half is left unspecified.
+FF_INLINE Words round_to_bfloat16(Floats value) {
   const Words bits = Words(value);
-  const Words nearest_even = (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16;
-  return __builtin_convertvector(value == value ? nearest_even : Words{} + 0x7FC0u, HalfWords);
+  return value == value ? bits + 0x7FFFu + ((bits >> 16) & 1u) : Words{} + 0x7FC00000u;
+}
+
+FF_INLINE HalfWords narrow(Floats value, BFloat16) {
+  return __builtin_convertvector(round_to_bfloat16(value) >> 16, HalfWords);
 }
 
 FF_INLINE Floats widen(HalfWords stored, Float16) {
@@ -136,9 +140,8 @@ FF_INLINE void store(T* to, Vec<T> value) {
 }
 
 // Writes around the cache, which also spares reading the line first. `to` is aligned to the stored vector.
-template <class T>
-FF_INLINE void stream(T* to, Vec<T> value) {
-  const Stored<T> stored = narrow(value, T{});
+template <class V>
+FF_INLINE void stream(void* to, V stored) {
 #ifdef __AVX512F__
   if constexpr (sizeof stored == 64)
     return _mm512_stream_si512(reinterpret_cast<__m512i*>(to), __m512i(stored));
@@ -242,10 +245,9 @@ FF_INLINE LaneMask<V> lane_numbers() {
   return numbers;
 }
 
-// Every second lane of two vectors, starting with lane `kFirst`.
-template <int kFirst, class V>
-FF_INLINE V alternate_lanes(V low, V high) {
-  const LaneMask<V> pick = 2 * lane_numbers<V>() + kFirst;
+// Lane i is lane `pick[i]` of the two vectors laid end to end.
+template <class V>
+FF_INLINE V shuffle(V low, V high, LaneMask<V> pick) {
 #ifdef __clang__
   constexpr int kCount = sizeof(V) / sizeof(low[0]);
   V picked;
@@ -255,6 +257,12 @@ FF_INLINE V alternate_lanes(V low, V high) {
 #else
   return __builtin_shuffle(low, high, pick);
 #endif
+}
+
+// Every second lane of two vectors, starting with lane `kFirst`.
+template <int kFirst, class V>
+FF_INLINE V alternate_lanes(V low, V high) {
+  return shuffle(low, high, 2 * lane_numbers<V>() + kFirst);
 }
 
 // Lane i is the sum of `vectors[i]`, added in the same order for every i. It takes a quarter of the shuffles

@@ -18,6 +18,8 @@ template <class T, int kVectors, RowFit kFit>
 class Tile {
   static constexpr int W = kLanes<T>;
   using V = Vec<T>;
+  // Two vectors hold the even and the odd channels of one load, which halves the work of widening them.
+  static constexpr bool kPaired = std::is_same_v<T, BFloat16> && kFit == RowFit::kLines && kVectors % 2 == 0;
 
  public:
   static constexpr int K = kVectors;
@@ -42,18 +44,34 @@ class Tile {
   // Knowing the end of the matrix can make a narrow row quicker to load.
   template <class E>
   FF_INLINE V get(const E* row, int k, [[maybe_unused]] const E* matrix_end = nullptr) const {
-    if constexpr (kFit == RowFit::kNarrow) return narrow_.load(row, matrix_end);
-    else return load(row + channel(k));
+    if constexpr (kFit == RowFit::kNarrow) {
+      return narrow_.load(row, matrix_end);
+    } else if constexpr (!kPaired) {
+      return load(row + channel(k));
+    } else if constexpr (std::is_same_v<E, T>) {
+      const Words pairs = read<Words>(row + k / 2 * 2 * W);
+      return V(k % 2 ? pairs & 0xFFFF0000u : pairs << 16);
+    } else {
+      const V low = load(row + k / 2 * 2 * W), high = load(row + k / 2 * 2 * W + W);
+      return k % 2 ? alternate_lanes<1>(low, high) : alternate_lanes<0>(low, high);
+    }
   }
 
   FF_INLINE void put(T* row, const V* vectors, [[maybe_unused]] bool streamed) const {
     if constexpr (kFit == RowFit::kNarrow) {
       narrow_.store(row, *vectors);
     } else if (kFit == RowFit::kLines && streamed) {
-      FF_UNROLLED(k, K) stream(row + k * W, vectors[k]);
+      FF_UNROLLED(i, K >> kPaired) stream(row + (i << kPaired) * W, stored(vectors, i));
     } else {
-      FF_UNROLLED(k, K) store(row + channel(k), vectors[k]);
+      FF_UNROLLED(i, K >> kPaired) write(row + channel(i << kPaired), stored(vectors, i));
     }
+  }
+
+  // Vector `k` with its channels in their own order.
+  FF_INLINE V in_order(const V* vectors, int k) const {
+    if constexpr (!kPaired) return vectors[k];
+    const auto lanes = lane_numbers<V>();
+    return shuffle(vectors[k & ~1], vectors[k | 1], lanes / 2 + lanes % 2 * W + k % 2 * W / 2);
   }
 
   // Lanes that add up to the dot product of `left(k)` and `right(k)` over the tile.
@@ -79,6 +97,12 @@ class Tile {
  private:
   int64_t width_, first_, last_;
   Tail<T> narrow_;
+
+  static FF_INLINE auto stored(const V* vectors, int i) {
+    if constexpr (!kPaired) return narrow(vectors[i], T{});
+    else
+      return round_to_bfloat16(vectors[2 * i]) >> 16 | (round_to_bfloat16(vectors[2 * i + 1]) & 0xFFFF0000u);
+  }
 
   FF_INLINE int64_t channel(int k) const { return kFit == RowFit::kRagged && k == K - 1 ? last_ : k * W; }
 };
