@@ -25,7 +25,7 @@ class Gather {
   }
 
   // `partials` is (chunk, 2, vectors of a row), and `memory` holds `bytes`.
-  Gather(const Aggregate& call, V* partials, RowGradient<A>* row_gradients, char* memory)
+  Gather(const Aggregate& call, V* partials, RowGradients<A> row_gradients, char* memory)
       : call_(call),
         block_(call, call.gate, call.weights, memory),
         partials_(partials),
@@ -68,7 +68,7 @@ class Gather {
   const Aggregate& call_;
   Block<A> block_;
   V *const partials_, *const held_;  // `held_` is P for the rows of a group, until their da and db are known
-  RowGradient<A>* const row_gradients_;
+  const RowGradients<A> row_gradients_;
   const int vectors_, group_rows_, ahead_;
   const A eps_, survivor_;
   const bool fetches_operands_, streamed_;
@@ -83,11 +83,15 @@ class Gather {
     if (!call_.backward || group.kind == Rows::kChunks) return;
     const int count = group.end - group.begin;
     A sums[3][kGroupRows];
-    for (int which = 0; which < 3; ++which)
-      for (int r = 0; r < count; r += kLanes<T>)
-        store(sums[which] + r, which < 2 || call_.x0 ? sum_each<A>(dots_[which] + r) : V{});
-    for (int r = 0; r < count; ++r)
-      row_gradients_[block_.rows[group.begin + r]] = {sums[0][r], sums[1][r], sums[2][r]};
+    const int32_t* rows = block_.rows + group.begin;
+    const bool consecutive = !call_.adjacency.ordered && rows[count - 1] - rows[0] == count - 1;
+    for (int which = 0; which < (call_.x0 ? 3 : 2); ++which) {
+      for (int r = 0; r < count; r += kLanes<T>) store(sums[which] + r, sum_each<A>(dots_[which] + r));
+      A* kept = row_gradients_.of[which];
+      if (consecutive) __builtin_memcpy(kept + rows[0], sums[which], count * sizeof(A));
+      else
+        for (int r = 0; r < count; ++r) kept[rows[r]] = sums[which][r];
+    }
     each_tile<T>(call_.width, [&](auto tile) { add_gate_terms(tile, group, sums[0], sums[1]); });
   }
 
@@ -222,12 +226,12 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
   const size_t own = arena.reserve(threads * Gather<T>::bytes(call));
   const size_t partials =
       arena.reserve(adjacency.num_chunks * 2 * sizeof(Vec<T>) * vectors_in<T>(call.width));
-  const size_t gradients = arena.reserve(call.backward ? adjacency.rows * sizeof(RowGradient<A>) : 0);
+  const size_t gradients = arena.reserve(3 * RowGradients<A>::plane_bytes(call));
   const size_t gate_sums = arena.reserve(call.backward ? reduction.bytes() : 0);
   const size_t ranges = arena.reserve(SharedItems::bytes(threads));
   char* const memory = allocator.allocate(arena.bytes);
   const SharedItems items(adjacency, threads, memory + ranges);
-  auto* const row_gradients = reinterpret_cast<RowGradient<A>*>(memory + gradients);
+  const RowGradients<A> row_gradients(call, memory + gradients);
 #pragma omp parallel num_threads(threads)
   {
     Gather<T> gather(call, reinterpret_cast<Vec<T>*>(memory + partials), row_gradients,

@@ -6,10 +6,17 @@
 namespace fastfagcn {
 namespace {
 
-// The gradients of a node's score as a target and as a source, and its share of the gradient of eps.
+// For each node, the gradients of its score as a target and as a source, and its share of that of eps.
 template <class A>
-struct RowGradient {
-  A target, source, eps;
+struct RowGradients {
+  A* of[3];
+
+  static size_t plane_bytes(const Aggregate& call) {
+    return call.backward ? ceil_div(call.adjacency.rows, 16) * 16 * sizeof(A) : 0;
+  }
+  RowGradients(const Aggregate& call, char* memory) {
+    for (int i = 0; i < 3; ++i) of[i] = reinterpret_cast<A*>(memory + i * plane_bytes(call));
+  }
 };
 
 // Adds one tile's share to the lanes whose sums are the scores of `count` nodes from `first` on.
@@ -94,7 +101,7 @@ class GateReduction {
   int64_t parts() const { return parts_; }
   size_t bytes() const { return parts_ * part_vectors() * sizeof(V); }
 
-  void sum_part(int64_t part, const RowGradient<A>* gradients, char* memory) const {
+  void sum_part(int64_t part, const RowGradients<A>& gradients, char* memory) const {
     V* sums = reinterpret_cast<V*>(memory) + part * part_vectors();
     __builtin_memset(sums, 0, part_vectors() * sizeof(V));
     const int64_t end = smaller<int64_t>((part + 1) * part_rows_, call_.adjacency.rows);
@@ -102,14 +109,15 @@ class GateReduction {
     for (int64_t first = part * part_rows_; first < end; first += kRowsAtOnce) {
       const int64_t last = smaller(first + kRowsAtOnce, end);
       each_tile<T>(call_.width, [&](auto tile) { sum_rows(tile, gradients, first, last, sums); });
-      for (int64_t row = first; row < last; ++row) bias += gradients[row].target, eps += gradients[row].eps;
+      bias += total(gradients.of[0] + first, last - first);
+      if (call_.x0) eps += total(gradients.of[2] + first, last - first);
     }
     sums[2 * vectors_] = V{A(bias), A(eps)};
   }
 
   void finish(const char* memory) const {
     A* out = static_cast<A*>(call_.grad_parameters);
-    const auto total = [&](int64_t slot, A* to, int count) {
+    const auto add_parts = [&](int64_t slot, A* to, int count) {
       double totals[kLanes<T>] = {};
       for (int64_t part = 0; part < parts_; ++part) {
         const A* sums = reinterpret_cast<const A*>(memory) + (part * part_vectors() + slot) * kLanes<T>;
@@ -120,9 +128,9 @@ class GateReduction {
     const int count = smaller(call_.width, kLanes<T>);
     for (int side = 0; side < 2; ++side)
       for (int slot = 0; slot < vectors_; ++slot)  // the last one ends with the row, as in a tile
-        total(side * vectors_ + slot,
-              out + side * call_.width + smaller(slot * kLanes<T>, call_.width - count), count);
-    total(2 * vectors_, out + 2 * call_.width, 2);
+        add_parts(side * vectors_ + slot,
+                  out + side * call_.width + smaller(slot * kLanes<T>, call_.width - count), count);
+    add_parts(2 * vectors_, out + 2 * call_.width, 2);
   }
 
  private:
@@ -131,18 +139,26 @@ class GateReduction {
 
   int64_t part_vectors() const { return 2 * vectors_ + 1; }
 
+  static double total(const A* values, int64_t count) {
+    double sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (int64_t i = 0; i < count; ++i) sum += values[i];
+    return sum;
+  }
+
   template <class AnyTile>
-  FF_NOINLINE void sum_rows(const AnyTile tile, const RowGradient<A>* gradients, int64_t first, int64_t last,
+  FF_NOINLINE void sum_rows(const AnyTile tile, const RowGradients<A>& gradients, int64_t first, int64_t last,
                             V* sums) const {
     constexpr int K = AnyTile::K;
     const T* x = tile.within(call_.x);
     const T* x_end = static_cast<const T*>(call_.x) + tile.offset(call_.adjacency.rows);
+    const A *as_target = gradients.of[0], *as_source = gradients.of[1];
     V target[K] = {}, source[K] = {};
     for (int64_t row = first; row < last; ++row)
       FF_UNROLLED(k, K) {
         const V features = tile.get(x + tile.offset(row), k, x_end);
-        target[k] += gradients[row].target * features;
-        source[k] += gradients[row].source * features;
+        target[k] += as_target[row] * features;
+        source[k] += as_source[row] * features;
       }
     FF_UNROLLED(k, K) {
       sums[tile.slot() + k] += tile.in_order(target, k);
