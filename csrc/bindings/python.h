@@ -20,10 +20,11 @@ T* address(py::handle tensor) {
   const auto number =
       py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr()));
   if (!number) throw py::error_already_set();
-  const auto start = number.cast<uintptr_t>();
+  void* const start = PyLong_AsVoidPtr(number.ptr());
+  if (!start && PyErr_Occurred()) throw py::error_already_set();
   if (!start && tensor.attr("numel")().cast<int64_t>())
     throw py::value_error("a tensor has no memory to read");
-  return reinterpret_cast<T*>(start);
+  return static_cast<T*>(start);
 }
 
 // A call's `place` argument: (threads, GPU index or -1, stream, a function from bytes to a new tensor).

@@ -38,7 +38,9 @@ class Gather {
         survivor_(A(survivor_scale(call.dropout))),
         fetches_operands_(call.adjacency.rows * int64_t{sizeof(T)} * call.width > 4 << 20),
         streamed_(call.streamed && fit_of<T>(call.width) == RowFit::kLines &&
-                  (uintptr_t(call.out) | uintptr_t(call.slopes) | uintptr_t(call.grad_x0)) % 64 == 0) {}
+                  (uintptr_t(call.out) | uintptr_t(call.slopes) | uintptr_t(call.grad_x0)) % 64 == 0) {
+    if (call.backward) __builtin_memset(dots_, 0, sizeof dots_);  // a short group still sums whole vectors
+  }
 
   void sum_items(int64_t first, int64_t last, Rows kind) {
     while (first < last) {
@@ -72,7 +74,7 @@ class Gather {
   const int vectors_, group_rows_, ahead_;
   const A eps_, survivor_;
   const bool fetches_operands_, streamed_;
-  V dots_[3][kGroupRows] = {};  // lanes that add up to each row's da, db and share of eps's gradient
+  V dots_[3][kGroupRows];  // lanes that add up to each row's da, db and share of eps's gradient
 
   void run_group(const Group& group) {
     each_tile<T>(call_.width, [&](auto tile) {

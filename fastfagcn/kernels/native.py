@@ -1,7 +1,7 @@
 """The compiled extension, and what its calls need from torch: threads, streams and memory."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from math import prod
 from typing import Any
@@ -24,21 +24,19 @@ def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     return torch.empty(*shape, dtype=dtype, device=device)  # quicker than a tuple
 
 
-def _new_bytes(device: torch.device, count: int) -> Tensor:
-    return new_tensor((count,), torch.uint8, device)
-
-
 @cache
 def _allocator(device: torch.device) -> Callable[[int], Tensor]:
-    return partial(_new_bytes, device)
+    return lambda count: new_tensor((count,), torch.uint8, device)
+
+
+_HOST_ALLOCATOR = _allocator(torch.device("cpu"))
 
 
 def run_on(tensor: Tensor, method: Callable[..., Any], *arguments: Any) -> Any:
     """Call `method(place, *arguments)` with the tensor's GPU current, on torch's current stream."""
-    allocator = _allocator(tensor.device)
     if not tensor.is_cuda:
-        return method((torch.get_num_threads(), -1, 0, allocator), *arguments)
-    index = tensor.get_device()
+        return method((torch.get_num_threads(), -1, 0, _HOST_ALLOCATOR), *arguments)
+    index, allocator = tensor.get_device(), _allocator(tensor.device)
     # The public forms of these three calls would add a tenth to a small graph's time.
     previous = torch.cuda._exchange_device(index)
     try:

@@ -23,6 +23,7 @@ _MOST_IDLE_BYTES = 1 << 30
 _RECLAIMABLE_FROM = 32 << 20  # malloc would keep smaller blocks too
 
 _idle: deque[mmap.mmap] = deque()  # the most recently used last
+_lent: dict[int, tuple[weakref.ref, mmap.mmap]] = {}
 _idle_limit = 0
 
 
@@ -36,7 +37,8 @@ def recycled_tensor(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         release_memory()
         return torch.empty(shape, dtype=dtype, device="cpu")
     loan = memoryview(block)
-    weakref.finalize(loan, _give_back, block).atexit = False
+    watcher = weakref.ref(loan, _give_back)
+    _lent[id(watcher)] = watcher, block
     # Not a view, since autograd forbids editing a function's result in place if it is one.
     return torch.frombuffer(loan, dtype=dtype, count=count).resize_(shape)
 
@@ -75,15 +77,15 @@ def _map_block(size: int) -> mmap.mmap:
     return block
 
 
-def _give_back(block: mmap.mmap) -> None:
+def _give_back(watcher: weakref.ref) -> None:
+    _, block = _lent.pop(id(watcher))
     if len(block) > _idle_limit:
         return
     if len(block) >= _RECLAIMABLE_FROM:
         _advise(block, mmap.MADV_FREE)  # the system takes these pages only if it runs short
     _idle.append(block)
-    with suppress(IndexError):
-        while sum(map(len, _idle.copy())) > _idle_limit:
-            _idle.popleft()
+    while sum(map(len, blocks := _idle.copy())) > _idle_limit:
+        _remove(blocks[0])
 
 
 def _advise(block: mmap.mmap, advice: int) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_KERNEL_TYPES = frozenset((*_PLAIN_TYPES, type(None), list, float, bool, str))
+_KERNEL_TYPES = frozenset((torch.nn.Parameter, list, float, bool, str))
 
 
 def needs_reference() -> bool:
@@ -21,8 +21,16 @@ def needs_reference() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+        or torch._C._is_tracing()
     )
+
+
+def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def is_traced(x: Tensor) -> bool:
@@ -42,9 +50,10 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
     for argument in arguments:
-        kind = type(argument)
-        if kind not in _KERNEL_TYPES or (kind is Tensor and argument._is_zerotensor()):
-            return True
+        if argument is not None:
+            kind = type(argument)
+            if argument._is_zerotensor() if kind is Tensor else kind not in _KERNEL_TYPES:
+                return True
     return False
 
 

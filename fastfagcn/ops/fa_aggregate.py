@@ -8,7 +8,7 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype, check_matrix, check_number, check_probability, check_scalar
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels import gather
-from fastfagcn.ops.dispatch import backward_backend, differentiable_op, plain_op
+from fastfagcn.ops.dispatch import backward_backend, differentiable_op, needs_gradient, plain_op
 from fastfagcn.ops.operands import (
     backend_for,
     checked_gate,
@@ -79,7 +79,7 @@ def fa_aggregate(
         eps = eps if eps_tensor is None else eps_tensor
         return reference.fa_aggregate(x, edge_index, weights, graph.num_targets, gate, bias, x0, eps)
     tensors = (x, gate, bias, x0, eps_tensor, weights)
-    for_training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    for_training = needs_gradient(tensors)
     return _aggregate(*tensors, seed, arrays, sizes, float(eps), float(dropout), for_training, backend)
 
 

@@ -15,6 +15,7 @@ from fastfagcn.checks import accumulator_dtype, check_matrix
 from fastfagcn.graph.cache import CacheEntry, find_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels import gather
+from fastfagcn.ops.dispatch import needs_gradient
 from fastfagcn.ops.fa_aggregate import backward_shapes, forward_shapes
 from fastfagcn.ops.operands import backend_for, check_features, draw_seed, graph_operands, recheck_operands
 
@@ -77,7 +78,7 @@ def handle_fa_aggregate(
         x0, eps = (eps.reshape(()) * x0).to(x.dtype), 1.0
     dtype = accumulator_dtype(x.dtype)
     tensors = (x, gate.to(dtype), x0, None if weights is None else weights.to(dtype))
-    for_training = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    for_training = needs_gradient(tensors)
     seed = draw_seed(dropout, x.device)
     return _forward(
         *tensors, seed, handle, float(eps), float(dropout), for_training, backend_for(backend, x)
