@@ -27,6 +27,31 @@ EdgeSurvey survey(const EdgeList& edges, Place place) {
   return {out_of_range, loops};
 }
 
+constexpr int kLongestRanked = 128;
+constexpr int kEdgesAhead = 24, kEdgesInCache = 1 << 17;
+
+// Moves each entry to its rank, found by comparing all pairs in vectors. On a short row that is several times
+// as fast as a sort, whose branches cannot be predicted.
+void sort_by_rank(int32_t* neighbors, int32_t* ids, int length) {
+  typedef int32_t Lanes __attribute__((vector_size(16)));
+  constexpr int kVectors = 4, kStep = 4 * kVectors;
+  int32_t old_neighbors[kLongestRanked + kStep], old_ids[kLongestRanked];
+  std::copy_n(neighbors, length, old_neighbors);
+  std::copy_n(ids, length, old_ids);
+  std::fill_n(old_neighbors + length, kStep, 0);
+  for (int first = 0; first < length; first += kStep) {
+    Lanes own[kVectors], ranks[kVectors] = {};
+    std::memcpy(own, old_neighbors + first, sizeof own);
+    for (int other = 0; other < length; ++other)
+      FF_UNROLLED(v, kVectors)  // true is -1, so an equal neighbour counts if it came earlier
+        ranks[v] -= own[v] - (Lanes{0, 1, 2, 3} + (first + 4 * v) > other) > old_neighbors[other];
+    int32_t slots[kStep];
+    std::memcpy(slots, ranks, sizeof slots);
+    for (int k = first; k < std::min(first + kStep, length); ++k)
+      neighbors[slots[k - first]] = old_neighbors[k], ids[slots[k - first]] = old_ids[k];
+  }
+}
+
 // One direction: `rows[e]` names the row that edge e belongs to.
 template <class Index>
 struct Direction {
@@ -36,13 +61,20 @@ struct Direction {
   Csr csr;
 
   // Calls `visit(row, column, id)` for the edges of rows [first, last), in order of id.
-  template <class Visit>
-  void each_edge(int32_t first, int32_t last, Visit visit) const {
+  // `foresee(row)` is told of a row of that range a little before its turn.
+  template <class Visit, class Foresee>
+  void each_edge(int32_t first, int32_t last, Visit visit, Foresee foresee) const {
+    if (first == last) return;
     const int64_t count = call.edges.count, stride = call.edges.edge_stride;
     const bool drop_loops = call.dropped_loops > 0;
+    const int64_t foreseen = count > kEdgesInCache ? count - kEdgesAhead : 0;
     int32_t id = 0;
     for (int64_t e = 0; e < count; ++e) {
       const auto row = int32_t(rows[e * stride]), column = int32_t(columns[e * stride]);
+      if (e < foreseen) {
+        const auto soon = int32_t(rows[(e + kEdgesAhead) * stride]);
+        foresee(uint32_t(soon - first) < uint32_t(last - first) ? soon : first);
+      }
       if (drop_loops && row == column) continue;
       if (uint32_t(row - first) < uint32_t(last - first)) visit(row, column, id);
       ++id;
@@ -53,7 +85,9 @@ struct Direction {
   void count(int32_t first, int32_t last) const {
     int32_t* counts = csr.offsets + 1;
     std::fill(counts + first, counts + last, 0);
-    each_edge(first, last, [=](int32_t row, int32_t, int32_t) { ++counts[row]; });
+    each_edge(
+        first, last, [=](int32_t row, int32_t, int32_t) { ++counts[row]; },
+        [=](int32_t row) { __builtin_prefetch(counts + row, 1); });
   }
 
   // Leaves each row's start in offsets[row + 1], where `scatter` advances it to the row's end.
@@ -70,11 +104,17 @@ struct Direction {
 
   void scatter(int32_t first, int32_t last) const {
     const Csr to = csr;
-    each_edge(first, last, [=](int32_t row, int32_t column, int32_t id) {
-      const int32_t slot = to.offsets[row + 1]++;
-      to.neighbors[slot] = column;
-      to.edge_ids[slot] = id;
-    });
+    each_edge(
+        first, last,
+        [=](int32_t row, int32_t column, int32_t id) {
+          const int32_t slot = to.offsets[row + 1]++;
+          to.neighbors[slot] = column;
+          to.edge_ids[slot] = id;
+        },
+        [=](int32_t row) {
+          __builtin_prefetch(to.neighbors + to.offsets[row + 1], 1);
+          __builtin_prefetch(to.edge_ids + to.offsets[row + 1], 1);
+        });
   }
 
   // Orders a row by neighbour and then id, and says whether a neighbour repeats.
@@ -82,7 +122,7 @@ struct Direction {
     int32_t *neighbors = csr.neighbors + csr.offsets[row], *ids = csr.edge_ids + csr.offsets[row];
     const int32_t length = csr.offsets[row + 1] - csr.offsets[row];
     const auto sorted = int32_t(std::is_sorted_until(neighbors, neighbors + length) - neighbors);
-    if (length <= 16 || sorted >= length - 1) {  // the second is a sorted list with its loop added
+    if (length <= 5 || sorted >= length - 1) {  // the second is a sorted list with its loop added
       for (int32_t next = sorted; next < length; ++next) {
         const int32_t neighbor = neighbors[next], id = ids[next];
         int32_t slot = next;
@@ -90,6 +130,8 @@ struct Direction {
           neighbors[slot] = neighbors[slot - 1], ids[slot] = ids[slot - 1];
         neighbors[slot] = neighbor, ids[slot] = id;
       }
+    } else if (length <= kLongestRanked) {
+      sort_by_rank(neighbors, ids, length);
     } else {
       keys.resize(length);
       for (int32_t k = 0; k < length; ++k) keys[k] = uint64_t(neighbors[k]) << 32 | uint32_t(ids[k]);
