@@ -133,7 +133,7 @@ def test_pairwise_matmul(case, peer, device, measure, precision):
 @pytest.mark.plan.with_args(plan_unlinked)
 def test_gram_residual(case, peer, device, measure):
     size = Size.of(case)
-    graph = ff.Graph(random_edges(size.nodes, device), size.nodes)
+    graph = ff.Graph(random_edges(size.nodes, device), size.nodes).tune(case.width)
     u, v = random_rows(case, device, scale=size.nodes**-0.5), random_rows(case, device)
     if size.kind == "loss":
         measure(partial(forward_backward, ff.gram_residual_loss, (u, graph), (u,), None), warm_ups=1)

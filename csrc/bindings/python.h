@@ -48,7 +48,11 @@ class Host final : public Allocator {
   const Place place;
 
  private:
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr size_t kSmallBytes = 1;  // every block then has its exact size, and an overrun shows
+#else
   static constexpr size_t kSmallBytes = 1 << 18;
+#endif
   struct alignas(64) Small {
     char bytes[kSmallBytes];
   };

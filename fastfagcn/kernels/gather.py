@@ -123,13 +123,28 @@ def spmm(
     transpose: bool,
     dropout: float,
     backend: str,
+    shift: float = 0.0,
 ) -> Tensor:
+    """(A + shift · I) x, or the same with the transpose. Only a square graph takes a shift."""
     retain(arrays, weights)
     direction = direction_of(arrays, sizes, transpose)
+    if shift and direction.rows != direction.columns:
+        raise ValueError(f"a shift needs a square graph, got {direction.rows} × {direction.columns}")
     row_terms, column_terms = (None, None) if direction.row_scale is None else _new_terms(direction, x)
     walk = _walk(direction, x, row_terms, column_terms, weights, seed, dropout)
     out = new_tensor((direction.rows, walk.width), x.dtype, x.device)
-    run_on(x, kernels_of(backend).forward, walk, None, None, None, None, 0.0, out, None)
+    run_on(
+        x,
+        kernels_of(backend).forward,
+        walk,
+        None,
+        None,
+        walk.gathered if shift else None,
+        None,
+        shift,
+        out,
+        None,
+    )
     return out
 
 

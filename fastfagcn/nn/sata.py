@@ -12,8 +12,9 @@ from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.nn.prepared import prepared_once
 from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, check_prepared, prepare_graph, strongest_pairs
 from fastfagcn.ops.feature_dropout import feature_dropout
-from fastfagcn.ops.pairwise_matmul import check_finite, pairwise_matmul, unlinked_product
+from fastfagcn.ops.pairwise_matmul import check_finite, pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm
+from fastfagcn.ops.unlinked_product import unlinked_product
 
 TOPOLOGY_STARTS = ("features", "table")
 _MIN_DEGREE = 1e-3

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from fastfagcn.checks import check_count, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import check_features
-from fastfagcn.ops.sparse_products import spmm
+from fastfagcn.ops.operands import backend_for, check_features, graph_operands, negated
+from fastfagcn.ops.sparse_products import shifted_spmm
 
 
 def frequency_filter(
@@ -37,15 +37,17 @@ def frequency_filter(
         check_scalar("eps", eps, x.device)
     else:
         check_number("eps", eps)
-    # eps·I − Ā is −(Ā − eps·I), so each step is one addition in place, and the sign is settled at the end.
-    shift = eps if kind == "low" else -eps
+    backend = backend_for(backend, x)
+    weights, arrays, sizes = graph_operands(graph, x, backend)
+    if kind == "high":
+        weights, arrays = negated(weights, arrays, x.dtype)
+    is_square = graph.num_targets == graph.num_nodes
     for _ in range(order):
+        if is_square and not isinstance(eps, Tensor):
+            x = shifted_spmm(x, weights, None, arrays, sizes, False, 0.0, backend, float(eps))
+            continue
         # Even a slice of everything would cost the backward pass two more passes over memory.
-        own = x if graph.num_targets == graph.num_nodes else x[: graph.num_targets]
-        x = spmm(x, graph, backend=backend)
-        x = (
-            torch.addcmul(x, own, shift.reshape(()))
-            if isinstance(shift, Tensor)
-            else x.add_(own, alpha=shift)
-        )
-    return x.neg_() if kind == "high" and order % 2 else x
+        own = x if is_square else x[: graph.num_targets]
+        x = shifted_spmm(x, weights, None, arrays, sizes, False, 0.0, backend, 0.0)
+        x = torch.addcmul(x, own, eps.reshape(())) if isinstance(eps, Tensor) else x.add_(own, alpha=eps)
+    return x

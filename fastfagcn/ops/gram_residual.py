@@ -6,14 +6,9 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype, check_matrix
 from fastfagcn.graph.graph import Graph
 from fastfagcn.ops.operands import check_features
-from fastfagcn.ops.pairwise_matmul import (
-    autocast_matrix,
-    check_finite,
-    check_link,
-    pairwise_matmul,
-    unlinked_product,
-)
+from fastfagcn.ops.pairwise_matmul import autocast_matrix, check_finite, check_link, pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, spmm
+from fastfagcn.ops.unlinked_product import sum_over_rows, unlinked_product
 
 
 def gram_residual_matmul(
@@ -59,7 +54,7 @@ def gram_residual_loss(u: Tensor, graph: Graph, *, backend: str | None = None) -
     # The loss is ‖UᵀU‖² − 2 Σ Ā_ij u_i·u_j + ‖Ā‖². The terms cancel as the fit improves, hence float64.
     wide, weights = u.double(), graph.weights(torch.float64)
     overlap = (weights * edge_dot(wide, wide, graph, backend=backend)).sum()
-    loss = (wide.T @ wide).square().sum() - 2 * overlap + _entries(weights, graph).square().sum()
+    loss = sum_over_rows(wide, wide).square().sum() - 2 * overlap + _entries(weights, graph).square().sum()
     return loss.clamp_min(0).to(accumulator_dtype(u.dtype))
 
 

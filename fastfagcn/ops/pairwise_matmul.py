@@ -1,7 +1,6 @@
 """link(QKᵀ + shift) V without the matrix of scores."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -10,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastfagcn.checks import accumulator_dtype, check_matrix, check_number
+from fastfagcn.checks import check_matrix, check_number
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.backends import DEVICE_TYPES, choose_backend
 from fastfagcn.kernels.pairwise_tiling import triton_can_run
 from fastfagcn.ops.dispatch import backward_backend, differentiable_op, needs_reference, plain_op
+from fastfagcn.ops.unlinked_product import is_autocast, unlinked_product
 from fastfagcn.reference import pairwise_matmul as reference
 
 LINKS = (None, "relu", "sigmoid")
@@ -61,38 +61,10 @@ def pairwise_matmul(
     return _pairwise(q, None if is_symmetric else k, v, link, float(shift), backend == "triton")
 
 
-def unlinked_product(q: Tensor, k: Tensor, v: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> Tensor:
-    """scale · (QKᵀ + shift) V as Q(KᵀV), in v's dtype. Sums over all rows could overflow 16-bit floats."""
-    dtype = accumulator_dtype(v.dtype)
-    with _without_autocast(v.device):
-        core = scale * (_row_blocks(k.to(dtype)).mT @ _row_blocks(v.to(dtype))).sum(dim=0)
-        blocks = _row_blocks(q.to(dtype))
-        out = torch.bmm(blocks, core.expand(len(blocks), -1, -1)).flatten(0, 1)[: q.shape[0]]
-    return (out + scale * shift * v.sum(dim=0, dtype=dtype) if shift else out).to(v.dtype)
-
-
-def _row_blocks(matrix: Tensor) -> Tensor:
-    """Shape (blocks, rows, channels). One matmul over a million rows can lose three digits of float32."""
-    rows = matrix.shape[0]
-    if rows <= pairwise_tiles.LONGEST_SUM:
-        return matrix.unsqueeze(0)
-    count = -(-rows // pairwise_tiles.LONGEST_SUM)
-    length = -(-rows // count)
-    return functional.pad(matrix, (0, 0, 0, count * length - rows)).unflatten(0, (count, length))
-
-
-def _without_autocast(device: torch.device) -> AbstractContextManager:
-    return torch.autocast(device.type, enabled=False) if _is_autocast(device) else nullcontext()
-
-
-def _is_autocast(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
-
-
 def autocast_matrix(name: str, matrix: Tensor) -> Tensor:
     """A checked matrix, in the dtype in which `torch.matmul` would read it."""
     check_matrix(name, matrix)
-    if _is_autocast(matrix.device) and matrix.dtype is not torch.float64:
+    if is_autocast(matrix.device) and matrix.dtype is not torch.float64:
         return matrix.to(torch.get_autocast_dtype(matrix.device.type))
     return matrix
 

@@ -37,9 +37,8 @@ def spmm(
     check_probability("dropout", dropout)
     backend = backend_for(backend, x)
     weights, arrays, sizes = graph_operands(graph, x, backend)
-    return _spmm(
-        x, weights, draw_seed(dropout, x.device), arrays, sizes, bool(transpose), float(dropout), backend
-    )
+    seed = draw_seed(dropout, x.device)
+    return shifted_spmm(x, weights, seed, arrays, sizes, bool(transpose), float(dropout), backend, 0.0)
 
 
 def edge_dot(left: Tensor, right: Tensor, graph: Graph, *, backend: str | None = None) -> Tensor:
@@ -75,7 +74,7 @@ def _num_rows(arrays: list[Tensor], transpose: bool) -> int:
     return arrays[4 if transpose else 0].shape[0] - 1
 
 
-def _spmm(
+def shifted_spmm(
     x: Tensor,
     weights: Tensor | None,
     seed: Tensor | None,
@@ -84,12 +83,15 @@ def _spmm(
     transpose: bool,
     dropout: float,
     backend: str,
+    shift: float,
 ) -> Tensor:
+    """`spmm` plus shift · x, on checked operands."""
     if backend != "reference":
-        return _spmm_kernel(x, weights, seed, arrays, sizes, transpose, dropout, backend)
+        return _spmm_kernel(x, weights, seed, arrays, sizes, transpose, dropout, backend, shift)
     edge_index, factors = explicit_edges(weights, seed, arrays, dropout, x.dtype)
     edge_index = edge_index.flip(0) if transpose else edge_index
-    return reference.spmm(x, edge_index, factors, _num_rows(arrays, transpose)).to(x.dtype)
+    out = reference.spmm(x, edge_index, factors, _num_rows(arrays, transpose))
+    return (out.add(x, alpha=shift) if shift else out).to(x.dtype)
 
 
 def _edge_dot(
@@ -109,12 +111,12 @@ def _edge_dot(
 
 
 def _recheck_spmm(x: Tensor, *others: Any) -> None:
-    weights, _, arrays, *_, backend = others
+    weights, _, arrays, _, _, _, backend = others[:7]
     recheck_operands(x, arrays, backend, edge_weight=weights)
 
 
 def _fake_spmm(x: Tensor, *others: Any) -> Tensor:
-    _, _, arrays, _, transpose, _, _ = others
+    _, _, arrays, _, transpose = others[:5]
     return x.new_empty(_num_rows(arrays, transpose), x.shape[1])
 
 
@@ -125,11 +127,11 @@ def _save_spmm(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
 
 def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weights, seed = ctx.saved_tensors
-    arrays, sizes, transpose, dropout, backend = ctx.options
+    arrays, sizes, transpose, dropout, backend, shift = ctx.options
     backend = backward_backend(backend, grad)
     grad_x = grad_weights = None
     if ctx.needs_input_grad[0]:
-        grad_x = _spmm(grad, weights, seed, arrays, sizes, not transpose, dropout, backend)
+        grad_x = shifted_spmm(grad, weights, seed, arrays, sizes, not transpose, dropout, backend, shift)
     if ctx.needs_input_grad[1]:
         left, right = (x, grad) if transpose else (grad, x)
         grad_weights = _edge_dot(left, right, seed, arrays, sizes, dropout, backend)
@@ -156,7 +158,7 @@ def _edge_dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     arrays, sizes, dropout, backend = ctx.options
     backend = backward_backend(backend, grad)
     return tuple(
-        _spmm(other, grad, seed, arrays, sizes, transpose, dropout, backend) if needed else None
+        shifted_spmm(other, grad, seed, arrays, sizes, transpose, dropout, backend, 0.0) if needed else None
         for other, transpose, needed in zip((right, left), (False, True), ctx.needs_input_grad, strict=False)
     )
 

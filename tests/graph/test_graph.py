@@ -29,6 +29,11 @@ def assert_sorters_agree(edge_index, *arguments):
         assert ours.dtype == theirs.dtype and torch.equal(ours, theirs)
 
 
+@pytest.mark.parametrize(("nodes", "edges"), [(40, 250), (40, 1300), (40, 5100), (9000, 140_000)])
+def test_rows_of_every_length_are_sorted(device, nodes, edges):
+    assert_sorters_agree(random_edges(nodes, edges)[0].to(device), nodes, nodes, True, True)
+
+
 def test_native_and_portable_sorters_agree(device):
     @given(
         edge_lists(),

@@ -107,6 +107,42 @@ def test_strided_and_misaligned_inputs(target, layout, dtype):
     check(ff.Graph(*AWKWARD["directed"]), target, 16, dtype, weighted=True, arrange=arrange)
 
 
+@pytest.mark.parametrize("dtype", FEATURE_DTYPES, ids=str)
+@pytest.mark.parametrize("width", [4, 16, 48, 100, 160])
+def test_results_written_around_the_cache(target, width, dtype, monkeypatch):
+    if target.is_slow or target.device != "cpu":
+        pytest.skip("only the CPU kernels do this")
+    monkeypatch.setattr("fastfagcn.kernels.cache_use._STREAMED_BYTES", 0)
+    check(ff.Graph(*with_hubs(300, 400)), target, width, dtype, dropout=0.3)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_a_graph_large_enough_for_every_prefetch(target, dropout):
+    if target.is_slow:
+        pytest.skip("too slow without a GPU")
+    edge_index = torch.cat([random_edges(70_000, 530_000)[0], with_hubs()[0]], 1)
+    check(ff.Graph(edge_index, 70_000), target, 16, dropout=dropout)
+
+
+def test_rows_of_any_lengths_in_any_succession(target):
+    """Blocks end at a hub, at a number of edges and at the end of the lists; empty rows lie anywhere."""
+    if target.is_slow:
+        pytest.skip("the GPU kernels have no blocks")
+    runs = st.tuples(st.sampled_from([0, 1, 15, 16, 17, 49, 256, 257]), st.sampled_from([1, 2, 9, 127, 128]))
+
+    @settings(max_examples=15)
+    @given(st.lists(runs, min_size=1, max_size=4), st.sampled_from([0.0, 0.5, 0.99]), st.booleans())
+    def agrees(runs, dropout, weighted):
+        lengths = torch.tensor([length for length, count in runs for _ in range(count)])
+        targets = torch.repeat_interleave(lengths)
+        edge_index = torch.stack([torch.randint_like(targets, len(lengths)), targets])
+        check(
+            ff.Graph(edge_index, len(lengths), self_loops=False), target, 17, torch.float64, dropout, weighted
+        )
+
+    agrees()
+
+
 @pytest.mark.parametrize("degrees", [None, torch.rand(30) + 1])
 def test_rectangular(target, degrees):
     graph = ff.Graph(*random_edges(30, 90, targets=7), num_targets=7, degrees=degrees)

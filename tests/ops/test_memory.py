@@ -22,7 +22,9 @@ def peak_bytes(function, device):
 
 
 @pytest.mark.parametrize(("nodes", "edges"), [(50_000, 100_000), (50_000, 2_000_000), (4000, 2_000_000)])
-def test_a_layer_holds_a_few_feature_matrices_whatever_the_edges(device, nodes, edges):
+def test_a_layer_holds_a_few_feature_matrices_whatever_the_edges(device, nodes, edges, monkeypatch):
+    # The profiler sees only what torch allocates.
+    monkeypatch.setattr("fastfagcn.kernels.recycling.SMALLEST_BYTES", 2**62)
     graph = ff.Graph(*random_edges(nodes, edges)).to(device)
     x, x0, grad = (torch.randn(nodes, WIDTH, device=device, requires_grad=True) for _ in range(3))
     gate = torch.randn(2, WIDTH, device=device, requires_grad=True)

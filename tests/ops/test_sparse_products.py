@@ -121,6 +121,37 @@ def test_frequency_filter(target, kind, sign, order):
     check_against(filtered, formula, [x, eps], x.dtype)
 
 
+@pytest.mark.parametrize("weights", ["none", "fixed", "trained"])
+@pytest.mark.parametrize("num_targets", [12, 5])
+def test_high_pass_on_graphs_without_scales(target, weights, num_targets):
+    edge_index = random_edges(12, 30, targets=num_targets)[0].to(target.device)
+    graph = ff.Graph(edge_index, 12, None, False, False, num_targets=num_targets)
+    x, values = torch.randn(12, 8, device=target.device), torch.rand(30, device=target.device)
+    graph = graph.with_weights(values) if weights == "fixed" else graph
+
+    def weighted(*trained):
+        return graph.with_weights(*trained) if trained else graph
+
+    check_against(
+        lambda x, *w: ff.frequency_filter(x, weighted(*w), 0.3, "high", backend=target.backend),
+        lambda x, *w: 0.3 * x[:num_targets] - dense(weighted(*w)) @ x,
+        [x, values] if weights == "trained" else [x],
+        x.dtype,
+    )
+
+
+def test_a_program_exported_without_the_shift_still_trains():
+    graph = ff.Graph(*AWKWARD["directed"])
+    weights, arrays, sizes = graph.operands(torch.float32)
+    ff.spmm(torch.ones(graph.num_nodes, 1), graph)  # registers the op
+    check_against(
+        lambda x: torch.ops.fastfagcn.spmm(x, weights, None, arrays, sizes, False, 0.0, "cpu"),
+        lambda x: dense(graph) @ x,
+        [torch.randn(graph.num_nodes, 3)],
+        torch.float32,
+    )
+
+
 @pytest.mark.parametrize("dropout", [0.1, 0.5, 0.9])
 def test_dropout_is_unbiased_and_independent(dropout):
     count = 200_000
