@@ -21,7 +21,7 @@ def needs_reference() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch._C._is_tracing()
+        or torch.jit.is_tracing()
     )
 
 
@@ -109,7 +109,8 @@ def differentiable_op(
 
     def registered_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
         gradients = backward(ctx, grad)
-        return gradients + ctx.no_gradients[len(gradients) :]
+        # The dispatcher leaves out last arguments that have their default.
+        return gradients + ctx.no_gradients[len(gradients) : len(ctx.needs_input_grad)]
 
     registered.register_autograd(registered_backward, setup_context=setup_context)
     no_gradients = (None,) * (len(kernel.__annotations__) - 1)

@@ -49,9 +49,10 @@ def _sum_blocks(left: Tensor, right: Tensor) -> Tensor:
     with _without_autocast(left.device):
         if left.shape[0] <= pairwise_tiles.LONGEST_SUM:
             return left.T @ right
-        blocks = (left.shape[0] // pairwise_tiles.LONGEST_SUM, pairwise_tiles.LONGEST_SUM)
-        whole = blocks[0] * pairwise_tiles.LONGEST_SUM
-        parts = left[:whole].unflatten(0, blocks).mT @ right[:whole].unflatten(0, blocks)
+        count, length = left.shape[0] // pairwise_tiles.LONGEST_SUM, pairwise_tiles.LONGEST_SUM
+        whole = count * length
+        blocks = [matrix.narrow(0, 0, whole).reshape(count, length, matrix.shape[1]) for matrix in (left, right)]
+        parts = blocks[0].mT @ blocks[1]
         return parts.sum(dim=0) + left[whole:].T @ right[whole:]
 
 

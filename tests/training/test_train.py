@@ -212,7 +212,7 @@ def test_replayed_epochs_equal_eager_ones(data_dir, monkeypatch, graph, options)
 
 
 def test_a_container_limits_the_memory_that_is_counted_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "_CONTAINER_LIMIT", limit := tmp_path / "memory.max")
+    monkeypatch.setattr("fastfagcn.host_memory._CONTAINER_LIMIT", limit := tmp_path / "memory.max")
     limit.write_text("max\n")
     assert ff.info(device="cpu")["device_bytes"] > 1 << 20
     limit.write_text(f"{1 << 20}\n")
