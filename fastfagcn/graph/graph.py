@@ -295,6 +295,11 @@ class Graph:
         return self._structure.has_duplicates
 
     @property
+    def has_final_weights(self) -> bool:
+        """Whether its weights were given as they are used, as by `with_weights` and `with_scales`."""
+        return not self.normalize and (self._weights is not None or bool(self._scales))
+
+    @property
     def nbytes(self) -> int:
         tensors = [*self._structure.arrays, *self._scales, self._weights, self._positions]
         tensors.append(self._structure.degree_scale)
