@@ -64,7 +64,7 @@ struct Aggregate : Walk {
   const void* x0;           // backward: given only when eps needs a gradient
   const void* eps_tensor;   // replaces `eps` when given
   double eps;
-  void* out;     // backward: the gradient of x
+  void* out;     // backward: the gradient of x, which on a CPU may be `slopes`
   void* slopes;  // forward: null when no gradient will be needed
   const void* x;
   void* grad_x0;          // or null

@@ -94,19 +94,28 @@ def fa_aggregate_backward(
     for_x0: bool,
     for_weights: bool,
     backend: str,
+    *,
+    spends_slopes: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Gradients of x, x0, the parameters (gate, bias and, if x0 is given, eps, in a row) and the weights."""
+    """Gradients of x, x0, the parameters (gate, bias and, if x0 is given, eps, in a row) and the weights.
+
+    With `spends_slopes`, which the registered op must not be given, x's gradient may overwrite the slopes.
+    """
     if slopes.shape != grad.shape:
         raise RuntimeError(
             "fa_aggregate was traced with no input requiring a gradient, so it cannot be trained"
         )
     retain(arrays, weights)
-    kernels, device, x = kernels_of(backend), x.device, x.contiguous()
+    kernels, device, x, slopes = kernels_of(backend), x.device, x.contiguous(), slopes.contiguous()
     outgoing = direction_of(arrays, sizes, True)
-    walk = _walk(outgoing, grad, source_terms, target_terms, weights, seed, dropout)
-    grad_x = new_tensor((outgoing.rows, walk.width), x.dtype, device)
+    walk = _walk(outgoing, grad, source_terms.contiguous(), target_terms.contiguous(), weights, seed, dropout)
+    # The CPU kernel reads a row's slopes before it writes the row's gradient, so those lines are cached.
+    in_place = spends_slopes and backend == "cpu" and outgoing.rows == outgoing.columns
+    grad_x = slopes if in_place else new_tensor((outgoing.rows, walk.width), x.dtype, device)
     grad_x0 = new_tensor((outgoing.columns if for_x0 else 0, walk.width), x.dtype, device)
     grad_parameters = gate.new_empty(2 * walk.width + 2)
+    if in_place:  # so that a backward pass that fails from here on cannot be repeated
+        torch.autograd.graph.increment_version(slopes)
     results = (grad_x, grad_x0 if for_x0 else None, grad_parameters)
     run_on(x, kernels.backward, walk, gate.contiguous(), _dense(x0), eps_tensor, eps, x, slopes, *results)
     if not for_weights:

@@ -62,6 +62,13 @@ def backward_backend(backend: str, grad: Tensor) -> str:
     return "reference" if needs_reference() or torch._C._functorch.is_legacy_batchedtensor(grad) else backend
 
 
+def is_last_backward(ctx: Any) -> bool:
+    """Whether nothing reads the results that `ctx` saved after this pass. A registered op's caller may."""
+    return ctx.is_eager and not (
+        torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()
+    )
+
+
 def _register(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=())
     op.register_fake(fake)
@@ -69,11 +76,11 @@ def _register(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -
 
 
 def plain_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel with no gradient, whose first argument is a tensor."""
+    """A kernel with no gradient, whose first argument is a tensor. Only an eager call passes keywords on."""
     registered = _register(name, kernel, fake)
 
-    def call(*arguments: Any) -> Any:
-        return (registered if _needs_dispatcher(arguments) else kernel)(*arguments)
+    def call(*arguments: Any, **when_eager: Any) -> Any:
+        return registered(*arguments) if _needs_dispatcher(arguments) else kernel(*arguments, **when_eager)
 
     return call
 
@@ -105,6 +112,7 @@ def differentiable_op(
         if not isinstance(output, Tensor):
             ctx.mark_non_differentiable(*output[1:])
         ctx.no_gradients = tuple([None] * len(a) if _is_tensor_list(a) else None for a in inputs)
+        ctx.is_eager = False
         save(ctx, inputs, output)
 
     def registered_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
@@ -117,6 +125,7 @@ def differentiable_op(
 
     def eager_forward(ctx: Any, *arguments: Any) -> Tensor:
         results = kernel(*arguments)
+        ctx.is_eager = True
         save(ctx, arguments, results)
         return _first(results)
 

@@ -1,5 +1,6 @@
 """FAGCN's signed edge weights and their aggregation, in one pass."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -8,7 +9,13 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype, check_matrix, check_number, check_probability, check_scalar
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels import gather
-from fastfagcn.ops.dispatch import backward_backend, differentiable_op, needs_gradient, plain_op
+from fastfagcn.ops.dispatch import (
+    backward_backend,
+    differentiable_op,
+    is_last_backward,
+    needs_gradient,
+    plain_op,
+)
 from fastfagcn.ops.operands import (
     backend_for,
     checked_gate,
@@ -121,6 +128,7 @@ def _fake_backward(grad: Tensor, x: Tensor, gate: Tensor, *others: Any) -> tuple
 
 def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
     x, gate, bias, x0, eps_tensor, weights, seed, *ctx.options, _, ctx.backend = arguments
+    ctx.own_slopes = weakref.ref(results[1])
     trains_eps = eps_tensor is not None and eps_tensor.requires_grad
     ctx.save_for_backward(x, gate, bias, x0 if trains_eps else None, eps_tensor, weights, seed, *results[1:])
 
@@ -130,9 +138,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled() or backward_backend(ctx.backend, grad) == "reference":
         return _differentiable_backward(ctx, grad, saved)
     for_x, for_gate, for_bias, for_x0, for_eps, for_weights = ctx.needs_input_grad[:6]
-    grad_x, grad_x0, parameters, grad_weights = _backward_kernel(
-        grad, x, gate, x0, eps_tensor, *others, *ctx.options, for_x0, for_weights, ctx.backend
-    )
+    arguments = grad, x, gate, x0, eps_tensor, *others, *ctx.options, for_x0, for_weights, ctx.backend
+    # A saved-tensor hook gives back another tensor, whose memory is not ours to overwrite.
+    spent = is_last_backward(ctx) and others[2] is ctx.own_slopes()
+    grad_x, grad_x0, parameters, grad_weights = _backward_kernel(*arguments, spends_slopes=spent)
     width = x.shape[1]
     # The parameters lie in one row: gate, bias, eps. One strided view each is the cheapest way to cut it.
     return (

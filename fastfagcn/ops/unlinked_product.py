@@ -51,7 +51,9 @@ def _sum_blocks(left: Tensor, right: Tensor) -> Tensor:
             return left.T @ right
         count, length = left.shape[0] // pairwise_tiles.LONGEST_SUM, pairwise_tiles.LONGEST_SUM
         whole = count * length
-        blocks = [matrix.narrow(0, 0, whole).reshape(count, length, matrix.shape[1]) for matrix in (left, right)]
+        blocks = [
+            matrix.narrow(0, 0, whole).reshape(count, length, matrix.shape[1]) for matrix in (left, right)
+        ]
         parts = blocks[0].mT @ blocks[1]
         return parts.sum(dim=0) + left[whole:].T @ right[whole:]
 

@@ -36,5 +36,6 @@ def test_a_layer_holds_a_few_feature_matrices_whatever_the_edges(device, nodes, 
         return ff.fa_aggregate(x, graph, gate, x0=x0, eps=0.3, dropout=0.5)
 
     training = peak_bytes(lambda: torch.autograd.grad(forward(), (x, x0, gate), grad), device)
-    assert 4 * x.nbytes <= training <= 5 * x.nbytes + workspace
+    matrices = 3 if device == "cpu" else 4
+    assert matrices * x.nbytes <= training <= (matrices + 1) * x.nbytes + workspace
     assert x.nbytes <= peak_bytes(torch.no_grad()(forward), device) <= 2 * x.nbytes + workspace

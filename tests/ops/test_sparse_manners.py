@@ -109,6 +109,43 @@ def test_inputs_are_untouched_and_the_output_may_be_changed(case):
     assert torch.equal(first, second) and torch.equal(x, before)
 
 
+def test_the_last_backward_pass_agrees_with_those_that_keep_the_graph(case):
+    graph, x, gate = case
+    loss = ff.fa_aggregate(x, graph, gate).square().sum()
+    kept, last = (torch.autograd.grad(loss, x, retain_graph=keeps)[0] for keeps in (True, False))
+    assert torch.equal(kept, last) and kept.data_ptr() != last.data_ptr()
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda t: t, lambda t: torch.stack([t, t], -1)[..., 0]], ids=["same", "strided"]
+)
+def test_what_a_saved_tensor_hook_holds_is_only_read(case, pack):
+    graph, x, gate = case
+    held = []
+
+    def keep(tensor):
+        held.append((pack(tensor), tensor.detach().clone()))
+        return held[-1][0]
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        out = ff.fa_aggregate(x, graph, gate)
+    found, expected = (
+        torch.autograd.grad(o.square().sum(), x)[0] for o in (out, ff.fa_aggregate(x, graph, gate))
+    )
+    assert torch.equal(found, expected) and all(torch.equal(*pair) for pair in held)
+
+
+def test_a_backward_pass_that_failed_is_not_repeated_on_spent_memory():
+    x = torch.randn(4, 8, requires_grad=True)
+    out = ff.fa_aggregate(x, ff.Graph(*random_edges(4, 9)), torch.randn(2, 8))
+    failing = out.grad_fn.register_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        out.backward(x.detach())
+    failing.remove()
+    with pytest.raises(RuntimeError, match=r"inplace operation|second time"):
+        out.backward(x.detach())
+
+
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
