@@ -1,7 +1,7 @@
 """Chooses the reader for a source. Readers are imported on use, since Arrow and PyG are slow to load."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ def load_dataset(
     nodes: str | os.PathLike[str] | None = None,
     label: str | None = None,
     features: Sequence[str] | None = None,
+    skip: Collection[str] = (),
 ) -> Dataset:
     """Read a graph, or raise `DataError` naming the file and the place of the fault.
 
@@ -34,22 +35,33 @@ def load_dataset(
         label: The label column, if it is not `label`.
         features: Read only these feature columns, in this order, as a trained model needs them.
             The label column may then be absent.
+        skip: Any of "label" and "split", to leave out. A fault in them is then no reason to refuse a node
+            table, an .npz file or a `Data` object.
 
     >>> import torch
     >>> from torch_geometric.data import Data
     >>> load_dataset(Data(x=torch.ones(3, 2), edge_index=torch.tensor([[0, 1], [1, 2]])))
     Dataset('data', nodes=3, edges=2, features=2, classes=0, splits=0)
     """
+    if not set(skip) <= {"label", "split"}:
+        raise ValueError(f"skip must be a list of 'label', 'split' or both, got {skip!r}")
     if isinstance(source, str | os.PathLike):
+        table = None if nodes is None else Path(nodes).expanduser()
         with reading(source):
-            dataset = _read_path(source, None if nodes is None else Path(nodes).expanduser(), label, features)
+            dataset = _read_path(source, table, label, features, skip)
     else:
         _refuse_table_options(type(source).__name__, nodes, label)
-        dataset = source if isinstance(source, Dataset) else pyg.from_pyg(source)
+        dataset = source if isinstance(source, Dataset) else pyg.from_pyg(source, skip)
+    if "label" in skip:
+        dataset = replace(dataset, y=None, class_names=[])
+    if "split" in skip:
+        dataset = replace(dataset, splits=[])
     return _with_labelled_splits(align_features(dataset, features))
 
 
-def _read_path(source: Any, nodes: Path | None, label: str | None, features: Sequence[str] | None) -> Dataset:
+def _read_path(
+    source: Any, nodes: Path | None, label: str | None, features: Sequence[str] | None, skip: Collection[str]
+) -> Dataset:
     path = Path(source).expanduser()
     if not path.exists():
         if not isinstance(source, str) or pyg.public_key(source) not in pyg.PUBLIC:
@@ -64,8 +76,8 @@ def _read_path(source: Any, nodes: Path | None, label: str | None, features: Seq
         return _read_folder(path, nodes, label)
     if path.suffix.lower() == ".npz":
         _refuse_table_options(path, nodes, label)
-        return read_npz(path)
-    return _read_tables(path, nodes, label, features)
+        return read_npz(path, skip)
+    return _read_tables(path, nodes, label, features, skip)
 
 
 def _read_folder(folder: Path, nodes: Path | None, label: str | None) -> Dataset:
@@ -89,7 +101,7 @@ def _read_folder(folder: Path, nodes: Path | None, label: str | None) -> Dataset
 
 
 def _read_tables(
-    path: Path, nodes: Path | None, label: str | None, features: Sequence[str] | None
+    path: Path, nodes: Path | None, label: str | None, features: Sequence[str] | None, skip: Collection[str]
 ) -> Dataset:
     from fastfagcn.data import folders
     from fastfagcn.data.delimited import plain_name
@@ -110,7 +122,7 @@ def _read_tables(
     if nodes and nodes.resolve() == folders.musae_targets(path).resolve() and folders.musae_features(path):
         return folders.read_musae(path, label)
     reader = read_matrix_market if plain_name(path).suffix.lower() == ".mtx" else read_edge_list
-    return reader(path, None if nodes is None else read_nodes(nodes, label, features))
+    return reader(path, None if nodes is None else read_nodes(nodes, label, features, skip))
 
 
 def _refuse_table_options(source: object, nodes: object, label: str | None) -> None:

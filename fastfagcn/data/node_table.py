@@ -1,7 +1,7 @@
 """Reads a table with one row for each node: its id, label, split and features."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,7 +36,7 @@ class Nodes:
         return Dataset(name, edge_index, len(self.ids), self.x, self.y, *names, self.splits)
 
 
-def read_nodes(path: Path, label: str | None, features: Sequence[str] | None) -> Nodes:
+def read_nodes(path: Path, label: str | None, features: Sequence[str] | None, skip: Collection[str]) -> Nodes:
     table = read_node_table(path)
     id_column = table.find(ID_KEYS)
     if id_column is None:
@@ -66,8 +66,12 @@ def read_nodes(path: Path, label: str | None, features: Sequence[str] | None) ->
             raise DataError(f"{path}: column {column + 1} has values but no name")
 
     ids = node_ids(table, id_column)
-    y, class_names = (None, []) if label_column is None else read_labels(table, label_column)
-    splits = [] if split_column in (None, label_column) else read_split(table, split_column)
+    y, class_names = (
+        (None, []) if label_column is None or "label" in skip else read_labels(table, label_column)
+    )
+    splits = (
+        [] if split_column in (None, label_column) or "split" in skip else read_split(table, split_column)
+    )
     table, columns = _spread_lists(table, [column for column in others if table.names[column]], features)
     names = [table.names[column] for column in columns]
     if features is not None:

@@ -1,5 +1,6 @@
 """The three .npz layouts: PyG's key names, Platonov et al.'s and Shchur et al.'s."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -61,10 +62,10 @@ class Archive:
         )
 
 
-def read_npz(path: Path) -> Dataset:
+def read_npz(path: Path, skip: Collection[str] = ()) -> Dataset:
     with Archive(path) as archive:
         x_key = archive.first("x", "node_features", "attr_matrix", "x_data", "attr_data")
-        y_key = archive.first("y", "node_labels", "labels")
+        y_key = None if "label" in skip else archive.first("y", "node_labels", "labels")
         x = y = ids = None
         if x_key:
             x = archive.csr(x_key.removesuffix("_data")) if x_key.endswith("_data") else archive[x_key]
@@ -74,7 +75,7 @@ def read_npz(path: Path) -> Dataset:
         edge_index, num_nodes = _read_edges(archive, rows)
 
         class_names = []
-        if "class_names" in archive:
+        if "class_names" in archive and "label" not in skip:
             class_names = list(arrays.as_names(archive.place("class_names"), archive["class_names"]))
         if "node_names" in archive:
             ids = arrays.as_names(archive.place("node_names"), archive["node_names"], num_nodes)
@@ -82,9 +83,8 @@ def read_npz(path: Path) -> Dataset:
             x = arrays.as_features(archive.place(x_key.removesuffix("_data")), x, num_nodes)
         if y_key and y is not None:
             y = arrays.as_labels(archive.place(y_key), y, num_nodes, len(class_names) or arrays.MAX_CLASSES)
-        return Dataset(
-            path.stem, edge_index, num_nodes, x, y, ids, class_names, None, archive.splits(num_nodes)
-        )
+        splits = [] if "split" in skip else archive.splits(num_nodes)
+        return Dataset(path.stem, edge_index, num_nodes, x, y, ids, class_names, None, splits)
 
 
 def _read_edges(archive: Archive, num_nodes: int | None) -> tuple[np.ndarray, int]:

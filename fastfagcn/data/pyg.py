@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+from collections.abc import Collection
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -57,7 +58,7 @@ def load_public(name: str) -> Dataset:
     return open_prepared(folder)
 
 
-def from_pyg(data: Any) -> Dataset:
+def from_pyg(data: Any, skip: Collection[str] = ()) -> Dataset:
     """Convert a `Data` object, or a PyG data set of one graph."""
     import torch_geometric.data as geometric
 
@@ -75,12 +76,11 @@ def from_pyg(data: Any) -> Dataset:
         raise DataError("Data: has no edge_index")
     num_nodes = arrays.as_count("Data.num_nodes", data.num_nodes)
     x = None if data.x is None else arrays.as_features("Data.x", _array(data.x), num_nodes)
-    y = None if data.y is None else arrays.as_labels("Data.y", _array(data.y), num_nodes)
+    y = None if data.y is None or "label" in skip else arrays.as_labels("Data.y", _array(data.y), num_nodes)
     masks = [_array(data[key]) if (key := f"{part}_mask") in data else None for part in Split._fields]
     edge_index = arrays.as_edge_index("Data.edge_index", edge_index, num_nodes)
-    return Dataset(
-        "data", edge_index, num_nodes, x, y, splits=arrays.splits_from_masks("Data", masks, num_nodes)
-    )
+    splits = [] if "split" in skip else arrays.splits_from_masks("Data", masks, num_nodes)
+    return Dataset("data", edge_index, num_nodes, x, y, splits=splits)
 
 
 def _array(values: Any) -> Any:

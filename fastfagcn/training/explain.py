@@ -102,7 +102,7 @@ def explain(
     trained = load_run(folder, run=run, device=device)
     manifest, model = trained.manifest, trained.model
     history = trained.folder.read_history(trained.run)
-    dataset = trained.open_data(data, nodes, label)
+    dataset = trained.open_data(data, nodes, label, skip=("split",))
     if label is not None and dataset.y is None:
         raise DataError(f"{nodes or dataset.name}: has no labels in a column {label!r}")
     advice = "explain holds the whole graph; try --device cpu, or give it a part of the graph"

@@ -46,7 +46,7 @@ def predict(
     Args:
         folder: A run folder that `train` wrote.
         data, nodes, label: As for `train`; by default, the training data. Features are matched by
-            column name where both sides have names. Labels are not needed.
+            column name where both sides have names. Labels and splits are not read.
         run: The run whose model to use; by default, the one with the best validation score.
         batch_size: Compute FAGCN layer by layer, this many nodes at a time. The result is the same.
         device: By default a GPU, if there is one.
@@ -58,7 +58,7 @@ def predict(
         if batch_size is not None:
             settings = make_settings({**settings.as_dict(), "batch_size": batch_size})
         check_ranks(settings)
-        dataset = trained.open_data(data, nodes, label)
+        dataset = trained.open_data(data, nodes, label, skip=("label", "split"))
         with (
             advising_on_memory(device, "try --batch-size, or a smaller one"),
             open_engine(dataset, settings, manifest.scaling, device) as engine,

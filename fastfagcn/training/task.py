@@ -13,10 +13,10 @@ from fastfagcn.training.settings import Settings
 HELD_OUT_SHARE = 0.2
 
 
-def open_data(data: Any, nodes: Any = None, label: str | None = None, features: Any = None) -> Dataset:
+def open_data(data: Any, nodes: Any = None, label: str | None = None, **options: Any) -> Dataset:
     """Read the data, or generate a small heterophilous graph if there is none."""
     if data is not None:
-        return load_dataset(data, nodes=nodes, label=label, features=features)
+        return load_dataset(data, nodes=nodes, label=label, **options)
     if nodes is not None or label is not None:
         raise SettingsError("nodes and label describe the node table of an edge list: name that file too")
     return heterophilous_dataset()

@@ -1,5 +1,6 @@
 """A saved model, set up to run on its training graph or on a new one."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,8 +27,13 @@ class TrainedModel:
     manifest: Manifest
     folder: RunFolder
 
-    def open_data(self, data: Any, nodes: str | Path | None, label: str | None) -> Dataset:
-        """The data with the features that the model knows, in its order; by default the training data."""
+    def open_data(
+        self, data: Any, nodes: str | Path | None, label: str | None, skip: Collection[str]
+    ) -> Dataset:
+        """The data with the features that the model knows, in its order; by default the training data.
+
+        Other data is read without what `skip` names; see `load_dataset`.
+        """
         manifest = self.manifest
         if data is None and nodes is None and label is None:
             dataset = open_training_data(self.folder, manifest)
@@ -39,7 +45,7 @@ class TrainedModel:
         else:
             if nodes is not None and label is None:
                 label = manifest.source.label
-            dataset = open_data(data, nodes, label, manifest.feature_names)
+            dataset = open_data(data, nodes, label, features=manifest.feature_names, skip=skip)
         settings = manifest.settings
         has_table = settings.model == "sata" and settings.topology_start == "table"
         if has_table and ids_checksum(dataset) != manifest.ids_checksum:

@@ -141,6 +141,17 @@ def test_from_a_users_files_to_predictions_under_their_ids(cli, nodes):
         assert Path("again.csv").read_bytes() == Path("predictions.csv").read_bytes()
 
 
+def test_a_new_table_is_not_refused_for_columns_that_are_not_needed(cli, nodes):
+    cli(f"train {FILES} --epochs 2 --out run")
+    cli("predict run --out predictions.csv")
+    nodes.assign(kind=["NA", "ant"] * 40, split="later").to_csv("new.csv", index=False)
+    cli("predict run edges.csv --nodes new.csv --out again.csv")
+    assert Path("again.csv").read_bytes() == Path("predictions.csv").read_bytes()
+    assert "'NA' may be a class" in cli("explain run edges.csv --nodes new.csv", 1)
+    nodes.assign(split="later").to_csv("new.csv", index=False)
+    assert cli("explain run edges.csv --nodes new.csv") == cli("explain run")
+
+
 @pytest.mark.parametrize(
     "model, extra",
     [("fagcn", ["coefficients.png"]), ("sata", ["added_edges.csv", "edges.png", "homophily.png"])],

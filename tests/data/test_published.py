@@ -214,6 +214,13 @@ def test_pyg_data(data, device):
     assert_same_dataset(load_dataset(data), dataset)
 
 
+def test_skipped_labels_and_masks_are_not_checked(load, data):
+    skip, masks = ["label", "split"], {"train_mask": [1, 1, 0], "test_mask": [0, 1, 1]}
+    data.y, data.test_mask = torch.tensor([0, 1, -100]), torch.ones(3)
+    for dataset in (load_dataset(data, skip=skip), load(npz(y=data.y, **masks), name="a.npz", skip=skip)):
+        assert (dataset.num_nodes, dataset.y, dataset.splits) == (3, None, [])
+
+
 def test_faulty_pyg_data(data):
     data.edge_index = data.edge_index + 1
     with pytest.raises(DataError, match=r"Data.edge_index\[1, 1\] is 3"):

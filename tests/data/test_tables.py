@@ -210,6 +210,15 @@ def test_unlabelled_nodes_leave_their_split(load):
     assert load(EDGES, NODES.replace("Lee,,", "Lee,,train")).splits[0].train.tolist() == [0, 4]
 
 
+def test_skipped_columns_are_neither_checked_nor_features(load):
+    bad_split = NODES.replace("val", "later")
+    assert load(EDGES, bad_split, skip=["split"]).y.tolist() == [1, 2, 1, -1, 0]
+    dataset = load(EDGES, bad_split.replace("dog", "Cat"), skip=["label", "split"])
+    assert (dataset.y, dataset.splits, dataset.feature_names) == (None, [], ["age", "income"])
+    with pytest.raises(ValueError, match="skip must be"):
+        load(EDGES, NODES, skip="label")
+
+
 def test_only_the_wanted_features_are_read(load):
     dataset = load("0,1\n", "id,note,B,a\n0,fine,1,2\n1,,3,4\n", label="topic", features=["a", "b"])
     assert (dataset.feature_names, dataset.x.tolist(), dataset.y) == (["a", "b"], [[2, 1], [4, 3]], None)
