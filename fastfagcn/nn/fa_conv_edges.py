@@ -157,7 +157,7 @@ class GraphEdges(Edges):
     def __init__(
         self, graph: Graph, weights: Tensor | None, num_nodes: int, self_loops: bool, normalize: bool
     ) -> None:
-        if graph.self_loops != self_loops or (graph.normalize != normalize and not _has_final_weights(graph)):
+        if graph.self_loops != self_loops or (graph.normalize != normalize and not graph.has_final_weights):
             raise ValueError(
                 f"edge_index is a Graph with self_loops={graph.self_loops} and normalize={graph.normalize}, "
                 f"but this layer needs Graph(..., self_loops={self_loops}, normalize={normalize})"
@@ -177,11 +177,6 @@ class GraphEdges(Edges):
 
     def explicit(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         return self.graph.edge_index, self.graph.weights(dtype)
-
-
-def _has_final_weights(graph: Graph) -> bool:
-    """True of the results of `with_weights` and `with_scales`, which leave the layer nothing to normalise."""
-    return not graph.normalize and (graph._weights is not None or bool(graph._scales))
 
 
 def weights_per_edge(weights: Tensor, num_edges: int, device: torch.device) -> Tensor:

@@ -357,6 +357,15 @@ def test_a_graph_first_seen_in_inference_mode_can_be_trained_on(device, path, ca
 
 
 @both_paths
+def test_a_graph_with_final_weights_is_not_normalised_again(path):
+    (x, x_0, edge_index), conv = small_case(), path(twins()[0])
+    graph, expected = ff.Graph(edge_index, NODES), conv(x, x_0, edge_index)
+    scale = graph.edge_index[1].bincount().double().rsqrt()
+    for final in (graph.with_weights(2 * graph.weights(x.dtype)), graph.with_scales(2 * scale, scale)):
+        assert_matches(conv(x, 2 * x_0, final), 2 * expected)
+
+
+@both_paths
 def test_a_graph_gives_the_results_of_its_edge_index(device, path):
     x, x_0, edge_index = small_case(device=device)
     weights = features(30, device=device)
