@@ -79,5 +79,7 @@ def _from_torch(x: Tensor) -> Tensor | sparse.coo_array:
         raise ValueError("x must be on the CPU and need no gradient; otherwise index it with batch.nodes")
     if x.layout is torch.strided:
         return x
+    if x.dim() != 2 or x.dense_dim():
+        raise ValueError(f"a sparse x must have two dimensions, both sparse, got shape {tuple(x.shape)}")
     entries = x.to_sparse_coo().coalesce()
-    return sparse.coo_array((entries.values().numpy(), tuple(entries.indices().numpy())), x.shape)
+    return sparse.coo_array((entries.values().float().numpy(), tuple(entries.indices().numpy())), x.shape)

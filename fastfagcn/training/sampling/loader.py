@@ -36,7 +36,8 @@ class NeighborLoader:
     Args:
         sampler: the graph.
         x: (n, F) features on the host: a tensor, a NumPy array, which may be memory-mapped, or a SciPy or
-            torch sparse matrix. Only the rows of a batch are read. With None, batches have no features.
+            torch sparse matrix, whose rows become float32. Only the rows of a batch are read. With None,
+            batches have no features.
         nodes: the nodes to train on, as ids or as a mask.
         batch_size: seeds in a step. The last step may have fewer.
         fanout: neighbours for each node, from the seeds outwards; -1 takes all.

@@ -27,7 +27,7 @@ def checked_ids(name: str, ids: Tensor, num_nodes: int) -> Tensor:
         if lowest < 0 or highest >= num_nodes:
             value = lowest if lowest < 0 else highest
             raise IndexError(f"{name} holds {value}, which is out of range for {num_nodes} nodes")
-    return ids.to(HOST, torch.int32, copy=True, memory_format=torch.contiguous_format)
+    return torch.empty(ids.shape, dtype=torch.int32, device=HOST).copy_(ids)  # `to` would keep PyG's `Index`
 
 
 def checked_nodes(name: str, nodes: Tensor, num_nodes: int) -> Tensor:

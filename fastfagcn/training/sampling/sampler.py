@@ -111,6 +111,8 @@ class SampledFAGCN(nn.Module):
 
     def forward(self, batch: MiniBatch, x: Tensor | SparseFeatures | None = None) -> Tensor:
         """The seeds' logits. `x` has a row for each of `batch.nodes`, and defaults to `batch.x`."""
+        if not isinstance(batch, MiniBatch):
+            raise TypeError(f"batch must be a MiniBatch, got {type(batch).__name__}")
         model, x = self.model, batch.x if x is None else x
         if len(batch.graphs) != model.num_layers:
             raise ValueError(

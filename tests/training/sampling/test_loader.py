@@ -67,6 +67,13 @@ def test_every_form_of_features_gives_the_same_logits(form, tmp_path, device):
         assert_matches(net(batch), net(batch, X.to(device)[batch.nodes]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sparse_features_of_16_bits_arrive_as_float32(dtype):
+    x = torch.randn(NODES, 4).to(dtype)
+    batch = next(iter(loader_of(x.to_sparse())))
+    torch.testing.assert_close(batch.x, x[batch.nodes].float(), rtol=0, atol=0)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_file_beyond_memory_is_not_read_ahead_during_an_epoch(tmp_path, monkeypatch):
     def is_marked_random():
@@ -102,6 +109,8 @@ def test_a_jobs_error_reaches_the_caller():
     [
         ({"x": X[1:]}, ValueError, r"x must have shape \(60, F\)"),
         ({"x": sparse.csr_array(X[1:].numpy())}, ValueError, r"x must have shape \(60, F\)"),
+        ({"x": X.to_sparse(1)}, ValueError, "a sparse x must have two dimensions"),
+        ({"x": X[..., None].to_sparse()}, ValueError, "a sparse x must have two dimensions"),
         ({"x": X.long()}, TypeError, "x must be float32"),
         ({"x": X.tolist()}, TypeError, "x must be a tensor"),
         ({"x": X.clone().requires_grad_()}, ValueError, "need no gradient"),

@@ -6,6 +6,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import chisquare
+from torch_geometric import EdgeIndex
 
 import fastfagcn as ff
 from fastfagcn.reference.sparse import fa_aggregate as reference_layer
@@ -126,6 +127,15 @@ def test_torchs_generator_seeds_a_sample_by_default():
     assert contents(sampler.sample(torch.tensor([0]), [5])) == first != second
 
 
+def test_pygs_index_types_are_read_as_plain_tensors():
+    edge_index, nodes = random_edges(50, 200)
+    plain, wrapped = (
+        contents(ff.NeighborSampler(edges, nodes).sample(edges[0][:5], [3], seed=1))
+        for edges in (edge_index, EdgeIndex(edge_index))
+    )
+    assert plain == wrapped
+
+
 def test_the_sampler_keeps_nothing_of_its_arguments():
     (edge_index, nodes), seeds = star(3), torch.tensor([0], dtype=torch.int32)
     edge_index = edge_index.int()
@@ -188,5 +198,7 @@ def test_the_model_refuses_a_batch_that_does_not_fit_it():
     for x in (None, torch.ones(9, 2)):
         with pytest.raises(ValueError, match="x must hold the features"):
             net(batch, x)
+    with pytest.raises(TypeError, match="batch must be a MiniBatch, got Tensor"):
+        net(torch.ones(2, 2), batch)
     with pytest.raises(TypeError, match="model must be a FAGCN, got Linear"):
         ff.SampledFAGCN(torch.nn.Linear(2, 2))
