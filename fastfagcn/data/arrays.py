@@ -4,12 +4,13 @@ Each takes `where`, the file and key to name in a message.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 
-from fastfagcn.data.dataset import MAX_COUNT, UNLABELLED, Split
+from fastfagcn.data.dataset import MAX_COUNT, UNLABELLED, Dataset, Split
 from fastfagcn.data.errors import DataError, reading, shown
 
 MAX_CLASSES = 1 << 20
@@ -158,6 +159,37 @@ def check_disjoint(where: str, splits: Sequence[Split], num_nodes: int) -> None:
         uses = np.bincount(np.concatenate(split), minlength=num_nodes)
         if uses.max(initial=0) > 1:
             raise DataError(f"{where}: node {uses.argmax()} is in two parts of split {number}")
+
+
+def checked_dataset(dataset: Dataset) -> Dataset:
+    """A data set that was built by hand, in the types that training needs.
+
+    Features that already have their type are not read, as they may be larger than memory.
+    """
+    where, x, y = dataset.name, dataset.x, dataset.y
+    num_nodes = as_count(f"{where}: num_nodes", dataset.num_nodes)
+    as_edge_index(f"{where}: edge_index", dataset.edge_index, num_nodes)
+    is_ready = isinstance(x, np.ndarray | sparse.csr_array) and x.dtype == np.float32
+    if x is not None and not (is_ready and x.shape[:-1] == (num_nodes,)):
+        x = as_features(f"{where}: x", x if sparse.issparse(x) else np.asarray(x), num_nodes)
+    if y is not None:
+        y = as_labels(f"{where}: y", np.asarray(y), num_nodes, dataset.num_classes)
+    if dataset.ids is not None and (
+        len(dataset.ids) != num_nodes or not all(isinstance(text, str) for text in dataset.ids)
+    ):
+        raise DataError(f"{where}: ids must hold a text for each of the {num_nodes} nodes")
+    splits = [as_split(f"{where}: splits[{k}]", split, num_nodes) for k, split in enumerate(dataset.splits)]
+    check_disjoint(where, splits, num_nodes)
+    return replace(dataset, x=x, y=y, splits=splits)
+
+
+def as_split(where: str, split: Split, num_nodes: int) -> Split:
+    parts = []
+    for name, nodes in zip(Split._fields, map(np.asarray, split), strict=True):
+        if nodes.ndim != 1 or nodes.dtype == bool:
+            raise DataError(f"{where}.{name} must list node numbers; numpy.flatnonzero gives those of a mask")
+        parts.append(as_indices(f"{where}.{name}", nodes, num_nodes) if len(nodes) else np.empty(0, np.int64))
+    return Split(*parts)
 
 
 def _check_numeric(where: str, values: np.ndarray) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastfagcn.data import pyg
 from fastfagcn.data.alignment import align_features
+from fastfagcn.data.arrays import checked_dataset
 from fastfagcn.data.dataset import Dataset, Split
 from fastfagcn.data.errors import DataError, reading, some_of
 from fastfagcn.data.npz import read_npz
@@ -30,7 +31,7 @@ def load_dataset(
     Args:
         source: An edge list (delimited text, compressed or not; Parquet; Matrix Market), an .npz file,
             a Geom-GCN, MUSAE or prepared folder, the name of one of PyG's public data sets,
-            or a PyG `Data` object.
+            a PyG `Data` object, or a `Dataset` to check.
         nodes: For an edge list, a table with the columns `id`, `label`, optionally `split`, and features.
         label: The label column, if it is not `label`.
         features: Read only these feature columns, in this order, as a trained model needs them.
@@ -56,6 +57,8 @@ def load_dataset(
         dataset = replace(dataset, y=None, class_names=[])
     if "split" in skip:
         dataset = replace(dataset, splits=[])
+    if isinstance(source, Dataset):
+        dataset = checked_dataset(dataset)
     return _with_labelled_splits(align_features(dataset, features))
 
 

@@ -69,8 +69,7 @@ def save_dataset(dataset: Dataset, folder: str | Path) -> None:
         if dataset.ids is not None:
             (draft / "ids.json").write_text(json.dumps(list(map(str, dataset.ids))))
         for number, split in enumerate(dataset.splits):
-            for part, nodes in split._asdict().items():
-                nodes = arrays.as_indices(f"splits[{number}].{part}", np.asarray(nodes), num_nodes)
+            for part, nodes in arrays.as_split(f"splits[{number}]", split, num_nodes)._asdict().items():
                 np.save(draft / f"split{number}_{part}.npy", nodes.astype(np.int64))
         (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
         try:

@@ -3,6 +3,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from scipy import sparse
 
 import fastfagcn as ff
 from fastfagcn.data import DataError, Split
@@ -43,6 +44,12 @@ def test_a_split_without_test_nodes_has_no_test_score(small):
     assert result.runs[0].test is result.test_mean is result.test_std is None
 
 
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_matrix, sparse.coo_array])
+def test_a_data_set_built_by_hand_may_have_other_types(small, store):
+    other = replace(small, x=store(small.x.astype(float)), y=small.y.astype(np.int32))
+    assert ff.train(other, epochs=2).runs == ff.train(small, epochs=2).runs
+
+
 def test_roc_auc_is_chosen_for_two_classes_where_it_is_defined(small):
     assert choose_metric(small, ff.Settings()) == "accuracy"
     two = replace(small, y=small.y % 2, class_names=[])
@@ -62,6 +69,12 @@ def test_roc_auc_is_chosen_for_two_classes_where_it_is_defined(small):
         ({"y": np.full(120, -1)}, "no labels"),
         ({"y": np.zeros(120, np.int64)}, "at least two classes"),
         ({"y": np.arange(120), "class_names": []}, "is the label column a category"),
+        ({"x": np.ones((240, 3), np.float32)}, "x must have one row for each of the 120"),
+        ({"y": np.arange(60) % 2}, "y must hold one class for each of the 120"),
+        ({"class_names": ["a", "b"]}, r"y\[2\] is 2, outside"),
+        ({"ids": np.arange(120)}, "ids must hold a text"),
+        ({"splits": [Split(np.arange(60), np.arange(60, 80), np.arange(50, 55))]}, "node 50 is in two parts"),
+        ({"splits": [Split(*np.eye(3, 120, dtype=bool))]}, r"splits\[0\].train must list node numbers"),
     ],
 )
 def test_data_that_cannot_be_learned_from_is_refused_before_anything_is_written(
