@@ -41,13 +41,15 @@ class RunFolder:
         self._manifest = self.path / "run.json"
 
     @classmethod
-    def numbered(cls, parent: Path, name: str, *, latest: bool) -> "RunFolder":
-        """A new folder parent/name-K, or with `latest` the last such folder if there is one."""
-        stem = re.sub(r"[^\w.-]+", "_", name)[:100]
-        found = (re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in parent.glob(f"{stem}-*"))
-        number = max((int(match[1]) for match in found if match), default=0)
-        if latest and number:
-            return cls(parent / f"{stem}-{number}")
+    def latest(cls, parent: Path, name: str) -> "RunFolder | None":
+        """The last of the folders parent/name-K, if there is one."""
+        stem, number = _last_number(parent, name)
+        return cls(parent / f"{stem}-{number}") if number else None
+
+    @classmethod
+    def numbered(cls, parent: Path, name: str) -> "RunFolder":
+        """A new folder parent/name-K."""
+        stem, number = _last_number(parent, name)
         while True:
             number += 1
             try:
@@ -124,14 +126,14 @@ class RunFolder:
         return self._file(run, "checkpoint.safetensors")
 
     def save_checkpoint(self, index: int, run: Run) -> None:
-        save_tensors(self._file(index, "checkpoint.safetensors"), run.state(), {})
+        save_tensors(self.checkpoint_path(index), run.state(), {})
         self.save_best(index, run)
 
     def save_best(self, index: int, run: Run) -> None:
         """The weights of the best epoch so far, and the history."""
         notes = {"epoch": str(run.best_epoch), "val": repr(run.history[run.best_epoch - 1].val)}
         save_tensors(self._file(index, "model.safetensors"), run.best_weights, notes)
-        write_table(history_table(run.history), self._file(index, "history.csv"))
+        write_table(_history_table(run.history), self._file(index, "history.csv"))
 
     def load_checkpoint(self, run: int) -> dict[str, Tensor] | None:
         path = self.checkpoint_path(run)
@@ -156,7 +158,14 @@ class RunFolder:
         return self.path / f"run-{run}" / name
 
 
-def history_table(history: list[Epoch]) -> pd.DataFrame:
+def _last_number(parent: Path, name: str) -> tuple[str, int]:
+    """The name as folders spell it, and the highest number after it in `parent`, or 0."""
+    stem = re.sub(r"[^\w.-]+", "_", name)[:100]
+    found = (re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in parent.glob(f"{stem}-*"))
+    return stem, max((int(match[1]) for match in found if match), default=0)
+
+
+def _history_table(history: list[Epoch]) -> pd.DataFrame:
     table = pd.DataFrame(history)
     table.insert(0, "epoch", table.index + 1)
     return table

@@ -75,16 +75,18 @@ def train(
         request = Request(data, nodes, label, preset, options, resume)
         folder = None if out is None else RunFolder(out)
         dataset, manifest = request.open(folder)
+        name = f"{dataset.name}-{manifest.settings.model}"
+        if folder is None and out_under is not None and resume:
+            folder = ranks.from_main(lambda: RunFolder.latest(Path(out_under), name))
+            if folder is not None:
+                dataset, manifest = request.open(folder, dataset)
         settings = manifest.settings
         with advising_on_memory(device, next_option(settings)):
             check_fits(dataset, settings, device)
             if folder is None and out_under is not None:
-                parent, name = Path(out_under), f"{dataset.name}-{settings.model}"
-                folder = ranks.from_main(lambda: RunFolder.numbered(parent, name, latest=resume))
-                if resume:
-                    dataset, manifest = request.open(folder, dataset)
+                folder = ranks.from_main(lambda: RunFolder.numbered(Path(out_under), name))
             _announce(dataset, manifest, device, progress)
-            engine = stack.enter_context(open_engine(dataset, manifest.settings, manifest.scaling, device))
+            engine = stack.enter_context(open_engine(dataset, settings, manifest.scaling, device))
             if isinstance(engine, PartitionedEngine):
                 progress.note(engine.describe())
             if folder is not None:

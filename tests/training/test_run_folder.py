@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fastfagcn as ff
-from fastfagcn.training import full_graph
+from fastfagcn.training import full_graph, memory
 from fastfagcn.training.errors import DivergedError, RunFolderError
 from fastfagcn.training.results import Progress
 from fastfagcn.training.run_folder import RunFolder
@@ -140,6 +140,12 @@ def test_numbered_folders_are_new_unless_resumed(small, tmp_path):
         ff.train(small, out_under=tmp_path, epochs=1, resume=on).folder.name for on in (True, False, True)
     ]
     assert names == ["heterophilous-fagcn-1", "heterophilous-fagcn-2", "heterophilous-fagcn-2"]
+
+
+def test_the_last_run_is_resumed_within_the_memory_of_its_own_settings(small, tmp_path, monkeypatch):
+    monkeypatch.setattr(memory, "device_memory", lambda device: 1000)
+    ff.train(small, out_under=tmp_path, epochs=1, batch_size=50)
+    assert ff.train(small, out_under=tmp_path, epochs=2, resume=True).settings.batch_size == 50
 
 
 DAMAGE = {
