@@ -107,7 +107,7 @@ def _protect_inputs(outputs: list[Path], arguments: dict[str, Any]) -> None:
     folder = RunFolder(arguments["folder"])
     source = folder.read_manifest().source
     named = (arguments.get("data"), arguments.get("nodes"), source.data, source.nodes)
-    inputs = [Path(name) for name in named if name and Path(name).exists()]
+    inputs = [path for name in named if name and (path := Path(name).expanduser()).exists()]
     inputs += [file for path in inputs if path.is_dir() for file in path.iterdir() if file.is_file()]
     inputs += folder.path.glob("run-*/history.csv")
     for path in outputs:

@@ -207,6 +207,14 @@ def test_a_mistake_gets_one_line_and_harms_nothing(cli, nodes, command, message)
     assert all(path.read_bytes() == data for path, data in before.items())
 
 
+def test_an_input_in_the_home_folder_is_not_overwritten(cli, nodes, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    cli(f"train {FILES} --epochs 1 --out run")
+    nodes.to_csv("new.csv", index=False)
+    # A shell leaves the tilde after an equals sign as it is.
+    assert "is one of the inputs" in cli("predict run edges.csv --nodes=~/new.csv --out new.csv", 1)
+
+
 @pytest.mark.slow
 def test_a_killed_training_resumes_to_the_same_result(cli, tmp_path):
     options = "--epochs 150 --hidden 8 --device cpu"
