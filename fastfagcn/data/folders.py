@@ -51,11 +51,11 @@ def musae_edges(folder: Path) -> list[Path]:
 
 
 def musae_targets(edges: Path) -> Path:
-    return edges.with_name(edges.name.removesuffix("edges.csv") + "target.csv")
+    return edges.with_name(f"{_musae_stem(edges)}target.csv")
 
 
 def musae_features(edges: Path) -> Path | None:
-    stem = edges.name.removesuffix("edges.csv")
+    stem = _musae_stem(edges)
     paths = (edges.with_name(name) for name in (f"{stem}features.json", f"{stem.rstrip('_')}.json"))
     return next(filter(Path.exists, paths), None)
 
@@ -71,9 +71,13 @@ def read_musae(edges: Path, label: str | None) -> Dataset:
     )
     y, class_names = (None, []) if column is None else read_labels(table, column)
     dataset = read_edge_list(edges, Nodes(table.path, ids, None, y, class_names, None, []))
-    path = musae_features(edges) or edges.with_name(edges.name.removesuffix("edges.csv") + "features.json")
-    name = edges.name.removesuffix("edges.csv").rstrip("_") or edges.resolve().parent.name
+    path = musae_features(edges) or edges.with_name(f"{_musae_stem(edges)}features.json")
+    name = _musae_stem(edges).rstrip("_") or edges.resolve().parent.name
     return replace(dataset, name=name, x=_musae_features(path, ids))
+
+
+def _musae_stem(edges: Path) -> str:
+    return edges.name.removesuffix("edges.csv")
 
 
 def _in_id_order(table: Table, column: int) -> tuple[Table, pa.Array]:

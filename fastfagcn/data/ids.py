@@ -40,7 +40,7 @@ class Coded(NamedTuple):
 
     def recode(self, numbers: np.ndarray) -> np.ndarray:
         """Replace each code by its number, in place."""
-        if len(numbers) != len(self.texts) or not np.array_equal(numbers, np.arange(len(numbers))):
+        if not np.array_equal(numbers, np.arange(len(numbers))):
             for block in np.array_split(self.codes.ravel(), self.codes.size // 2**16 + 1):
                 block[:] = numbers.take(block)
         return self.codes
