@@ -139,7 +139,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return _differentiable_backward(ctx, grad, saved)
     for_x, for_gate, for_bias, for_x0, for_eps, for_weights = ctx.needs_input_grad[:6]
     arguments = grad, x, gate, x0, eps_tensor, *others, *ctx.options, for_x0, for_weights, ctx.backend
-    # A saved-tensor hook gives back another tensor, whose memory is not ours to overwrite.
+    # Another tensor, which a saved-tensor hook may give back, is not ours to overwrite.
     spent = is_last_backward(ctx) and others[2] is ctx.own_slopes()
     grad_x, grad_x0, parameters, grad_weights = _backward_kernel(*arguments, spends_slopes=spent)
     width = x.shape[1]

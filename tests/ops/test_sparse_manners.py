@@ -117,7 +117,9 @@ def test_the_last_backward_pass_agrees_with_those_that_keep_the_graph(case):
 
 
 @pytest.mark.parametrize(
-    "pack", [lambda t: t, lambda t: torch.stack([t, t], -1)[..., 0]], ids=["same", "strided"]
+    "pack",
+    [torch.clone, torch.detach, lambda t: torch.stack([t, t], -1)[..., 0]],
+    ids=["copy", "alias", "strided"],
 )
 def test_what_a_saved_tensor_hook_holds_is_only_read(case, pack):
     graph, x, gate = case
