@@ -29,15 +29,8 @@ def add_run_options(add: Callable[..., object]) -> None:
             metavar="NAME,...",
             help=f"only these {what}; * matches anything, and a leading ! leaves out",
         )
-    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
+    add_device_and_data(add)
     add("--out", type=Path, metavar="FILE", help="add to this file (default: a new one in results/)")
-    add(
-        "--data",
-        type=Path,
-        default=Path(os.environ.get("FASTFAGCN_DATA", Path(__file__).parents[2] / "shared" / "data")),
-        metavar="FOLDER",
-        help="the .npz files of the public graphs (default: $FASTFAGCN_DATA)",
-    )
     add(
         "--seconds",
         type=float,
@@ -45,6 +38,17 @@ def add_run_options(add: Callable[..., object]) -> None:
         help="time per measurement (default: 0.2 on a CPU, 0.06 on a GPU)",
     )
     add("--memory", type=float, metavar="GIB", help="cap for a CPU run (default: 80%% of what is free)")
+
+
+def add_device_and_data(add: Callable[..., object]) -> None:
+    add("--device", choices=("cpu", "cuda"), help="default: cuda where there is one")
+    add(
+        "--data",
+        type=Path,
+        default=Path(os.environ.get("FASTFAGCN_DATA", Path(__file__).parents[2] / "shared" / "data")),
+        metavar="FOLDER",
+        help="the .npz files of the public graphs (default: $FASTFAGCN_DATA)",
+    )
 
 
 def patterns(text: str) -> list[str]:

@@ -38,7 +38,7 @@ from bench.bare_gather import bare_gather
 from bench.graphs import GENERATED
 from bench.machine import describe_machine
 from bench.memory import peak_bytes
-from bench.options import add_run_options
+from bench.options import add_device_and_data
 from bench.timing import synchronized_clock, time_once
 from fastfagcn.data import Dataset, Split, load_dataset, save_dataset
 from fastfagcn.data.generate import skewed_edges
@@ -221,7 +221,7 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="a factor on the nodes and the edges")
     parser.add_argument("--cap", type=float, metavar="MIB", help="default: 90%% of the feature file")
     parser.add_argument("--runs", type=int, default=10, help="of each training, for accuracy")
-    add_run_options(lambda name, **how: name in ("--data", "--device") and parser.add_argument(name, **how))
+    add_device_and_data(parser.add_argument)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}; choose from {', '.join(parts)}")

@@ -5,13 +5,12 @@ import math
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from bench.accuracy.jobs import Runner
 from bench.accuracy.search import ROUNDS, format_choices, search, write_choices
 from bench.accuracy.tables import PUBLISHED, format_tables, run_tables
 from bench.accuracy.two_class import run_two_class
-from bench.options import add_run_options, patterns, widths
+from bench.options import add_device_and_data, patterns, widths
 from fastfagcn.training.ranks import choose_device
 from fastfagcn.training.settings import PRESETS_FILE
 
@@ -36,12 +35,7 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="FOLDER",
         help="runs logged here are reused",
     )
-
-    def add_if_shared(name: str, **how: Any) -> None:
-        if name in ("--data", "--device"):
-            add(name, **how)
-
-    add_run_options(add_if_shared)
+    add_device_and_data(add)
     return parser
 
 
