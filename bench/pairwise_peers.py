@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from bench.compiling import compiled
+from bench.sparse_peers import Products, Spmm
 
 SHIFT = -0.5
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -39,6 +40,6 @@ def product_of(peer: str, device: str) -> Product:
     return partial(_by_chunks, product, int(peer.split()[-1]))
 
 
-def sparse_gram_residual(u: Tensor, adjacency: Tensor, v: Tensor) -> Tensor:
-    """(2UUᵀ − Ā) V, for Ā in CSR form."""
-    return u @ (2 * (u.T @ v)) - adjacency @ v
+def sparse_gram_residual(u: Tensor, products: Products, v: Tensor) -> Tensor:
+    """(2UUᵀ − Ā) V, for Ā sorted in both directions."""
+    return u @ (2 * (u.T @ v)) - Spmm.apply(products, products.edges.weights, v)

@@ -11,6 +11,8 @@ import fastfagcn as ff
 from bench import pairwise_peers as peers
 from bench.agreement import WrongAnswer, assert_same
 from bench.cases import LIMIT, OURS, Case
+from bench.graphs import Edges
+from bench.sparse_peers import PRODUCTS, SortedEdges
 from fastfagcn.data.generate import uniform_edges
 
 MATMULS = LIMIT + "its seven matmuls"
@@ -59,7 +61,7 @@ def plan_products(scope):
 
 def plan_unlinked(scope):
     for nodes in scope.pick(quick=[100_000], standard=[200_000, 2_000_000]):
-        yield Case("gram-residual", width=32, detail=str(Size(nodes, "product"))), [OURS, "torch CSR"]
+        yield Case("gram-residual", width=32, detail=str(Size(nodes, "product"))), [OURS, *PRODUCTS]
         yield Case("gram-residual", width=32, detail=str(Size(nodes, "loss"))), [OURS]
 
 
@@ -133,7 +135,8 @@ def test_pairwise_matmul(case, peer, device, measure, precision):
 @pytest.mark.plan.with_args(plan_unlinked)
 def test_gram_residual(case, peer, device, measure):
     size = Size.of(case)
-    graph = ff.Graph(random_edges(size.nodes, device), size.nodes).tune(case.width)
+    edge_index = random_edges(size.nodes, device)
+    graph = ff.Graph(edge_index, size.nodes).tune(case.width)
     u, v = random_rows(case, device, scale=size.nodes**-0.5), random_rows(case, device)
     if size.kind == "loss":
         measure(partial(forward_backward, ff.gram_residual_loss, (u, graph), (u,), None), warm_ups=1)
@@ -141,11 +144,7 @@ def test_gram_residual(case, peer, device, measure):
     grad = torch.randn_like(v)
     call = ours = partial(forward_backward, ff.gram_residual_matmul, (u, graph, v), (u, v), grad)
     if peer != OURS:
-        shape = (size.nodes, size.nodes)
-        entries = torch.sparse_coo_tensor(
-            graph.edge_index.flip(0), graph.edge_weight, shape, check_invariants=False
-        )
-        arguments = (u, entries.coalesce().to_sparse_csr(), v)
+        arguments = (u, PRODUCTS[peer](SortedEdges(Edges(edge_index, size.nodes))), v)
         call = partial(forward_backward, peers.sparse_gram_residual, arguments, (u, v), grad)
     measure(call, check=lambda found: assert_same(found, ours()))
 

@@ -1,4 +1,4 @@
-"""Reading an edge list from CSV, beside pandas parsing the same file with its defaults.
+"""Reading an edge list from CSV, beside pandas parsing the same file with its own parser and with pyarrow's.
 
 pandas stops at two columns of values. We also check every id and number the nodes, and, with a node table,
 read that too.
@@ -13,7 +13,8 @@ from bench.cases import OURS, Case
 from fastfagcn.data import load_dataset
 from fastfagcn.data.writing import write_table
 
-PANDAS, WITH_NODES = "pandas read_csv", f"{OURS}, with a node table"
+PANDAS_ENGINES = {"pandas read_csv": "c", "pandas with pyarrow": "pyarrow"}
+WITH_NODES = f"{OURS}, with a node table"
 EDGES_PER_NODE = 10
 
 
@@ -21,7 +22,10 @@ def plan(scope):
     # Reading does not involve the GPU.
     for num_edges in scope.pick(quick=[100_000], standard=[10_000_000], gpu=[]):
         for kind in ("integer", "text"):
-            yield Case("reading", detail=f"{num_edges:,} edges, {kind} ids"), [OURS, WITH_NODES, PANDAS]
+            yield (
+                Case("reading", detail=f"{num_edges:,} edges, {kind} ids"),
+                [OURS, WITH_NODES, *PANDAS_ENGINES],
+            )
 
 
 def write_files(folder, num_edges, kind):
@@ -44,12 +48,12 @@ def test_reading(case, peer, shared, tmp_path, measure):
     sample = slice(None, None, 101)
 
     def read():
-        if peer == PANDAS:
-            return pd.read_csv(folder / "edges.csv")
+        if peer in PANDAS_ENGINES:
+            return pd.read_csv(folder / "edges.csv", engine=PANDAS_ENGINES[peer])
         return load_dataset(folder / "edges.csv", nodes=folder / "nodes.csv" if peer == WITH_NODES else None)
 
     def check(result):
-        if peer == PANDAS:
+        if peer in PANDAS_ENGINES:
             found = result.iloc[sample].to_numpy().T
         else:
             found = result.edge_index[:, sample]

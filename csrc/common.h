@@ -69,6 +69,11 @@ FF_INLINE Item item_at(const Adjacency& adjacency, int64_t index) {
   return end - begin > adjacency.longest ? Item{-1, 0, 0, 0} : Item{row, begin, end, 0};
 }
 
+// A side with no nodes has a null table, and the backward pass still reads the other.
+FF_INLINE bool fills_terms(const Aggregate& call) {
+  return !call.backward && (call.row_terms || call.column_terms);
+}
+
 // Dropout is a hash of the edge's id, so both directions agree with no stored mask.
 // fastfagcn/reference/dropout.py defines it.
 struct Dropout {

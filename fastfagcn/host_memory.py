@@ -5,7 +5,7 @@ import resource
 from pathlib import Path
 
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
-# About five such arrays are alive at once.
+# Sampled training has about five large arrays alive at once.
 _SHARE_OF_MEMORY = 1 / 16
 
 
@@ -19,7 +19,7 @@ def machine_memory() -> int:
 
 def host_memory() -> int:
     """This process's share of the machine's memory, or its RLIMIT_DATA if that is less."""
-    share = machine_memory() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = machine_memory() // int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
     cap = resource.getrlimit(resource.RLIMIT_DATA)[0]
     return share if cap == resource.RLIM_INFINITY else min(share, cap)
 

@@ -148,8 +148,8 @@ class Gather {
       } else {
         int64_t e = block_.starts[r];
         const int64_t end = block_.starts[r + 1];
-        // So few accumulators would wait for their own last addition.
-        if (K * (1 + kSlopes) <= 4 && end - e >= kPairedFrom) {
+        // So few accumulators would wait for their own last addition. All passes must add in one order.
+        if (K <= 2 && end - e >= kPairedFrom) {
           V odd_values[K] = {}, odd_slopes[K] = {};
           for (; e + 1 < end; e += 2) add_edge(e, values, slopes), add_edge(e + 1, odd_values, odd_slopes);
           FF_UNROLLED(k, K) values[k] += odd_values[k], slopes[k] += odd_slopes[k];
@@ -238,7 +238,7 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
   {
     Gather<T> gather(call, reinterpret_cast<Vec<T>*>(memory + partials), row_gradients,
                      memory + own + omp_get_thread_num() * Gather<T>::bytes(call));
-    if (!call.backward && call.row_terms) fill_node_terms<T>(call);
+    if (fills_terms(call)) fill_node_terms<T>(call);
     fetch_column_terms<A>(call, threads);
     // Hubs come first, so that a part's gate gradient can be summed while its features are in the cache.
     if (adjacency.num_hubs) {

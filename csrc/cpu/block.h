@@ -51,7 +51,8 @@ class Block {
                                                                            : point_at_rows(first, last);
     for (int r = 0; r < kRowsAhead; ++r) rows[num_rows + r] = num_rows ? rows[num_rows - 1] + 1 + r : 0;
     if (walk_.seed) drop_edges();
-    if (gated_) 2 * num_edges > W* num_rows ? spread_row_scores<3>() : spread_row_scores<1>();
+    if (gated_ && 2 * num_edges > num_rows * W) spread_row_scores<3>();
+    else if (gated_) spread_row_scores<1>();
     weighed_ = fetched_bytes_ = 0;
     return next;
   }

@@ -174,7 +174,7 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
                          memory + row_gradients,
                          memory + gate_sums,
                          parts};
-  if (!layout.aligned || (!call.backward && call.row_terms)) {
+  if (!layout.aligned || fills_terms(call)) {
     const int64_t groups = ceil_div(larger(adjacency.rows, adjacency.columns), kNodesPerGroup);
     launch(prepare_nodes<T>, groups * layout.group, 1, call.place, gather);
   }

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads, 8) prepare_nodes(const Gather gather
   const RowLayout& layout = gather.layout;
   const int64_t first = layout.group_index() * kNodesPerGroup, node = first + layout.lane();
   const bool scoring = !call.backward && call.gate;
-  const bool writes = !call.backward && call.row_terms && layout.lane() < kNodesPerGroup;
+  const bool writes = fills_terms(call) && layout.lane() < kNodesPerGroup;
   const bool is_row = writes && node < adjacency.rows, is_column = writes && node < adjacency.columns;
   const double row_scale = is_row && adjacency.row_scale ? adjacency.row_scale[node] : 1;
   const double column_scale = is_column && adjacency.column_scale ? adjacency.column_scale[node] : 1;

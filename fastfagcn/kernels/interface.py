@@ -8,6 +8,7 @@ from torch import Tensor
 from fastfagcn.kernels.native import Place
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
+PATTERN_ARRAYS = 8  # of a flat form, before its scales
 
 
 class Direction(NamedTuple):
@@ -39,7 +40,7 @@ def direction_of(arrays: list[Tensor], sizes: list[int], transpose: bool) -> Dir
     own, other = (1, 0) if transpose else (0, 1)
     offsets, neighbors, edge_ids, work = arrays[4 * own : 4 * own + 4]
     num_hubs, num_chunks, longest = sizes[3 * own : 3 * own + 3]
-    scaled = len(arrays) > 8
+    scaled = len(arrays) > PATTERN_ARRAYS
     return Direction(
         offsets,
         neighbors,
@@ -52,8 +53,8 @@ def direction_of(arrays: list[Tensor], sizes: list[int], transpose: bool) -> Dir
         num_chunks,
         longest,
         work.numel() > 4 * (num_hubs + num_chunks),
-        arrays[8 + own] if scaled else None,
-        arrays[8 + other] if scaled else None,
+        arrays[PATTERN_ARRAYS + own] if scaled else None,
+        arrays[PATTERN_ARRAYS + other] if scaled else None,
         sizes[6] > 0,
     )
 

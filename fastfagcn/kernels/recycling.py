@@ -21,6 +21,7 @@ from fastfagcn.host_memory import spare_bytes
 SMALLEST_BYTES = 4 << 20
 _MOST_IDLE_BYTES = 1 << 30
 _RECLAIMABLE_FROM = 32 << 20  # malloc would keep smaller blocks too
+_MADV_FREE, _MADV_HUGEPAGE = 8, 14  # Linux's numbers, which a Python built on an old system lacks
 
 _idle: deque[mmap.mmap] = deque()  # the most recently used last
 _lent: dict[int, tuple[weakref.ref, mmap.mmap]] = {}
@@ -73,7 +74,7 @@ def _map_block(size: int) -> mmap.mmap:
             freed += len(block)
     step = 1 << size.bit_length() - 4  # slack costs no memory until a slightly larger batch uses it
     block = mmap.mmap(-1, -(-size // step) * step, flags=mmap.MAP_PRIVATE)
-    _advise(block, mmap.MADV_HUGEPAGE)
+    _advise(block, _MADV_HUGEPAGE)
     return block
 
 
@@ -82,7 +83,7 @@ def _give_back(watcher: weakref.ref) -> None:
     if len(block) > _idle_limit:
         return
     if len(block) >= _RECLAIMABLE_FROM:
-        _advise(block, mmap.MADV_FREE)  # the system takes these pages only if it runs short
+        _advise(block, _MADV_FREE)  # the system takes these pages only if it runs short
     _idle.append(block)
     while sum(map(len, blocks := _idle.copy())) > _idle_limit:
         _remove(blocks[0])

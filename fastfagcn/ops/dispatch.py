@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _KERNEL_TYPES = frozenset((torch.nn.Parameter, list, float, bool, str))
 
 
@@ -37,7 +37,7 @@ def is_traced(x: Tensor) -> bool:
     """Whether `x` may have no data, or a dispatch mode wants to see each op."""
     return (
         torch.compiler.is_compiling()
-        or type(x) not in _PLAIN_TYPES
+        or type(x) not in PLAIN_TYPES
         or torch._C._len_torch_dispatch_stack() > 0
     )
 
@@ -57,9 +57,9 @@ def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
     return False
 
 
-def backward_backend(backend: str, grad: Tensor) -> str:
-    """The forward pass's backend, unless `grad` is a whole batch of gradients."""
-    return "reference" if needs_reference() or torch._C._functorch.is_legacy_batchedtensor(grad) else backend
+def backward_needs_reference(grad: Tensor) -> bool:
+    """Whether a backward pass is inside a transform, or `grad` is a whole batch of gradients."""
+    return needs_reference() or torch._C._functorch.is_legacy_batchedtensor(grad)
 
 
 def is_last_backward(ctx: Any) -> bool:

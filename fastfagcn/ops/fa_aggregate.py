@@ -10,7 +10,7 @@ from fastfagcn.checks import accumulator_dtype, check_matrix, check_number, chec
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels import gather
 from fastfagcn.ops.dispatch import (
-    backward_backend,
+    backward_needs_reference,
     differentiable_op,
     is_last_backward,
     needs_gradient,
@@ -135,7 +135,7 @@ def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, gate, bias, x0, eps_tensor, *others = saved = ctx.saved_tensors
-    if torch.is_grad_enabled() or backward_backend(ctx.backend, grad) == "reference":
+    if torch.is_grad_enabled() or backward_needs_reference(grad):
         return _differentiable_backward(ctx, grad, saved)
     for_x, for_gate, for_bias, for_x0, for_eps, for_weights = ctx.needs_input_grad[:6]
     arguments = grad, x, gate, x0, eps_tensor, *others, *ctx.options, for_x0, for_weights, ctx.backend

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from fastfagcn.checks import FEATURE_DTYPES
 from fastfagcn.kernels.drop_elements import drop_elements
-from fastfagcn.ops.dispatch import backward_backend, differentiable_op, needs_reference
+from fastfagcn.ops.dispatch import backward_needs_reference, differentiable_op, needs_reference
 from fastfagcn.ops.operands import draw_seed
 from fastfagcn.reference.dropout import dropout_factors
 
@@ -25,7 +25,7 @@ def _save(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     (seed,) = ctx.saved_tensors
-    if backward_backend("cpu", grad) == "reference":
+    if backward_needs_reference(grad):
         return (grad * dropout_factors(grad.numel(), seed, ctx.dropout, grad.dtype).view(grad.shape),)
     return (_drop(grad, seed, ctx.dropout),)
 

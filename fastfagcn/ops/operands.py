@@ -14,7 +14,8 @@ from fastfagcn.checks import (
 from fastfagcn.graph.adjacency import list_edges
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
-from fastfagcn.ops.dispatch import needs_reference
+from fastfagcn.kernels.interface import PATTERN_ARRAYS
+from fastfagcn.ops.dispatch import PLAIN_TYPES, needs_reference
 from fastfagcn.reference.dropout import dropout_factors
 
 
@@ -83,11 +84,7 @@ def backend_for(backend: str | None, x: Tensor) -> str:
 
 def graph_operands(graph: Graph, x: Tensor, backend: str) -> tuple[Tensor | None, list[Tensor], list[int]]:
     """The weights and flat form for a gather of `x`. An eager kernel call counts towards tuning the graph."""
-    counted = (
-        backend != "reference"
-        and not torch.compiler.is_compiling()
-        and type(x) in (Tensor, torch.nn.Parameter)
-    )
+    counted = backend != "reference" and not torch.compiler.is_compiling() and type(x) in PLAIN_TYPES
     return graph.operands(accumulator_dtype(x.dtype), x.shape[1] * x.element_size() if counted else 0)
 
 
@@ -95,11 +92,12 @@ def negated(
     weights: Tensor | None, arrays: list[Tensor], dtype: torch.dtype
 ) -> tuple[Tensor | None, list[Tensor]]:
     """The operands of minus the graph, for features of `dtype`. That is cheaper than negating a result."""
-    if len(arrays) > 8:
-        return weights, [*arrays[:8], -arrays[8], arrays[9]]
-    return torch.full_like(
-        arrays[1], -1, dtype=accumulator_dtype(dtype)
-    ) if weights is None else -weights, arrays
+    if len(arrays) > PATTERN_ARRAYS:
+        *pattern, target_scale, source_scale = arrays
+        return weights, [*pattern, -target_scale, source_scale]
+    if weights is None:
+        weights = torch.ones_like(arrays[1], dtype=accumulator_dtype(dtype))
+    return -weights, arrays
 
 
 def draw_seed(dropout: float, device: torch.device) -> Tensor | None:
@@ -114,8 +112,9 @@ def explicit_edges(
     edge_index = list_edges(*arrays[:3])
     dtype = accumulator_dtype(dtype)
     factors = torch.ones_like(edge_index[0], dtype=dtype)
-    if len(arrays) > 8:
-        factors = (arrays[8][edge_index[1]] * arrays[9][edge_index[0]]).to(dtype)
+    if len(arrays) > PATTERN_ARRAYS:
+        target_scale, source_scale = arrays[PATTERN_ARRAYS:]
+        factors = (target_scale[edge_index[1]] * source_scale[edge_index[0]]).to(dtype)
     if seed is not None:
         factors = factors * dropout_factors(edge_index.shape[1], seed, dropout, dtype)
     return edge_index, factors if weights is None else factors * weights

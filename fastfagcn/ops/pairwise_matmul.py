@@ -13,7 +13,7 @@ from fastfagcn.checks import check_matrix, check_number
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.backends import DEVICE_TYPES, choose_backend
 from fastfagcn.kernels.pairwise_tiling import triton_can_run
-from fastfagcn.ops.dispatch import backward_backend, differentiable_op, needs_reference, plain_op
+from fastfagcn.ops.dispatch import backward_needs_reference, differentiable_op, needs_reference, plain_op
 from fastfagcn.ops.unlinked_product import is_autocast, unlinked_product
 from fastfagcn.reference import pairwise_matmul as reference
 
@@ -119,7 +119,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v = ctx.saved_tensors
     link, shift, prefer_triton = ctx.options
     needs = list(ctx.needs_input_grad[:3])
-    if torch.is_grad_enabled() or backward_backend("tiled", grad) == "reference":
+    if torch.is_grad_enabled() or backward_needs_reference(grad):
         found = reference.gradients(grad, q, k, v, link, shift, needs)
     else:
         found = _pairwise_backward(grad, q, k, v, link, shift, prefer_triton, needs)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_matrix, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels import gather
-from fastfagcn.ops.dispatch import backward_backend, differentiable_op
+from fastfagcn.ops.dispatch import backward_needs_reference, differentiable_op
 from fastfagcn.ops.operands import (
     backend_for,
     check_features,
@@ -128,7 +128,7 @@ def _save_spmm(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
 def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, weights, seed = ctx.saved_tensors
     arrays, sizes, transpose, dropout, backend, shift = ctx.options
-    backend = backward_backend(backend, grad)
+    backend = "reference" if backward_needs_reference(grad) else backend
     grad_x = grad_weights = None
     if ctx.needs_input_grad[0]:
         grad_x = shifted_spmm(grad, weights, seed, arrays, sizes, not transpose, dropout, backend, shift)
@@ -156,7 +156,7 @@ def _save_edge_dot(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
 def _edge_dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right, seed = ctx.saved_tensors
     arrays, sizes, dropout, backend = ctx.options
-    backend = backward_backend(backend, grad)
+    backend = "reference" if backward_needs_reference(grad) else backend
     return tuple(
         shifted_spmm(other, grad, seed, arrays, sizes, transpose, dropout, backend, 0.0) if needed else None
         for other, transpose, needed in zip((right, left), (False, True), ctx.needs_input_grad, strict=False)

@@ -13,7 +13,7 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.native import new_tensor
-from fastfagcn.ops.dispatch import backward_backend, differentiable_op, needs_reference
+from fastfagcn.ops.dispatch import backward_needs_reference, differentiable_op, needs_reference
 
 
 def unlinked_product(q: Tensor, k: Tensor, v: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> Tensor:
@@ -68,7 +68,7 @@ def _save(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
 
 def _sum_over_rows_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (left, right), (for_left, for_right) = ctx.saved_tensors, ctx.needs_input_grad
-    is_plain = backward_backend("blocks", grad) == "reference"
+    is_plain = backward_needs_reference(grad)
     return (
         _times_small(right, grad.T, is_plain) if for_left else None,
         _times_small(left, grad, is_plain) if for_right else None,
@@ -77,7 +77,7 @@ def _sum_over_rows_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]
 
 def _times_small_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     (tall, small), (for_tall, for_small) = ctx.saved_tensors, ctx.needs_input_grad
-    is_plain = backward_backend("blocks", grad) == "reference"
+    is_plain = backward_needs_reference(grad)
     return (
         _times_small(grad, small.T, is_plain) if for_tall else None,
         sum_over_rows(tall, grad, is_plain) if for_small else None,

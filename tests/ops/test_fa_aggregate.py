@@ -149,6 +149,23 @@ def test_rectangular(target, degrees):
     check(graph, target, dropout=0.3)
 
 
+def test_no_targets_give_gradients_of_zero(target, monkeypatch):
+    def poisoned(shape, dtype, device):
+        return torch.full(shape, torch.nan, dtype=dtype, device=device)
+
+    monkeypatch.setattr("fastfagcn.kernels.gather.new_tensor", poisoned)
+    check(ff.Graph(torch.zeros(2, 0, dtype=torch.long), 50, num_targets=0), target)
+
+
+@pytest.mark.parametrize("width", [12, 24, 64])
+def test_needing_a_gradient_changes_no_bit(target, width):
+    if target.backend != "cpu" or target.is_slow:
+        pytest.skip("a GPU compiler may contract each pass's arithmetic differently")
+    graph, x = ff.Graph(*random_edges(20, 500)), torch.randn(20, width, requires_grad=True)
+    gate = torch.randn(2, width) / width
+    assert torch.equal(ff.fa_aggregate(x, graph, gate), ff.fa_aggregate(x.detach(), graph, gate))
+
+
 def test_fixed_edge_weights(target):
     edge_index, nodes = AWKWARD["directed"]
     check(ff.Graph(edge_index, nodes, torch.rand(edge_index.shape[1])), target)
