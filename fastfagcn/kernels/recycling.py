@@ -20,8 +20,6 @@ from fastfagcn.host_memory import spare_bytes
 
 SMALLEST_BYTES = 4 << 20
 _MOST_IDLE_BYTES = 1 << 30
-_RECLAIMABLE_FROM = 32 << 20  # malloc would keep smaller blocks too
-_MADV_FREE, _MADV_HUGEPAGE = 8, 14  # Linux's numbers, which a Python built on an old system lacks
 
 _idle: deque[mmap.mmap] = deque()  # the most recently used last
 _lent: dict[int, tuple[weakref.ref, mmap.mmap]] = {}
@@ -74,7 +72,8 @@ def _map_block(size: int) -> mmap.mmap:
             freed += len(block)
     step = 1 << size.bit_length() - 4  # slack costs no memory until a slightly larger batch uses it
     block = mmap.mmap(-1, -(-size // step) * step, flags=mmap.MAP_PRIVATE)
-    _advise(block, _MADV_HUGEPAGE)
+    with suppress(AttributeError, OSError):  # not every Python or Linux is built with huge pages
+        block.madvise(mmap.MADV_HUGEPAGE)
     return block
 
 
@@ -82,13 +81,6 @@ def _give_back(watcher: weakref.ref) -> None:
     _, block = _lent.pop(id(watcher))
     if len(block) > _idle_limit:
         return
-    if len(block) >= _RECLAIMABLE_FROM:
-        _advise(block, _MADV_FREE)  # the system takes these pages only if it runs short
     _idle.append(block)
     while sum(map(len, blocks := _idle.copy())) > _idle_limit:
         _remove(blocks[0])
-
-
-def _advise(block: mmap.mmap, advice: int) -> None:
-    with suppress(OSError):  # not every Linux is built to take it
-        block.madvise(advice)

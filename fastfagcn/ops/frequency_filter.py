@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastfagcn.checks import check_count, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import backend_for, check_features, graph_operands, negated
+from fastfagcn.ops.operands import backend_for, check_features, graph_operands
 from fastfagcn.ops.sparse_products import shifted_spmm
 
 
@@ -39,15 +39,16 @@ def frequency_filter(
         check_number("eps", eps)
     backend = backend_for(backend, x)
     weights, arrays, sizes = graph_operands(graph, x, backend)
-    if kind == "high":
-        weights, arrays = negated(weights, arrays, x.dtype)
+    # eps·I − Ā is −(Ā − eps·I), so each step adds a multiple of x, and the sign is settled at the end.
+    shift = eps if kind == "low" else -eps
     is_square = graph.num_targets == graph.num_nodes
     for _ in range(order):
-        if is_square and not isinstance(eps, Tensor):
-            x = shifted_spmm(x, weights, None, arrays, sizes, False, 0.0, backend, float(eps))
-            continue
         # Even a slice of everything would cost the backward pass two more passes over memory.
         own = x if is_square else x[: graph.num_targets]
-        x = shifted_spmm(x, weights, None, arrays, sizes, False, 0.0, backend, 0.0)
-        x = torch.addcmul(x, own, eps.reshape(())) if isinstance(eps, Tensor) else x.add_(own, alpha=eps)
-    return x
+        fused = float(shift) if is_square and not isinstance(shift, Tensor) else 0.0
+        x = shifted_spmm(x, weights, None, arrays, sizes, False, 0.0, backend, fused)
+        if isinstance(shift, Tensor):
+            x = torch.addcmul(x, own, shift.reshape(()))
+        elif not is_square:
+            x = x.add_(own, alpha=shift)
+    return x.neg_() if kind == "high" and order % 2 else x

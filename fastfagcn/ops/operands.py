@@ -88,18 +88,6 @@ def graph_operands(graph: Graph, x: Tensor, backend: str) -> tuple[Tensor | None
     return graph.operands(accumulator_dtype(x.dtype), x.shape[1] * x.element_size() if counted else 0)
 
 
-def negated(
-    weights: Tensor | None, arrays: list[Tensor], dtype: torch.dtype
-) -> tuple[Tensor | None, list[Tensor]]:
-    """The operands of minus the graph, for features of `dtype`. That is cheaper than negating a result."""
-    if len(arrays) > PATTERN_ARRAYS:
-        *pattern, target_scale, source_scale = arrays
-        return weights, [*pattern, -target_scale, source_scale]
-    if weights is None:
-        weights = torch.ones_like(arrays[1], dtype=accumulator_dtype(dtype))
-    return -weights, arrays
-
-
 def draw_seed(dropout: float, device: torch.device) -> Tensor | None:
     """A tensor from torch's generator, so that seeding, checkpointing and CUDA-graph replay all work."""
     return torch.randint(2**62, (1,), device=device) if dropout > 0 else None

@@ -82,11 +82,6 @@ def test_live_tensors_never_overlap_and_idle_memory_is_bounded(monkeypatch):
     holds()
 
 
-def test_a_block_that_the_system_may_reclaim_is_reused():
-    address = block_of(40).data_ptr()
-    assert idle_bytes() == 40 * MIB and block_of(40).data_ptr() == address
-
-
 def test_growing_sizes_do_not_pile_up():
     for size in range(4, 60):
         block_of(size)
