@@ -36,7 +36,6 @@ class Gather {
         ahead_(edges_ahead(call, call.width * int64_t{sizeof(T)})),
         eps_(call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps)),
         survivor_(A(survivor_scale(call.dropout))),
-        fetches_operands_(call.adjacency.rows * int64_t{sizeof(T)} * call.width > 4 << 20),
         streamed_(call.streamed && fit_of<T>(call.width) == RowFit::kLines &&
                   (uintptr_t(call.out) | uintptr_t(call.slopes) | uintptr_t(call.grad_x0)) % 64 == 0) {
     if (call.backward) __builtin_memset(dots_, 0, sizeof dots_);  // a short group still sums whole vectors
@@ -73,7 +72,7 @@ class Gather {
   const RowGradients<A> row_gradients_;
   const int vectors_, group_rows_, ahead_;
   const A eps_, survivor_;
-  const bool fetches_operands_, streamed_;
+  const bool streamed_;
   V dots_[3][kGroupRows];  // lanes that add up to each row's da, db and share of eps's gradient
 
   void run_group(const Group& group) {
@@ -111,7 +110,7 @@ class Gather {
     const int32_t *columns = block_.columns, *soon = columns + ahead_;
     const A *edge_values = block_.values, *edge_slopes = block_.slopes;
     const A eps = eps_, survivor = survivor_;
-    const bool streamed = streamed_, fetches_rows = ahead_ > 0, fetches_operands = fetches_operands_;
+    const bool streamed = streamed_, fetches_rows = ahead_ > 0, fetches_operands = call_.streamed;
 
     const auto add_edge = [&](int64_t e, V* values, V* slopes) FF_INLINED {
       if (fetches_rows) tile.fetch(gathered, tile.offset(soon[e]));

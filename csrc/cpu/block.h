@@ -1,7 +1,9 @@
 // A block of rows whose edges are laid out flat, so that dropout and gates are computed in whole vectors
 // however short the rows are.
 #pragma once
-#include "cpu/simd.h"
+#include "cpu/cache.h"
+#include "cpu/lanes.h"
+#include "cpu/tanh.h"
 
 namespace fastfagcn {
 namespace {

@@ -1,6 +1,7 @@
 // Rows of features, cut into tiles that fit the registers.
 #pragma once
-#include "cpu/simd.h"
+#include "cpu/cache.h"
+#include "cpu/lanes.h"
 
 namespace fastfagcn {
 namespace {

@@ -4,6 +4,8 @@ from functools import cache, lru_cache
 
 import torch
 
+from fastfagcn.kernels.interface import Direction
+
 _CPU_CACHE_BYTES = 48 << 20  # with smaller features, visiting rows out of turn costs more than it saves
 # A call touches about five matrices. Past this size each, a CPU is quicker writing results around the cache.
 _STREAMED_BYTES = 4 << 20
@@ -18,15 +20,15 @@ def cache_bytes(device: torch.device) -> int:
 
 
 @lru_cache(256)
-def cache_plan(rows: int, row_bytes: int, is_local: bool, device: torch.device) -> tuple[int, bool]:
-    """`tile_bytes` and `streamed` of csrc/kernels.h, for gathering from so many rows.
+def cache_plan(direction: Direction, row_bytes: int, device: torch.device) -> tuple[int, bool]:
+    """`tile_bytes` and `streamed` of csrc/kernels.h.
 
     The tile fixes the order of some sums, so it must not depend on the visiting order.
     """
     if device.type == "cpu":
-        return _WIDE_TILE, rows * row_bytes > _STREAMED_BYTES
-    size = cache_bytes(device)
+        return _WIDE_TILE, direction.rows * row_bytes > _STREAMED_BYTES
+    size, rows = cache_bytes(device), direction.columns
     # Narrow tiles pay where a tile of the whole matrix about fits the cache, and a wide one does not.
     narrow = row_bytes > _NARROW_TILE and row_bytes % 16 == 0 and size < 2 * _NARROW_TILE * rows < 3 * size
     tile = _NARROW_TILE if narrow else _WIDE_TILE
-    return tile, not is_local and rows * min(row_bytes, tile) > 4 * size
+    return tile, not direction.is_local and rows * min(row_bytes, tile) > 4 * size

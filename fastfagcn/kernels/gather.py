@@ -36,7 +36,7 @@ def _walk(
             f"edge_weight has {weights.numel()} values, but the graph has {direction.edges} edges"
         )
     code, gathered = DTYPE_CODES[gathered.dtype], gathered.contiguous()
-    plan = cache_plan(rows, width * gathered.itemsize, direction.is_local, gathered.device)
+    plan = cache_plan(direction, width * gathered.itemsize, gathered.device)
     return Walk(
         direction, code, width, gathered, row_terms, column_terms, _dense(weights), seed, dropout, *plan
     )
