@@ -1,6 +1,6 @@
 """How a gather should use the last-level cache."""
 
-from functools import cache, lru_cache
+from functools import cache
 
 import torch
 
@@ -19,7 +19,6 @@ def cache_bytes(device: torch.device) -> int:
     )
 
 
-@lru_cache(256)
 def cache_plan(direction: Direction, row_bytes: int, device: torch.device) -> tuple[int, bool]:
     """`tile_bytes` and `streamed` of csrc/kernels.h.
 

@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -39,3 +41,12 @@ def test_a_layer_holds_a_few_feature_matrices_whatever_the_edges(device, nodes, 
     matrices = 3 if device == "cpu" else 4
     assert matrices * x.nbytes <= training <= (matrices + 1) * x.nbytes + workspace
     assert x.nbytes <= peak_bytes(torch.no_grad()(forward), device) <= 2 * x.nbytes + workspace
+
+
+def test_a_call_keeps_neither_the_graph_nor_the_features(device):
+    graph = ff.Graph(*random_edges(20, 50)).to(device)
+    x = torch.randn(20, 8, device=device, requires_grad=True)
+    ff.fa_aggregate(ff.spmm(x, graph), graph, torch.randn(2, 8, device=device)).sum().backward()
+    watched = [weakref.ref(tensor) for tensor in (x, *graph.incoming[:3], *graph.outgoing[:3])]
+    del graph, x
+    assert not any(reference() is not None for reference in watched)
