@@ -39,23 +39,29 @@ def _without_autocast(device: torch.device) -> AbstractContextManager:
 
 
 def _times_small(tall: Tensor, small: Tensor, is_plain: bool) -> Tensor:
-    if is_plain or tall.shape[0] <= pairwise_tiles.LONGEST_SUM:
-        with _without_autocast(tall.device):
+    with _without_autocast(tall.device):
+        if tall.shape[0] <= pairwise_tiles.LONGEST_SUM:
             return tall @ small
-    return _times_small_op(tall, small)
+        if not is_plain:
+            return _times_small_op(tall, small)
+        blocks, rest = _row_blocks(tall)  # so that torch's own gradient of `small` goes block by block
+        products = torch.bmm(blocks, small.expand(blocks.shape[0], -1, -1))
+        return torch.cat([products.reshape(tall.shape[0] - rest.shape[0], small.shape[1]), rest @ small])
 
 
 def _sum_blocks(left: Tensor, right: Tensor) -> Tensor:
     with _without_autocast(left.device):
         if left.shape[0] <= pairwise_tiles.LONGEST_SUM:
             return left.T @ right
-        count, length = left.shape[0] // pairwise_tiles.LONGEST_SUM, pairwise_tiles.LONGEST_SUM
-        whole = count * length
-        blocks = [
-            matrix.narrow(0, 0, whole).reshape(count, length, matrix.shape[1]) for matrix in (left, right)
-        ]
-        parts = blocks[0].mT @ blocks[1]
-        return parts.sum(dim=0) + left[whole:].T @ right[whole:]
+        (left_blocks, left_rest), (right_blocks, right_rest) = _row_blocks(left), _row_blocks(right)
+        return (left_blocks.mT @ right_blocks).sum(dim=0) + left_rest.T @ right_rest
+
+
+def _row_blocks(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Whole blocks as (blocks, rows, channels), and the rows left over."""
+    count, length = matrix.shape[0] // pairwise_tiles.LONGEST_SUM, pairwise_tiles.LONGEST_SUM
+    blocks = matrix.narrow(0, 0, count * length).reshape(count, length, matrix.shape[1])
+    return blocks, matrix[count * length :]
 
 
 def _multiply(tall: Tensor, small: Tensor) -> Tensor:

@@ -49,3 +49,13 @@ def test_autocast_lowers_neither_pass(device):
     with torch.autocast(device, torch.bfloat16):
         (found,) = torch.autograd.grad(unlinked_product(x, x, x).square().sum(), x)
     assert_matches(found, *torch.autograd.grad((wide @ wide.T @ wide).square().sum(), wide))
+
+
+def test_a_long_gradient_stays_accurate_under_torch_func(device, monkeypatch):
+    monkeypatch.undo()
+
+    def loss(k, q, v, weights):
+        return (unlinked_product(q, k, v) * weights).sum()
+
+    inputs = [torch.rand(rows, 4, device=device) for rows in (3, 500_001, 3, 500_001)]
+    assert_matches(torch.func.grad(loss)(*inputs), torch.func.grad(loss)(*(x.double() for x in inputs)))
