@@ -33,44 +33,41 @@ Walk to_walk(const py::tuple& walk, Place place) {
           walk[9].cast<int>(),   walk[10].cast<bool>(),      place};
 }
 
-template <class Call>
-void run(void (*kernel)(const Call&, Allocator&), const Call& call, Host& host) {
-  py::gil_scoped_release unlocked;
-  kernel(call, host);
-}
-
 using Tensor = py::handle;
 
 void forward(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor gate, Tensor bias, Tensor x0,
              Tensor eps_tensor, double eps, Tensor out, Tensor slopes) {
   Host host(place);
-  run(kernels.aggregate,
-      {to_walk(walk, host.place), false, address(gate), address(bias), address(x0), address(eps_tensor), eps,
-       address(out), address(slopes), nullptr, nullptr, nullptr},
-      host);
+  call_unlocked(kernels.aggregate,
+                Aggregate{to_walk(walk, host.place), false, address(gate), address(bias), address(x0),
+                          address(eps_tensor), eps, address(out), address(slopes), nullptr, nullptr, nullptr},
+                host);
 }
 
 void backward(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor gate, Tensor x0,
               Tensor eps_tensor, double eps, Tensor x, Tensor slopes, Tensor grad_x, Tensor grad_x0,
               Tensor grad_parameters) {
   Host host(place);
-  run(kernels.aggregate,
-      {to_walk(walk, host.place), true, address(gate), nullptr, address(x0), address(eps_tensor), eps,
-       address(grad_x), address(slopes), address(x), address(grad_x0), address(grad_parameters)},
-      host);
+  call_unlocked(kernels.aggregate,
+                Aggregate{to_walk(walk, host.place), true, address(gate), nullptr, address(x0),
+                          address(eps_tensor), eps, address(grad_x), address(slopes), address(x),
+                          address(grad_x0), address(grad_parameters)},
+                host);
 }
 
 void edge_dot(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor left, Tensor out) {
   Host host(place);
-  run(kernels.edge_dot, {to_walk(walk, host.place), address(left), address(out)}, host);
+  call_unlocked(kernels.edge_dot, EdgeDot{to_walk(walk, host.place), address(left), address(out)}, host);
 }
 
 void drop_elements(const Kernels& kernels, py::tuple place, int dtype, int64_t count, Tensor x, Tensor seed,
                    double dropout, Tensor out) {
   if (!kernels.drop_elements) throw py::type_error("drop_elements runs on the CPU only");
   Host host(place);
-  run(kernels.drop_elements,
-      {Dtype(dtype), count, address(x), address<int64_t>(seed), dropout, address(out), host.place}, host);
+  call_unlocked(kernels.drop_elements,
+                DropElements{Dtype(dtype), count, address(x), address<int64_t>(seed), dropout, address(out),
+                             host.place},
+                host);
 }
 
 }  // namespace

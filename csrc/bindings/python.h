@@ -4,8 +4,10 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
+#include <utility>
 
 #include "kernels.h"
+#include "sort_edges.h"
 
 namespace fastfagcn {
 
@@ -16,7 +18,7 @@ template <class T = void>
 T* address(py::handle tensor) {
   static const py::handle method = py::str("data_ptr").release();
   if (tensor.is_none()) return nullptr;
-  // A call has a dozen tensors, and this is half the cost of pybind11's way.
+  // A call has a dozen tensors, and this spares making a bound method for each.
   const auto number =
       py::reinterpret_steal<py::object>(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr()));
   if (!number) throw py::error_already_set();
@@ -25,6 +27,17 @@ T* address(py::handle tensor) {
   if (!start && tensor.attr("numel")().cast<int64_t>())
     throw py::value_error("a tensor has no memory to read");
   return static_cast<T*>(start);
+}
+
+inline Csr to_csr(const py::tuple& arrays) {
+  return {address<int32_t>(arrays[0]), address<int32_t>(arrays[1]), address<int32_t>(arrays[2])};
+}
+
+// The arguments are read from their tensors before the lock is given up.
+template <class Function, class... Arguments>
+auto call_unlocked(Function function, Arguments&&... arguments) {
+  py::gil_scoped_release unlocked;
+  return function(std::forward<Arguments>(arguments)...);
 }
 
 // A call's `place` argument: (threads, GPU index or -1, stream, a function from bytes to a new tensor).

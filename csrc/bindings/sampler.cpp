@@ -14,13 +14,6 @@ cpu::Rows to_rows(Tensor neighbors, Tensor starts, Tensor lengths) {
   return {address<int32_t>(neighbors), address<int64_t>(starts), address<int32_t>(lengths), length(lengths)};
 }
 
-// The arguments are read from their tensors before the lock is given up.
-template <class Function, class... Arguments>
-auto call_unlocked(Function function, Arguments... arguments) {
-  py::gil_scoped_release unlocked;
-  return function(arguments...);
-}
-
 void place_ends(Tensor sources, Tensor targets, int32_t first, int32_t last, Tensor cursors, Tensor neighbors,
                 int threads) {
   const cpu::EdgeBlock edges = {address<int32_t>(sources), address<int32_t>(targets), length(sources)};
@@ -44,11 +37,8 @@ int32_t relabel(Tensor ids, Tensor nodes, int32_t known) {
 }
 
 int32_t transpose(py::tuple from, py::tuple to) {
-  const auto csr = [](const py::tuple& arrays) {
-    return Csr{address<int32_t>(arrays[0]), address<int32_t>(arrays[1]), address<int32_t>(arrays[2])};
-  };
-  return call_unlocked(cpu::transpose, csr(from), int32_t(length(from[0]) - 1), int32_t(length(to[0]) - 1),
-                       csr(to));
+  return call_unlocked(cpu::transpose, to_csr(from), int32_t(length(from[0]) - 1), int32_t(length(to[0]) - 1),
+                       to_csr(to));
 }
 
 }  // namespace

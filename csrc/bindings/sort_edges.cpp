@@ -17,21 +17,11 @@ EdgeList to_edge_list(py::handle edge_index, int32_t sources, int32_t targets) {
           targets};
 }
 
-Csr to_csr(const py::tuple& arrays) {
-  return {address<int32_t>(arrays[0]), address<int32_t>(arrays[1]), address<int32_t>(arrays[2])};
-}
-
-template <class Body>
-auto without_gil(Body body) {
-  py::gil_scoped_release unlocked;
-  return body();
-}
-
 py::tuple survey(const EdgeSorter& sorter, py::tuple place, py::handle edge_index, int32_t sources,
                  int32_t targets) {
   Host host(place);
   const EdgeList edges = to_edge_list(edge_index, sources, targets);
-  const EdgeSurvey counts = without_gil([&] { return sorter.survey(edges, host.place, host); });
+  const EdgeSurvey counts = call_unlocked(sorter.survey, edges, host.place, host);
   return py::make_tuple(counts.out_of_range, counts.loops);
 }
 
@@ -45,7 +35,7 @@ py::tuple sort(const EdgeSorter& sorter, py::tuple place, py::handle edge_index,
                           to_csr(incoming),
                           to_csr(outgoing),
                           address<double>(degree_scale)};
-  const GraphTraits traits = without_gil([&] { return sorter.sort(call, host.place, host); });
+  const GraphTraits traits = call_unlocked(sorter.sort, call, host.place, host);
   return py::make_tuple(traits.longest_incoming, traits.longest_outgoing, !traits.asymmetric,
                         traits.has_duplicates != 0);
 }

@@ -137,7 +137,7 @@ FF_INLINE void store(T* to, Vec<T> value) {
   write(to, narrow(value, T{}));
 }
 
-// A vector of which only the first `count` lanes exist. The others load as zero.
+// A vector of which only the first `count` lanes exist, and never all. The others load as zero.
 template <class T>
 class Tail {
  public:
@@ -152,7 +152,6 @@ class Tail {
   // Without masked loads, this reads on into the next row where `array_end` shows that there is one.
   template <class E>
   FF_INLINE Vec<T> load(const E* from, [[maybe_unused]] const E* array_end = nullptr) const {
-    if (is_whole()) return fastfagcn::load(from);
 #ifdef __AVX512F__
     if constexpr (sizeof(E) == 8) return _mm512_maskz_loadu_pd(__mmask8(mask_), from);
     else if constexpr (sizeof(E) == 4) return _mm512_maskz_loadu_ps(mask_, from);
@@ -167,7 +166,6 @@ class Tail {
   }
 
   FF_INLINE void store(T* to, Vec<T> value) const {
-    if (is_whole()) return fastfagcn::store(to, value);
 #ifdef __AVX512F__
     if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, __mmask8(mask_), value);
     else if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask_, value);
@@ -185,11 +183,8 @@ class Tail {
 #else
   using Mask = decltype(Vec<T>{} < Vec<T>{});
 #endif
-  int count_;
+  [[maybe_unused]] int count_;
   Mask mask_;
-
-  // Worth a branch even with masks, since some processors do not prefetch ahead of masked loads.
-  FF_INLINE bool is_whole() const { return __builtin_expect(count_ == kLanes<T>, true); }
 };
 
 }  // namespace

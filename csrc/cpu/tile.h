@@ -29,7 +29,7 @@ class Tile {
       : width_(width),
         first_(first),
         last_(smaller((K - 1) * W, width - first - W)),
-        narrow_(smaller(width, W)) {}
+        narrow_(kFit == RowFit::kNarrow ? width : 0) {}
 
   // The place of the tile's first vector among those of a row.
   FF_INLINE int slot() const { return first_ / W; }

@@ -42,10 +42,10 @@ def frequency_filter(
     # eps·I − Ā is −(Ā − eps·I), so each step adds a multiple of x, and the sign is settled at the end.
     shift = eps if kind == "low" else -eps
     is_square = graph.num_targets == graph.num_nodes
+    fused = float(shift) if is_square and not isinstance(shift, Tensor) else 0.0
     for _ in range(order):
         # Even a slice of everything would cost the backward pass two more passes over memory.
         own = x if is_square else x[: graph.num_targets]
-        fused = float(shift) if is_square and not isinstance(shift, Tensor) else 0.0
         x = shifted_spmm(x, weights, None, arrays, sizes, False, 0.0, backend, fused)
         if isinstance(shift, Tensor):
             x = torch.addcmul(x, own, shift.reshape(()))
