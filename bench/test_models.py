@@ -13,7 +13,7 @@ from bench.cases import OURS, Case
 from bench.compiling import ONE_THREAD, as_named
 from bench.model_peers import DenseSATA, PygFAGCN
 from fastfagcn.data import Dataset, load_dataset
-from fastfagcn.training.capture import EAGER_CALLS, Captured
+from fastfagcn.training.captured_epoch import EAGER_CALLS, Captured
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.models import build_model

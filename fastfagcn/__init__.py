@@ -1,10 +1,10 @@
 """Fused sparse kernels for FAGCN and GNN-SATA.
 
-Names load on first use, so that the command line starts without torch and only `FAConv` needs PyG.
+Names load on first use, so that the command line starts without torch and only the drop-in layers need PyG.
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
@@ -12,14 +12,14 @@ _HOMES = {
     "FAConv": "nn.fa_conv",
     "FAGCN": "nn.fagcn",
     "Graph": "graph.graph",
-    "GraphPart": "training.distributed.graph_part",
-    "MiniBatch": "training.sampling.sampler",
-    "NeighborLoader": "training.sampling.loader",
-    "NeighborSampler": "training.sampling.sampler",
-    "PartitionedFAGCN": "training.distributed.model",
-    "SampledFAGCN": "training.sampling.sampler",
-    "Settings": "training.settings",
+    "GraphPart": "distributed.graph_part",
+    "MiniBatch": "sampling.sampler",
+    "NeighborLoader": "sampling.loader",
+    "NeighborSampler": "sampling.sampler",
+    "PartitionedFAGCN": "distributed.model",
     "SATA": "nn.sata",
+    "SampledFAGCN": "sampling.sampler",
+    "Settings": "training.settings",
     "SignedAttentionExplainer": "nn.fa_conv_explainer",
     "SparseFeatures": "nn.features",
     "accelerate": "nn.accelerate",
@@ -29,29 +29,63 @@ _HOMES = {
     "fa_aggregate": "ops.fa_aggregate",
     "fa_coefficients": "ops.fa_coefficients",
     "frequency_filter": "ops.frequency_filter",
-    "graph_cache": "graph.cache",
-    "info": "training.info",
-    "layerwise_logits": "training.sampling.layerwise",
-    "load_run": "training.trained",
-    "plot_explanation": "cli.plots",
-    "predict": "training.predict",
     "gram_residual_loss": "ops.gram_residual",
     "gram_residual_matmul": "ops.gram_residual",
+    "graph_cache": "graph.cache",
+    "info": "training.info",
+    "layerwise_logits": "sampling.layerwise",
+    "load_run": "training.trained",
     "pairwise_matmul": "ops.pairwise_matmul",
-    "release_memory": "kernels.recycling",
+    "plot_explanation": "training.plots",
+    "predict": "training.predict",
+    "release_memory": "graph.cache",
     "row_sums": "ops.sparse_products",
     "spmm": "ops.sparse_products",
     "train": "training.train",
 }
-__all__ = sorted(_HOMES)
 
+if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test keeps the two lists equal.
+    from fastfagcn.distributed.graph_part import GraphPart as GraphPart
+    from fastfagcn.distributed.model import PartitionedFAGCN as PartitionedFAGCN
+    from fastfagcn.graph.cache import graph_cache as graph_cache
+    from fastfagcn.graph.cache import release_memory as release_memory
+    from fastfagcn.graph.graph import Graph as Graph
+    from fastfagcn.kernels.backends import available_backends as available_backends
+    from fastfagcn.nn.accelerate import accelerate as accelerate
+    from fastfagcn.nn.fa_conv import FAConv as FAConv
+    from fastfagcn.nn.fa_conv_explainer import SignedAttentionExplainer as SignedAttentionExplainer
+    from fastfagcn.nn.fagcn import FAGCN as FAGCN
+    from fastfagcn.nn.features import SparseFeatures as SparseFeatures
+    from fastfagcn.nn.sata import SATA as SATA
+    from fastfagcn.ops.fa_aggregate import fa_aggregate as fa_aggregate
+    from fastfagcn.ops.fa_coefficients import fa_coefficients as fa_coefficients
+    from fastfagcn.ops.frequency_filter import frequency_filter as frequency_filter
+    from fastfagcn.ops.gram_residual import gram_residual_loss as gram_residual_loss
+    from fastfagcn.ops.gram_residual import gram_residual_matmul as gram_residual_matmul
+    from fastfagcn.ops.pairwise_matmul import pairwise_matmul as pairwise_matmul
+    from fastfagcn.ops.sparse_products import edge_dot as edge_dot
+    from fastfagcn.ops.sparse_products import row_sums as row_sums
+    from fastfagcn.ops.sparse_products import spmm as spmm
+    from fastfagcn.sampling.layerwise import layerwise_logits as layerwise_logits
+    from fastfagcn.sampling.loader import NeighborLoader as NeighborLoader
+    from fastfagcn.sampling.sampler import MiniBatch as MiniBatch
+    from fastfagcn.sampling.sampler import NeighborSampler as NeighborSampler
+    from fastfagcn.sampling.sampler import SampledFAGCN as SampledFAGCN
+    from fastfagcn.training.explain import explain as explain
+    from fastfagcn.training.info import info as info
+    from fastfagcn.training.plots import plot_explanation as plot_explanation
+    from fastfagcn.training.predict import predict as predict
+    from fastfagcn.training.settings import Settings as Settings
+    from fastfagcn.training.train import train as train
+    from fastfagcn.training.trained import load_run as load_run
+else:
+    __all__ = sorted(_HOMES)
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return value
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
 
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from bench.accuracy.jobs import TWO_CLASS, Job, Runner
 from bench.accuracy.tables import markdown_table
-from fastfagcn.cli.plots import BLUE, GREY, ORANGE, STYLE
+from fastfagcn.training.plots import BLUE, GREY, ORANGE, STYLE
 from fastfagcn.training.settings import Settings
 
 BETWEEN = [hundredths / 100 for hundredths in range(1, 11)]

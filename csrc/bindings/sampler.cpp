@@ -1,4 +1,4 @@
-// The calls that fastfagcn/training/sampling/ makes. All tensors are contiguous and on the host.
+// The calls that fastfagcn/sampling/ makes. All tensors are contiguous and on the host.
 #include "cpu/sampler.h"
 
 #include "bindings/python.h"

@@ -1,4 +1,4 @@
-// Neighbour sampling on the host. fastfagcn/training/sampling/ checks every argument first.
+// Neighbour sampling on the host. fastfagcn/sampling/ checks every argument first.
 // No result depends on the number of threads.
 #pragma once
 #include "sort_edges.h"

@@ -49,7 +49,7 @@ def explain_command(
     if not ranks.is_main():
         return
     # matplotlib is slow to import, and no other command needs it.
-    from fastfagcn.cli.plots import plot_explanation
+    from fastfagcn.training.plots import plot_explanation
 
     folder = Path(arguments["folder"], "explain") if out is None else Path(out)
     edges_path, added_path = folder / f"edge_weights.{suffix}", folder / f"added_edges.{suffix}"

@@ -188,3 +188,8 @@ def _build_graph(
         if reverse:  # so that the error names the caller's row
             Graph(edge_index, num_nodes)
         raise
+
+
+def release_memory() -> None:
+    """Free the graphs that `graph_cache` holds. Nothing else is kept between calls."""
+    graph_cache.clear()

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from fastfagcn.checks import check_count, check_number, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
-from fastfagcn.nn.prepared import prepared_once
+from fastfagcn.nn.model_graph import prepared_once
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
 from fastfagcn.ops.feature_dropout import feature_dropout

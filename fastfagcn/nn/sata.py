@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fastfagcn.checks import accumulator_dtype, check_count, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
-from fastfagcn.nn.prepared import prepared_once
+from fastfagcn.nn.model_graph import prepared_once
 from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, check_prepared, prepare_graph, strongest_pairs
 from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.ops.pairwise_matmul import check_finite, pairwise_matmul

@@ -7,10 +7,10 @@ import torch
 
 from fastfagcn.data import Dataset
 from fastfagcn.training import ranks
-from fastfagcn.training.distributed.engine import PartitionedEngine
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.minibatch import MiniBatchEngine
+from fastfagcn.training.partitioned import PartitionedEngine
 from fastfagcn.training.protocol import Engine
 from fastfagcn.training.settings import Settings
 

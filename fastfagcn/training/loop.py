@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastfagcn.training.capture import Captured
+from fastfagcn.training.captured_epoch import Captured
 from fastfagcn.training.errors import DivergedError
 from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.protocol import Engine

@@ -8,16 +8,16 @@ from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from fastfagcn.data import Dataset, Split
+from fastfagcn.distributed.collectives import Peers
 from fastfagcn.host_memory import spare_bytes
+from fastfagcn.sampling.feature_rows import FeatureRows
+from fastfagcn.sampling.layerwise import BLOCK_VALUES, layerwise_logits
+from fastfagcn.sampling.loader import NeighborLoader
+from fastfagcn.sampling.sampler import NeighborSampler, SampledFAGCN
 from fastfagcn.training import ranks
-from fastfagcn.training.distributed.collectives import Peers
 from fastfagcn.training.features import FeatureScaling, as_tensor
 from fastfagcn.training.metrics import loss_and_score
 from fastfagcn.training.optimizer import Optimizer, autocast
-from fastfagcn.training.sampling.feature_rows import FeatureRows
-from fastfagcn.training.sampling.layerwise import BLOCK_VALUES, layerwise_logits
-from fastfagcn.training.sampling.loader import NeighborLoader
-from fastfagcn.training.sampling.sampler import NeighborSampler, SampledFAGCN
 from fastfagcn.training.settings import Settings
 from fastfagcn.training.task import features_of
 

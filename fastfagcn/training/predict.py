@@ -8,12 +8,12 @@ import pandas as pd
 import torch
 
 from fastfagcn.data import DataError, Dataset
+from fastfagcn.sampling.layerwise import BLOCK_VALUES
+from fastfagcn.sampling.scratch import scratch_tensor
 from fastfagcn.training import ranks
 from fastfagcn.training.engines import open_engine
 from fastfagcn.training.memory import advising_on_memory
 from fastfagcn.training.request import check_ranks
-from fastfagcn.training.sampling.layerwise import BLOCK_VALUES
-from fastfagcn.training.sampling.scratch import scratch_tensor
 from fastfagcn.training.settings import make_settings
 from fastfagcn.training.trained import load_run
 

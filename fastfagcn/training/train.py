@@ -12,7 +12,6 @@ from torch import nn
 
 from fastfagcn.data import Dataset
 from fastfagcn.training import ranks
-from fastfagcn.training.distributed.engine import PartitionedEngine
 from fastfagcn.training.duration import forecast_epoch_seconds, format_duration
 from fastfagcn.training.engines import open_engine
 from fastfagcn.training.errors import DivergedError, RunFolderError, SettingsError
@@ -20,6 +19,7 @@ from fastfagcn.training.loop import Run
 from fastfagcn.training.manifest import Manifest
 from fastfagcn.training.memory import advising_on_memory, check_fits, next_option
 from fastfagcn.training.models import build_model
+from fastfagcn.training.partitioned import PartitionedEngine
 from fastfagcn.training.protocol import Engine
 from fastfagcn.training.request import Request
 from fastfagcn.training.results import Progress, RunResult, TrainResult

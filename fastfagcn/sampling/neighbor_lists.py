@@ -15,7 +15,7 @@ from fastfagcn.graph.structure import MAX_SIZE, Structure, ordinary_tensors
 from fastfagcn.host_memory import host_memory
 from fastfagcn.kernels.native import extension
 from fastfagcn.kernels.sort_edges import SortedEdges
-from fastfagcn.training.sampling.scratch import HOST, scratch_tensor
+from fastfagcn.sampling.scratch import HOST, scratch_tensor
 
 _BLOCK_EDGES = 1 << 18
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from fastfagcn import Graph
 from fastfagcn.data.generate import community_edges, skewed_edges, uniform_edges
-from fastfagcn.training.distributed import partition as module
-from fastfagcn.training.distributed.partition import EdgeList
+from fastfagcn.distributed import partition as module
+from fastfagcn.distributed.partition import EdgeList
 from tests.graphs import edge_lists
 
 CPU = torch.device("cpu")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from fastfagcn.training.distributed.collectives import Peers
+from fastfagcn.distributed.collectives import Peers
 
 
 class Boundary:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
+from fastfagcn.distributed.collectives import Peers
+from fastfagcn.distributed.graph_part import GraphPart
 from fastfagcn.nn.fagcn import FAGCN
 from fastfagcn.nn.features import SparseFeatures
-from fastfagcn.training.distributed.collectives import Peers
-from fastfagcn.training.distributed.graph_part import GraphPart
 
 
 class PartitionedFAGCN(nn.Module):

@@ -12,7 +12,7 @@ from fastfagcn.checks import check_count
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.fagcn import FAGCN
 from fastfagcn.nn.features import SparseFeatures
-from fastfagcn.training.sampling.neighbor_lists import NeighborLists, checked_nodes
+from fastfagcn.sampling.neighbor_lists import NeighborLists, checked_nodes
 
 _HOP_STRIDE = 0x9E3779B97F4A7C15  # keeps hop 1 of one seed apart from hop 0 of the next
 

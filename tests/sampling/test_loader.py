@@ -9,8 +9,8 @@ import torch
 from scipy import sparse
 
 import fastfagcn as ff
-from fastfagcn.training.sampling import feature_rows
-from fastfagcn.training.sampling.loader import prefetched
+from fastfagcn.sampling import feature_rows
+from fastfagcn.sampling.loader import prefetched
 from tests.graphs import random_edges
 from tests.tolerance import assert_matches
 

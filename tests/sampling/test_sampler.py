@@ -10,7 +10,7 @@ from torch_geometric import EdgeIndex
 
 import fastfagcn as ff
 from fastfagcn.reference.sparse import fa_aggregate as reference_layer
-from fastfagcn.training.sampling import neighbor_lists
+from fastfagcn.sampling import neighbor_lists
 from tests.graphs import AWKWARD, edge_lists, random_edges, star
 from tests.tolerance import assert_matches
 

@@ -14,8 +14,8 @@ from fastfagcn.checks import check_matrix
 from fastfagcn.host_memory import machine_memory
 from fastfagcn.kernels.native import new_tensor
 from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.sampling.scratch import HOST
 from fastfagcn.training.features import FeatureScaling, as_tensor, model_input
-from fastfagcn.training.sampling.scratch import HOST
 
 _SCALED_AT_ONCE = 1 << 17  # values, so that the temporaries stay in the cache
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastfagcn as ff
-from fastfagcn.training.sampling import layerwise, scratch
+from fastfagcn.sampling import layerwise, scratch
 from tests.graphs import AWKWARD, edge_lists, random_edges, star
 from tests.tolerance import assert_matches
 

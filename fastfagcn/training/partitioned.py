@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fastfagcn.data import Dataset, Split
-from fastfagcn.training.distributed.graph_part import GraphPart
-from fastfagcn.training.distributed.model import PartitionedFAGCN
+from fastfagcn.distributed.graph_part import GraphPart
+from fastfagcn.distributed.model import PartitionedFAGCN
 from fastfagcn.training.features import FeatureScaling, as_tensor, model_input
 from fastfagcn.training.metrics import loss_and_score, mean_loss
 from fastfagcn.training.optimizer import Optimizer, autocast

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fastfagcn.checks import check_count, check_dense, check_device, check_edge_index, check_matrix
 from fastfagcn.data.arrays import as_indices
+from fastfagcn.distributed.collectives import Peers
+from fastfagcn.distributed.exchange import Boundary
+from fastfagcn.distributed.partition import EdgeList, Partition
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import MAX_SIZE, ordinary_tensors
 from fastfagcn.graph.weighting import inverse_sqrt
-from fastfagcn.training.distributed.collectives import Peers
-from fastfagcn.training.distributed.exchange import Boundary
-from fastfagcn.training.distributed.partition import EdgeList, Partition
 
 Device = torch.device | str | None
 

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from fastfagcn.checks import check_count
+from fastfagcn.distributed.collectives import Peers
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.fagcn import FAGCN
-from fastfagcn.training.distributed.collectives import Peers
-from fastfagcn.training.sampling.feature_rows import FeatureRows
-from fastfagcn.training.sampling.neighbor_lists import NeighborLists, checked_nodes, running_total
-from fastfagcn.training.sampling.sampler import NeighborSampler, check_model, check_sampler
-from fastfagcn.training.sampling.scratch import HOST, scratch_tensor
+from fastfagcn.sampling.feature_rows import FeatureRows
+from fastfagcn.sampling.neighbor_lists import NeighborLists, checked_nodes, running_total
+from fastfagcn.sampling.sampler import NeighborSampler, check_model, check_sampler
+from fastfagcn.sampling.scratch import HOST, scratch_tensor
 
 # A block reads or writes about this many numbers.
 BLOCK_VALUES = 1 << 22

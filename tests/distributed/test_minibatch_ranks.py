@@ -15,11 +15,11 @@ import fastfagcn as ff
 from fastfagcn.data import save_dataset
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.splits import stratified_split
+from fastfagcn.sampling import layerwise
 from fastfagcn.training.engines import open_engine
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.optimizer import Optimizer
-from fastfagcn.training.sampling import layerwise
-from tests.training.distributed.test_torchrun import PATIENCE_SECONDS, torchrun
+from tests.distributed.test_torchrun import PATIENCE_SECONDS, torchrun
 
 DATA = heterophilous_dataset(120)
 # Of the 72 training nodes, the last batch has two, so that one of three ranks gets none.

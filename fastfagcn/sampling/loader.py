@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 
 from fastfagcn.checks import check_count
-from fastfagcn.training.distributed.collectives import Peers
-from fastfagcn.training.sampling.feature_rows import FeatureRows
-from fastfagcn.training.sampling.neighbor_lists import checked_nodes
-from fastfagcn.training.sampling.sampler import (
+from fastfagcn.distributed.collectives import Peers
+from fastfagcn.sampling.feature_rows import FeatureRows
+from fastfagcn.sampling.neighbor_lists import checked_nodes
+from fastfagcn.sampling.sampler import (
     MiniBatch,
     NeighborSampler,
     check_sampler,
     checked_fanout,
     draw_seed,
 )
-from fastfagcn.training.sampling.scratch import HOST
+from fastfagcn.sampling.scratch import HOST
 
 T = TypeVar("T")
 
