@@ -1,4 +1,4 @@
-"""Every private name of torch and PyG that this package uses. tests/test_compat.py tests what each must do."""
+"""Every private name of torch and PyG that this package uses. tests/test_compat.py tests each of them."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 
 
 def in_transform() -> bool:
-    """Whether `torch.func`, forward-mode AD or `torch.jit.trace` is active. They follow only torch's own ops."""
+    """Whether `torch.func`, forward-mode AD or `torch.jit.trace` is active. They need torch's own ops."""
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
