@@ -13,9 +13,10 @@ from fastfagcn.data.dataset import Dataset, Split
 from fastfagcn.data.errors import DataError, reading, some_of
 from fastfagcn.data.npz import read_npz
 from fastfagcn.data.prepared import MANIFEST, open_prepared
+from fastfagcn.data.text_file import uncompressed_name
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
-_UNREAD = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".npy", ".mat", ".json", ".gml", ".graphml", ".gexf")
+_UNSUPPORTED = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".npy", ".mat", ".json", ".gml", ".graphml", ".gexf")
 
 
 def load_dataset(
@@ -107,24 +108,23 @@ def _read_tables(
     path: Path, nodes: Path | None, label: str | None, features: Sequence[str] | None, skip: Collection[str]
 ) -> Dataset:
     from fastfagcn.data import folders
-    from fastfagcn.data.delimited import plain_name
     from fastfagcn.data.edge_list import read_edge_list
     from fastfagcn.data.matrix_market import read_matrix_market
     from fastfagcn.data.node_table import read_nodes
 
     for file in filter(None, (path, nodes)):
-        suffix = plain_name(file).suffix.lower()
+        suffix = uncompressed_name(file).suffix.lower()
         if suffix in _PICKLES:
             raise DataError(
                 f"{file}: pickles can run code and are never loaded; save it as .npz or as tables"
             )
-        if suffix in _UNREAD:
+        if suffix in _UNSUPPORTED:
             raise DataError(f"{file}: {suffix} files cannot be read; save it as CSV, TSV or Parquet")
     if nodes is None and label is not None:
         raise DataError(f"{path}: the label column {label!r} needs a node table")
     if nodes and nodes.resolve() == folders.musae_targets(path).resolve() and folders.musae_features(path):
         return folders.read_musae(path, label)
-    reader = read_matrix_market if plain_name(path).suffix.lower() == ".mtx" else read_edge_list
+    reader = read_matrix_market if uncompressed_name(path).suffix.lower() == ".mtx" else read_edge_list
     return reader(path, None if nodes is None else read_nodes(nodes, label, features, skip))
 
 

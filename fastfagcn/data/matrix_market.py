@@ -10,12 +10,12 @@ from scipy import sparse
 
 from fastfagcn.data.arrays import as_count
 from fastfagcn.data.dataset import Dataset
-from fastfagcn.data.delimited import plain_name, read_text_bytes
 from fastfagcn.data.errors import DataError, reading
 from fastfagcn.data.ids import look_up
 from fastfagcn.data.node_table import Nodes
 from fastfagcn.data.npz import edges_of_adjacency
 from fastfagcn.data.table import first
+from fastfagcn.data.text_file import read_text_bytes, uncompressed_name
 
 
 def read_matrix_market(path: Path, nodes: Nodes | None) -> Dataset:
@@ -33,7 +33,7 @@ def read_matrix_market(path: Path, nodes: Nodes | None) -> Dataset:
             raise DataError(f"{path}: is truncated; it announces {entries} entries in {len(content)} bytes")
         adjacency = sparse.coo_array(scipy.io.mmread(io.BytesIO(content)))
     edge_index, num_nodes = edges_of_adjacency(str(path), adjacency)
-    name = plain_name(path).stem
+    name = uncompressed_name(path).stem
     if nodes is None:
         return Dataset(name, edge_index, num_nodes)
     if len(nodes.ids) != num_nodes:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from fastfagcn.data.alignment import find_columns
 from fastfagcn.data.dataset import Dataset, Split
-from fastfagcn.data.delimited import COMMENT, DELIMITERS, DelimitedFile, Row, looks_tabular, usual
+from fastfagcn.data.delimited import COMMENT, DELIMITERS, DelimitedFile, Row, looks_tabular, usual_width
 from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import node_ids, stored_ids
 from fastfagcn.data.labels import read_labels, read_split
@@ -98,12 +98,13 @@ def _read_text(file: DelimitedFile, id_keys: Sequence[str]) -> Table:
     table = file.read(delimiter, header.last_line + 1, header.cells)
     if len(table.names) == 1:
         return table
+    # In a padded file a comment has as many cells as a node, but only the first is filled.
     comments = np.flatnonzero(matches(table.columns[0], COMMENT))
-    return table.without(table.blank_rows(range(1, len(table.names)), comments))
+    return table.without(comments[table.take(comments).blank_rows(range(1, len(table.names)))])
 
 
 def _find_header(rows: list[Row], id_keys: Sequence[str]) -> Row | None:
-    width = usual([len(row.cells) for row in rows if not row.is_comment])
+    width = usual_width([len(row.cells) for row in rows if not row.is_comment])
     named = [row for row in rows if not set(id_keys).isdisjoint(map(name_key, row.cells))]
     # pandas and R leave the name of the row index empty.
     indexed = [row for row in rows if len(row.cells) >= width][:1]

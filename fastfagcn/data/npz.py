@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.npyio import NpzFile
 from scipy import sparse
 
 from fastfagcn.data import arrays
@@ -12,29 +13,20 @@ from fastfagcn.data.edges import both_directions
 from fastfagcn.data.errors import DataError, reading
 
 
-class Archive:
+class Archive(NpzFile):
     """The arrays of an .npz file, read one by one, so that pickled entries that nobody needs do no harm."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         with reading(path):
-            self._file = np.lib.npyio.NpzFile(path, allow_pickle=False)  # type: ignore[arg-type]
-
-    def __enter__(self) -> "Archive":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
-    def __contains__(self, key: str) -> bool:
-        return key in self._file.files
+            super().__init__(path, allow_pickle=False)  # type: ignore[arg-type]
 
     def __getitem__(self, key: str) -> np.ndarray:
-        if key not in self:
-            raise DataError(f"{self.path}: has no array {key!r}; it holds {self._file.files}")
+        if key not in self.files:
+            raise DataError(f"{self.path}: has no array {key!r}; it holds {self.files}")
         with reading(self.place(key)):
             try:
-                return np.asarray(self._file[key])
+                return np.asarray(super().__getitem__(key))
             except RuntimeError as error:  # How zipfile reports an encrypted entry.
                 raise ValueError(error) from error
             except ValueError as error:

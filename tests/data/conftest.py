@@ -16,3 +16,10 @@ def load(tmp_path):
         return load_dataset(write(name, edges), nodes=table, **options)
 
     return run
+
+
+@pytest.fixture
+def short_line_limit(monkeypatch):
+    """Lowers the limit on a line's length, and with it the size of the parser's blocks."""
+    for module in ("text_file", "delimited"):
+        monkeypatch.setattr(f"fastfagcn.data.{module}.MAX_LINE_BYTES", 4096)

@@ -335,8 +335,7 @@ def test_any_damage_gives_a_data_set_or_one_line(load, in_nodes, start, length, 
     ],
     ids=["first line", "later line", "open quote"],
 )
-def test_rows_past_the_limit(load, monkeypatch, start, unit, message):
-    monkeypatch.setattr("fastfagcn.data.delimited.MAX_LINE_BYTES", 4096)
+def test_rows_past_the_limit(load, short_line_limit, start, unit, message):
     with pytest.raises(DataError, match=message):
         load(start + unit * 20_000)
 

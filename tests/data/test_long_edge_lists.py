@@ -1,30 +1,17 @@
+"""Edge lists beyond the rows that decide their layout, and beyond one of the parser's blocks."""
+
 import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastfagcn.data import DataError, regular_edges
-from fastfagcn.data.delimited import DelimitedFile
-from fastfagcn.data.id_table import IdTable, factorize
+from fastfagcn.data import DataError
 from tests.data.compare import named_edges
 
 INTEGERS = st.integers(0, 12).map(str) | st.integers(0, 99_999).map(str) | st.just("99999999")
 TEXTS = st.text("ab01é:-", min_size=1, max_size=20).map("x".__add__) | st.text(
     "0123456789:/", min_size=1, max_size=10
 )
-
-
-@pytest.fixture
-def only_regular(monkeypatch):
-    monkeypatch.setattr(regular_edges, "_BLOCK_BYTES", 32)
-    read = DelimitedFile.read
-
-    def read_only_nodes(file, *arguments):
-        assert file.path.stem == "nodes", "the edges went to the general reader"
-        return read(file, *arguments)
-
-    monkeypatch.setattr(DelimitedFile, "read", read_only_nodes)
 
 
 @settings(max_examples=60)
@@ -34,7 +21,7 @@ def only_regular(monkeypatch):
     st.sampled_from(["\n", "\r\n"]),
     st.booleans(),
 )
-def test_regular_files_take_the_fast_way(load, only_regular, pairs, form, newline, ends_in_newline):
+def test_any_ids_come_back_as_written(load, pairs, form, newline, ends_in_newline):
     text = newline.join(form.format(*pair) for pair in [("source", "target"), *pairs])
     dataset = load(text + newline * ends_in_newline)
     assert named_edges(dataset) == pairs
@@ -51,7 +38,7 @@ FILLERS = ["", "  ", "{}", "# part 2", "# part{}two", "% é", "#", "#end"]
     st.sampled_from(",\t "),
     st.sampled_from(["\n", "\r\n"]),
 )
-def test_blank_lines_and_comments_keep_the_fast_way(load, only_regular, rows, prefix, delimiter, newline):
+def test_blank_lines_and_comments_are_skipped_and_counted(load, rows, prefix, delimiter, newline):
     rows = [(0, 1)] * 40 + rows
     rows = [row if isinstance(row, str) else tuple(f"{prefix}{end}" for end in row) for row in rows]
     lines = [row.format(delimiter) if isinstance(row, str) else delimiter.join(row) for row in rows]
@@ -68,10 +55,7 @@ def test_a_comment_must_be_text_too(load):
 
 
 @pytest.mark.parametrize("prefix", ["", "user_"])
-@pytest.mark.parametrize("threads", [1, 3])
-def test_many_blocks(load, monkeypatch, prefix, threads):
-    monkeypatch.setattr(regular_edges, "_BLOCK_BYTES", 2048)
-    monkeypatch.setattr(pa, "cpu_count", lambda: threads)
+def test_many_blocks(load, short_line_limit, prefix):
     rng = np.random.default_rng(0)
     ids = [f"{prefix}{3 * number}" for number in rng.permutation(5000)]
     ends = rng.integers(len(ids), size=(2, 20_000))
@@ -87,17 +71,24 @@ def test_many_blocks(load, monkeypatch, prefix, threads):
         load(text.encode() + b"\xe9,1\n")
 
 
-@given(st.lists(st.text("ab\0é", max_size=3) | st.text("ab", max_size=140)))
-def test_factorize(texts):
-    numbers = {}
-    expected = [numbers.setdefault(text, len(numbers)) for text in texts]
-    assert factorize(pa.array(["skipped", *texts], pa.string())[1:]).tolist() == expected
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_ragged_rows_keep_their_order_and_lines(load, short_line_limit, newline):
+    forms = ["{},{},", "{},{},,,", '{},{},"a,b"', "# a, b, c, d" + newline + "{},{},x"]
+    pairs = [(str(k), str(k + 1)) for k in range(3000)]
+    rows = [forms[k % 4].format(*pair) for k, pair in enumerate(pairs)]
+    text = newline.join(["source,target,note", *rows, ""])
+    assert named_edges(load(text)) == pairs
+    with pytest.raises(DataError, match="line 3752: has 2 cells"):
+        load(text + "1,2" + newline + "3" + newline)
 
 
-def test_a_table_grows_in_length_and_width():
-    table, numbers = IdTable(), {}
-    for width in (1, 9, 3, 30):
-        texts = [str(number % 700).zfill(width) for number in range(0, 9000, 3)]
-        expected = [numbers.setdefault(text, len(numbers)) for text in texts]
-        assert table.add_texts(pa.array(texts)).tolist() == expected
-    assert table.texts().cast(pa.string()).to_pylist() == list(numbers)
+def test_a_comment_is_skipped_whichever_column_holds_the_sources(load):
+    assert named_edges(load("day,source,target\n1,a,b\n# one, two, three\n2,b,c\n")) == [
+        ("a", "b"),
+        ("b", "c"),
+    ]
+
+
+def test_a_header_alone_is_a_graph_without_edges(load):
+    for text in ("source,target", "source target\n"):
+        assert load(text, "id\na\n").edge_index.shape == load(text).edge_index.shape == (2, 0)

@@ -1,0 +1,48 @@
+"""Reads a text file, compressed or not, into memory."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from fastfagcn.data.errors import DataError, reading
+
+MAX_LINE_BYTES = 1 << 24
+
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+
+
+def uncompressed_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
+
+
+def line_at(content: bytearray, offset: int) -> int:
+    """The line, from 1, of the byte at `offset`."""
+    return 1 + (content.count(b"\n", 0, offset) or content.count(b"\r", 0, offset))
+
+
+def read_text_bytes(path: Path) -> bytearray:
+    """The decompressed contents of a UTF-8 file, without a byte-order mark."""
+    content = bytearray()
+
+    def error(offset: int, problem: str) -> DataError:
+        return DataError(f"{path}, line {line_at(content, offset)}: {problem}")
+
+    with reading(path), _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+        # Block by block, so that a small archive of one endless line is refused before it fills the memory.
+        while block := file.read(MAX_LINE_BYTES):
+            if len(block) == MAX_LINE_BYTES and b"\n" not in block and b"\r" not in block:
+                raise error(len(content), f"is longer than {MAX_LINE_BYTES >> 20} MiB")
+            content += block if content else block.removeprefix(codecs.BOM_UTF8)
+    # UTF-16 and binary files can be valid UTF-8, but they hold zero bytes.
+    fault = content.find(b"\0")
+    try:
+        content.decode()
+    except UnicodeDecodeError as undecodable:
+        fault = undecodable.start
+    if fault >= 0:
+        raise error(fault, 'is not UTF-8 text; from a spreadsheet, save it as "CSV UTF-8"')
+    return content
