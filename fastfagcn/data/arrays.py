@@ -54,7 +54,7 @@ def as_edge_index(where: str, edge_index: np.ndarray, num_nodes: int) -> np.ndar
 def as_csr(
     where: str, data: np.ndarray, indices: np.ndarray, indptr: np.ndarray, shape: Sequence[int] | np.ndarray
 ) -> sparse.csr_array:
-    """A CSR matrix whose structure is sound; SciPy's routines trust it."""
+    """A CSR matrix with checked indices, since SciPy's routines read wherever they point."""
     if np.shape(shape) != (2,):
         raise DataError(f"{where}_shape must be two numbers, got {shape}")
     rows, columns = (as_count(f"{where}_shape", size) for size in shape)

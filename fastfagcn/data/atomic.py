@@ -2,10 +2,10 @@
 
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 
 @contextmanager
@@ -16,8 +16,8 @@ def replacing(path: str | Path) -> Iterator[Path]:
     """
     path = Path(path).resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
+    with TemporaryDirectory(prefix=".", suffix=".partial", dir=path.parent) as folder:
+        draft = Path(folder, "draft")
         yield draft
         for file in draft.iterdir() if draft.is_dir() else [draft]:
             with file.open("rb+") as handle:
@@ -25,7 +25,3 @@ def replacing(path: str | Path) -> Iterator[Path]:
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft)
-        draft.unlink(missing_ok=True)

@@ -168,7 +168,9 @@ class DelimitedFile:
         names = list(map(str, range(width)))
         # Only the serial reader numbers the rows that it rejects. A block must hold any line.
         serial = pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=2 * MAX_LINE_BYTES)
-        as_text = pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False)
+        as_text = pa.csv.ConvertOptions(
+            column_types=dict.fromkeys(names, pa.large_string()), check_utf8=False
+        )
         with reading(self.path):
             try:
                 return pa.csv.read_csv(copy.getvalue(), serial, options, as_text)

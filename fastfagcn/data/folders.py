@@ -15,7 +15,7 @@ from fastfagcn.data.alignment import find_columns
 from fastfagcn.data.dataset import MAX_COUNT, Dataset
 from fastfagcn.data.edge_list import read_edge_list
 from fastfagcn.data.errors import DataError, shown, some_of
-from fastfagcn.data.ids import look_up, node_ids, number_nodes
+from fastfagcn.data.ids import node_ids, number_nodes
 from fastfagcn.data.labels import read_labels
 from fastfagcn.data.node_table import Nodes, read_node_table
 from fastfagcn.data.npz import Archive
@@ -41,7 +41,7 @@ def read_geom_gcn(folder: Path) -> Dataset:
     for path in sorted(folder.glob("*_split_*.npz"), key=lambda path: (len(path.name), path.name)):
         with Archive(path) as archive:
             splits += archive.splits(len(ids))
-    nodes = Nodes(table.path, ids, None, y, class_names, None, splits)
+    nodes = Nodes(table.path, ids, y=y, class_names=class_names, splits=splits)
     dataset = read_edge_list(folder / GEOM_GCN_EDGES, nodes)
     return replace(dataset, name=folder.resolve().name, x=_geom_gcn_features(table))
 
@@ -70,7 +70,7 @@ def read_musae(edges: Path, label: str | None) -> Dataset:
         table.find(_MUSAE_LABELS) if label is None else find_columns(str(table.path), table.names, [label])[0]
     )
     y, class_names = (None, []) if column is None else read_labels(table, column)
-    dataset = read_edge_list(edges, Nodes(table.path, ids, None, y, class_names, None, []))
+    dataset = read_edge_list(edges, Nodes(table.path, ids, y=y, class_names=class_names))
     path = musae_features(edges) or edges.with_name(f"{_musae_stem(edges)}features.json")
     name = _musae_stem(edges).rstrip("_") or edges.resolve().parent.name
     return replace(dataset, name=name, x=_musae_features(path, ids))
@@ -117,11 +117,8 @@ def _musae_features(path: Path, ids: pa.Array) -> sparse.csr_array:
             raise DataError(
                 f"{path}: the features of node {shown(node)} are missing or not a list of positions"
             )
-    if len(lists) > len(ids):
-        keys = pa.array(list(lists), pa.string())
-        raise DataError(
-            f"{path}: node {shown(keys[int(look_up(keys, ids).argmin())])} is not among the targets"
-        )
+    if unknown := lists.keys() - set(ids.to_pylist()):
+        raise DataError(f"{path}: node {shown(min(unknown))} is not among the targets")
     positions = np.array([position for row in rows for position in row], np.int32)
     return _ones_at(positions, np.cumsum([0, *map(len, rows)], dtype=np.int32), 0)
 

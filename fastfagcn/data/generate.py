@@ -95,7 +95,7 @@ def skewed_edges(
     low, high = 0.5**0.5, (num_nodes + 0.5) ** 0.5
 
     def draw(count: int) -> Tensor:
-        ranks = random.shares(2, count).mul_(high - low).add_(low).square_().sub_(0.5)
+        ranks = random.uniform(2, count).mul_(high - low).add_(low).square_().sub_(0.5)
         return ids[ranks.long().clamp_(0, num_nodes - 1)]
 
     return _fill(draw, random, num_edges, directed, dtype)
@@ -119,8 +119,8 @@ def community_edges(
     def draw(count: int) -> Tensor:
         ends = random.nodes(2, count)
         first = ends[0] - ends[0] % community_size
-        inside = first + (random.shares(count) * (num_nodes - first).clamp_(max=community_size)).long()
-        ends[1] = torch.where(random.shares(count) < 0.8, inside, ends[1])
+        inside = first + (random.uniform(count) * (num_nodes - first).clamp_(max=community_size)).long()
+        ends[1] = torch.where(random.uniform(count) < 0.8, inside, ends[1])
         return ids[ends]
 
     return _fill(draw, random, num_edges, directed, dtype)
@@ -153,7 +153,7 @@ class _Random:
     def nodes(self, *shape: int) -> Tensor:
         return torch.randint(self.num_nodes, shape, generator=self.generator, device=self.device)
 
-    def shares(self, *shape: int) -> Tensor:
+    def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.generator, device=self.device, dtype=torch.float64)
 
     def permutation(self) -> Tensor:
@@ -171,7 +171,7 @@ def _fill(
     for start in range(0, drawn, _BLOCK_EDGES):
         stop = min(start + _BLOCK_EDGES, drawn)
         ends = draw(stop - start)
-        # A loop's target moves on to the next node.
+        # Avoid self loops by taking the next node as the target.
         ends[1].add_(ends[0] == ends[1]).remainder_(random.num_nodes)
         edge_index[:, start:stop] = ends
         if not directed:

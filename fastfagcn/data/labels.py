@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?", re.ASCII)
 def read_labels(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     """Each row's class, or -1, and the classes' names in numeric or else alphabetical order."""
     codes, cells = _distinct(table, column)
-    # Parquet has nulls, so its text means what it says.
+    # Parquet marks a missing label as null, so text such as "N/A" is a class there.
     missing = _MISSING if table.delimiter else {"", "nan"}
     names = ["" if cell.casefold() in missing else _spelling(cell) for cell in cells]
     classes = set(names) - {""}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,20 +16,31 @@ from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import node_ids, stored_ids
 from fastfagcn.data.labels import read_labels, read_split
 from fastfagcn.data.numeric import read_features
-from fastfagcn.data.table import Table, column_name, first, is_parquet, matches, name_key, read_parquet
+from fastfagcn.data.table import (
+    Table,
+    column_name,
+    first,
+    is_blank,
+    is_parquet,
+    matches,
+    name_key,
+    read_parquet,
+)
 
 ID_KEYS = ("id", "nodeid", "node")
 
 
 @dataclass(frozen=True)
 class Nodes:
+    """What a node table gives to a `Dataset`."""
+
     path: Path
     ids: pa.Array
-    x: np.ndarray | None
-    y: np.ndarray | None
-    class_names: list[str]
-    feature_names: list[str] | None
-    splits: list[Split]
+    x: np.ndarray | None = None
+    y: np.ndarray | None = None
+    class_names: list[str] = field(default_factory=list)
+    feature_names: list[str] | None = None
+    splits: list[Split] = field(default_factory=list)
 
     def with_edges(self, name: str, edge_index: np.ndarray) -> Dataset:
         names = stored_ids(self.ids), self.class_names, self.feature_names
@@ -54,16 +65,17 @@ def read_nodes(path: Path, label: str | None, features: Sequence[str] | None, sk
         if features is None or label.casefold() in map(str.casefold, table.names):
             [label_column] = find_columns(str(path), table.names, [label])
     split_column = table.find(["split"])
-    special = (id_column, label_column, default_label, split_column)
-    others = [column for column in range(len(table.names)) if column not in special]
-    for column in others if features is None and table.delimiter else ():
-        # An unnamed column is a saved row index, if it comes first.
-        if (
-            any(table.names[:column])
-            and not table.names[column]
-            and len(table.blank_rows([column])) < len(table)
-        ):
-            raise DataError(f"{path}: column {column + 1} has values but no name")
+    reserved = (id_column, label_column, default_label, split_column)
+    others = [column for column in range(len(table.names)) if column not in reserved]
+    if features is None and table.delimiter:
+        # Only the columns before the first name can be a saved row index.
+        for column in others:
+            if (
+                not table.names[column]
+                and any(table.names[:column])
+                and not is_blank(table.text(column)).all()
+            ):
+                raise DataError(f"{path}: column {column + 1} has values but no name")
 
     ids = node_ids(table, id_column)
     y, class_names = (
@@ -72,7 +84,7 @@ def read_nodes(path: Path, label: str | None, features: Sequence[str] | None, sk
     splits = (
         [] if split_column in (None, label_column) or "split" in skip else read_split(table, split_column)
     )
-    table, columns = _spread_lists(table, [column for column in others if table.names[column]], features)
+    table, columns = _spread_vectors(table, [column for column in others if table.names[column]], features)
     names = [table.names[column] for column in columns]
     if features is not None:
         columns, names = [columns[k] for k in find_columns(str(path), names, features)], list(features)
@@ -115,7 +127,7 @@ def _find_header(rows: list[Row], id_keys: Sequence[str]) -> Row | None:
     return next(iter(full or indexed or [row for row in named if not row.is_comment]), None)
 
 
-def _spread_lists(
+def _spread_vectors(
     table: Table, columns: list[int], features: Sequence[str] | None
 ) -> tuple[Table, list[int]]:
     """Give each position of a Parquet column of vectors a column of its own, named as in "embedding[0]"."""

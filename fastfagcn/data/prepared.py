@@ -105,7 +105,7 @@ def open_prepared(folder: Path) -> Dataset:
     if manifest["has_labels"]:
         y = arrays.as_labels(*mapped("y", (num_nodes,), "int64"), num_nodes, len(manifest["class_names"]))
     if manifest["has_ids"]:
-        ids = _names(str(folder / "ids.json"), read_json(folder / "ids.json"), num_nodes)
+        ids = _checked_names(str(folder / "ids.json"), read_json(folder / "ids.json"), num_nodes)
     splits = [
         Split(
             *(
@@ -140,13 +140,13 @@ def _read_manifest(path: Path) -> dict[str, Any]:
             arrays.as_count(f"{path}: {key}", manifest[key])
     if manifest["features"] not in (None, "dense", "csr"):
         raise DataError(f'{path}: features must be "dense", "csr" or null')
-    _names(f"{path}: class_names", manifest["class_names"], None)
+    _checked_names(f"{path}: class_names", manifest["class_names"], None)
     if manifest["feature_names"] is not None:
-        _names(f"{path}: feature_names", manifest["feature_names"], manifest["num_features"])
+        _checked_names(f"{path}: feature_names", manifest["feature_names"], manifest["num_features"])
     return manifest
 
 
-def _names(where: str, names: Any, count: int | None) -> np.ndarray:
+def _checked_names(where: str, names: Any, count: int | None) -> np.ndarray:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise DataError(f"{where} must be a list of strings")
     return arrays.as_names(where, np.array(names, dtype=object), count)

@@ -42,7 +42,7 @@ PUBLIC: dict[str, tuple[str, tuple[str, ...]]] = {
 def load_public(name: str) -> Dataset:
     """Have PyG fetch a data set once, and keep it in the prepared form.
 
-    PyG's own cache holds pickles, so PyG gets a fresh private folder and never meets a file that was on disk.
+    PyG unpickles what it finds in its cache, so it gets a fresh private folder each time.
     """
     folder = _cache_folder() / name
     if not (folder / MANIFEST).exists():

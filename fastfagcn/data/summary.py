@@ -51,7 +51,7 @@ def _homophily(dataset: Dataset) -> float | None:
 def _structure(edge_index: np.ndarray, num_nodes: int) -> dict[str, Any]:
     span = num_nodes
     if num_nodes > 4 * edge_index.size:
-        # Nearly all nodes are isolated, and a few bytes of header can declare billions: count only the rest.
+        # A tiny file can declare billions of isolated nodes, so keep degrees only for nodes with an edge.
         touched, renumbered = np.unique(edge_index, return_inverse=True)
         edge_index, span = renumbered.reshape(edge_index.shape), len(touched)
     sources, targets = edge_index

@@ -1,9 +1,7 @@
 """Writes tables as CSV, TSV or Parquet."""
 
-import csv
-import io
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -48,29 +46,19 @@ def write_table(frame: "pd.DataFrame", path: str | Path) -> None:
         if suffix == ".parquet":
             pa.parquet.write_table(table, draft)
         else:
-            _write_text(table, draft, _DELIMITERS[suffix])
+            with pa.OSFile(str(draft), "wb") as file:
+                # Arrow always quotes its own header, which trips up line-based tools.
+                _write_rows([pa.array([name]) for name in table.column_names], file, _DELIMITERS[suffix])
+                _write_rows(table.columns, file, _DELIMITERS[suffix])
 
 
-def _write_text(table: pa.Table, path: Path, delimiter: str) -> None:
-    names = escape(pa.array(table.column_names, pa.string()))
-    columns, quoted = [], _needs_quotes(names)
-    for column in table.columns:
+def _write_rows(columns: list[pa.Array], file: pa.NativeFile, delimiter: str) -> None:
+    cells, quoting = {}, "none"
+    for number, column in enumerate(columns):
         if not pa.types.is_primitive(column.type):
             column = escape(column.cast(pa.large_string()))
-            quoted = quoted or _needs_quotes(column)
-        columns.append(column)
-
-    # Arrow's own header is always quoted, which trips up line-based tools.
-    header = io.StringIO()
-    quoting: Any = csv.QUOTE_ALL if _needs_quotes(names) else csv.QUOTE_MINIMAL
-    csv.writer(header, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerow(names.to_pylist())
-    options = pa.csv.WriteOptions(
-        include_header=False, delimiter=delimiter, quoting_style="needed" if quoted else "none"
-    )
-    with pa.OSFile(str(path), "wb") as file:
-        file.write(header.getvalue().encode())
-        pa.csv.write_csv(pa.table(columns, names=table.column_names), file, options)
-
-
-def _needs_quotes(texts: pa.Array) -> bool:
-    return bool(pc.any(pc.match_substring_regex(texts, _NEEDS_QUOTES)).as_py())
+            if pc.any(pc.match_substring_regex(column, _NEEDS_QUOTES)).as_py():
+                quoting = "needed"
+        cells[str(number)] = column
+    options = pa.csv.WriteOptions(include_header=False, delimiter=delimiter, quoting_style=quoting)
+    pa.csv.write_csv(pa.table(cells), file, options)
