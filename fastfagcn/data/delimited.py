@@ -8,7 +8,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from statistics import mode
 from typing import NamedTuple
@@ -63,9 +63,11 @@ class DelimitedFile:
 
     def first_rows(self, delimiter: str) -> list[Row]:
         """The first rows that are not blank."""
+        raw_rows = dict(self._split(self.first_lines, delimiter))
+        cleaned = iter(_clean(pa.array(chain(*raw_rows.values()), pa.string())).to_pylist())
         rows, line = [], 1
-        for last_line, raw in self._split(self.first_lines, delimiter):
-            cells = _clean(pa.array(raw, pa.string())).to_pylist()
+        for last_line, raw in raw_rows.items():
+            cells = list(islice(cleaned, len(raw)))
             while cells and not cells[-1]:
                 cells.pop()
             if cells:
@@ -82,7 +84,7 @@ class DelimitedFile:
         """The table that starts on `line`, without blank rows. Further columns must be empty."""
         widths = [row.width for row in self.first_rows(delimiter) if row.line >= line and not row.is_comment]
         columns, lines = self._read_rows(delimiter, line, max(len(names), usual_width(widths)), len(names))
-        columns = [_clean(column) for column in columns]
+        columns = [_clean(column, still_quoted=self._is_aligned(delimiter)) for column in columns]
         for width, column in enumerate(columns[len(names) :], len(names) + 1):
             if (row := first(~is_blank(column))) is not None:
                 raise self._width_error(lines[row], width, len(names))
@@ -103,7 +105,7 @@ class DelimitedFile:
                 return
 
     def _is_aligned(self, delimiter: str) -> bool:
-        """Whether any run of spaces and tabs separates two cells, which have no quotes around them."""
+        """Whether any run of spaces and tabs separates two cells. It does, unless quotes may enclose one."""
         return delimiter == " " and not self._has_quotes
 
     def _split(self, lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -145,8 +147,9 @@ class DelimitedFile:
         columns = _insert_rows(self._parse(line, width, options), mended).columns
         # Each row takes one line, and one more for each line break in its quoted cells.
         spans = np.ones(len(columns[0]), np.int64)
-        for column in columns if b'"' in self._content else ():
-            spans += np.asarray(pc.count_substring(column, "\n"))
+        if b'"' in self._content:
+            newline = "\n" if b"\n" in self._content else "\r"
+            spans += sum(np.asarray(pc.count_substring(column, newline)) for column in columns)
         for fault in faults:
             line += spans[: fault.number - 1].sum()
             if _END_MARK in fault.text:
@@ -213,10 +216,11 @@ def _insert_rows(table: pa.Table, rows: dict[int, list[str]]) -> pa.Table:
     return pa.concat_tables([table, inserted]).take(np.argsort(positions, kind="stable"))
 
 
-def _clean(cells: pa.Array) -> pa.Array:
-    """What cells stand for, without padding and escapes."""
-    if pc.any(pc.match_substring(cells, '"')).as_py():
+def _clean(cells: pa.Array, *, still_quoted: bool = False) -> pa.Array:
+    """What cells stand for, without padding, escapes, and the quotes that the parser has left."""
+    trimmed = pc.utf8_trim_whitespace(cells)
+    if pc.any(pc.starts_with(trimmed, '"')).as_py():
         # The parser sees no quotes in `a, "b"`, because of the space before them.
-        cells = pc.replace_substring_regex(cells, r'^\s+"([^"]*)"\s*$', r"\1")
-    cells = pc.utf8_trim_whitespace(cells)
-    return unescape(cells) if pc.any(pc.starts_with(cells, "'")).as_py() else cells
+        quoted = r'^"([^"]*)"$' if still_quoted else r'^\s+"([^"]*)"\s*$'
+        trimmed = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, quoted, r"\1"))
+    return unescape(trimmed) if pc.any(pc.starts_with(trimmed, "'")).as_py() else trimmed

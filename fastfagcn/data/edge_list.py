@@ -10,7 +10,7 @@ from fastfagcn.data.dataset import MAX_COUNT, Dataset
 from fastfagcn.data.delimited import COMMENT, DelimitedFile
 from fastfagcn.data.edge_layout import Ends, Layout, find_layout, header_ends
 from fastfagcn.data.errors import DataError, shown
-from fastfagcn.data.ids import as_integers, look_up, near_miss, number_nodes, plain_spelling, stored_ids
+from fastfagcn.data.ids import look_up, near_miss, nodes_from_edges, stored_ids
 from fastfagcn.data.node_table import Nodes
 from fastfagcn.data.table import Table, first, is_blank, is_parquet, matches, read_parquet
 from fastfagcn.data.text_file import uncompressed_name
@@ -36,9 +36,7 @@ def read_edge_list(path: Path, nodes: Nodes | None) -> Dataset:
     if nodes is None:
         if layout is not None:
             _check_no_header_among_edges(table, layout, codes, texts)
-        # Integer ids may have been saved as floats, as numpy.savetxt does.
-        plain = plain_spelling(texts)
-        numbers, ids = number_nodes(texts if as_integers(plain) is None else plain)
+        numbers, ids = nodes_from_edges(texts)
         return Dataset(name, numbers[codes].T.copy(), len(ids), ids=stored_ids(ids))
     edges = look_up(texts, nodes.ids)[codes]
     for row, end in np.argwhere(edges < 0)[:1]:

@@ -15,7 +15,7 @@ from fastfagcn.data.alignment import find_columns
 from fastfagcn.data.dataset import MAX_COUNT, Dataset
 from fastfagcn.data.edge_list import read_edge_list
 from fastfagcn.data.errors import DataError, shown, some_of
-from fastfagcn.data.ids import node_ids, number_nodes
+from fastfagcn.data.ids import as_integers, node_ids
 from fastfagcn.data.labels import read_labels
 from fastfagcn.data.node_table import Nodes, read_node_table
 from fastfagcn.data.npz import Archive
@@ -81,8 +81,10 @@ def _musae_stem(edges: Path) -> str:
 
 
 def _in_id_order(table: Table, column: int) -> tuple[Table, pa.Array]:
-    numbers, ids = number_nodes(node_ids(table, column))
-    return table.take(np.argsort(numbers)), ids
+    ids = node_ids(table, column)
+    numbers = as_integers(ids)
+    order = np.arange(len(ids)) if numbers is None else np.argsort(numbers)
+    return table.take(order), ids.take(order)
 
 
 def _geom_gcn_features(table: Table) -> sparse.csr_array:

@@ -66,12 +66,14 @@ def near_miss(text: str, ids: pa.Array) -> str:
     return f", which has {shown(ids[node])}; ids are compared as text" if node >= 0 else ""
 
 
-def number_nodes(texts: pa.Array) -> tuple[np.ndarray, pa.Array]:
-    """Each text's node and each node's id: sorted and merged if all are integers, or else as they come."""
-    if (numbers := as_integers(texts)) is None:
-        return np.arange(len(texts), dtype=np.int32), texts
-    ids, nodes = np.unique(numbers, return_inverse=True)
-    return nodes.astype(np.int32), pa.array(ids).cast(pa.string())
+def nodes_from_edges(texts: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Each text's node and each node's id: in numeric order if all are integers, or else as they come."""
+    if (numbers := as_integers(plain_spelling(texts))) is not None:
+        ids, nodes = np.unique(numbers, return_inverse=True)
+        return nodes.astype(np.int32), pa.array(ids).cast(pa.string())
+    # Unicode's two forms of an accent name one node, which keeps the spelling that comes first.
+    nodes = np.asarray(pc.utf8_normalize(texts, "NFD").dictionary_encode().indices)
+    return nodes, texts.take(np.unique(nodes, return_index=True)[1])
 
 
 def as_integers(texts: pa.Array) -> np.ndarray | None:

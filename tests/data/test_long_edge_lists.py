@@ -92,3 +92,13 @@ def test_a_comment_is_skipped_whichever_column_holds_the_sources(load):
 def test_a_header_alone_is_a_graph_without_edges(load):
     for text in ("source,target", "source target\n"):
         assert load(text, "id\na\n").edge_index.shape == load(text).edge_index.shape == (2, 0)
+
+
+def test_quotes_may_first_appear_far_down_between_spaces(load):
+    assert load("source target\n" + "a b\n" * 200 + '"b" a\n').ids.tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_line_breaks_in_quoted_cells_are_counted(load, newline):
+    with pytest.raises(DataError, match="line 4: has 1 cell"):
+        load('source,target,note\n1,2,"a\nb"\n3\n4,5,c\n'.replace("\n", newline))

@@ -150,6 +150,14 @@ def test_accents_match_in_either_form_and_keep_the_table_s(load):
     assert_same_dataset(load(unicodedata.normalize("NFD", EDGES), NODES), load(EDGES, NODES))
 
 
+def test_both_forms_of_an_accent_are_one_node_without_a_table(load):
+    dataset = load("source,target\nZoe\u0308,ann\nbob,Zo\u00eb\n")
+    assert (dataset.ids.tolist(), dataset.edge_index.tolist()) == (
+        ["Zoe\u0308", "ann", "bob"],
+        [[0, 2], [1, 0]],
+    )
+
+
 @pytest.mark.parametrize("suffix, module", [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
 def test_compressed(load, suffix, module):
     packed = module.compress(EDGES.encode())
