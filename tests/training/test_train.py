@@ -10,7 +10,7 @@ import fastfagcn as ff
 from fastfagcn.data import load_dataset
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.splits import stratified_split
-from fastfagcn.training import capture, duration, full_graph, loop, memory, ranks, task
+from fastfagcn.training import captured_epoch, duration, full_graph, loop, memory, ranks, task
 from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.request import check_ranks
 from fastfagcn.training.results import Progress
@@ -207,7 +207,7 @@ def test_replayed_epochs_equal_eager_ones(data_dir, monkeypatch, graph, options)
     dataset, calls, epoch = load_dataset(data_dir / f"{graph}.npz"), [], loop.Run._epoch
     monkeypatch.setattr(loop.Run, "_epoch", lambda self: calls.append(1) or epoch(self))
     replayed = ff.train(dataset, epochs=30, **options)
-    assert replayed.device.startswith("cuda") and len(calls) == capture.EAGER_CALLS + 1
+    assert replayed.device.startswith("cuda") and len(calls) == captured_epoch.EAGER_CALLS + 1
     assert ff.train(dataset, epochs=30, capture=False, **options).runs == replayed.runs
 
 
