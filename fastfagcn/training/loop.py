@@ -35,6 +35,8 @@ class Run:
     ) -> None:
         self.history: list[Epoch] = []
         self.best_epoch = 0
+        # How long the model that is already on disk was trained. This run must get as far to replace it.
+        self.saved_epochs = 0
         self.settings, self._seed, self._device = settings, seed, device
         self._optimizer = Optimizer(model, settings, device)
         self._weights = model.state_dict()
@@ -47,9 +49,7 @@ class Run:
     @property
     def epochs_left(self) -> int:
         """How many more epochs the run is sure to take."""
-        last = self.settings.epochs
-        if self.settings.patience:
-            last = min(last, self.best_epoch + self.settings.patience)
+        last = max(self.settings.last_epoch(self.best_epoch), self.saved_epochs)
         return max(last - len(self.history), 0)
 
     def advance(self) -> None:
@@ -106,9 +106,6 @@ class Run:
         """Continue from a `state()`, before the first `advance`."""
         for name, tensor in self._restored_in_place().items():
             tensor.copy_(state[name])
-        prefix = "optimizer."
-        self._optimizer.load_state(
-            {name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)}
-        )
+        self._optimizer.load_state({name.removeprefix("optimizer."): value for name, value in state.items()})
         self.history = [Epoch(*figures) for figures in state["history"].tolist()]
         self.best_epoch = int(state["best_epoch"])

@@ -54,7 +54,7 @@ def format_bytes(count: float) -> str:
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
 
 
-def next_option(settings: Settings) -> str:
+def memory_advice(settings: Settings) -> str:
     """The next way to save memory, after those that the settings already use."""
     if settings.model == "sata":
         return "try --precision bfloat16, a smaller --hidden, or --model fagcn with --batch-size"

@@ -102,23 +102,24 @@ def _stdout_to_stderr() -> Iterator[None]:
         os.close(stdout)
 
 
-def from_main(function: Callable[[], T]) -> T:
+def from_main(function: Callable[..., T], *arguments: Any) -> T:
     """Call the function on rank 0 alone, which may be the only one that sees the run folder.
 
-    Every rank gets its result, or its complaint about the input.
+    Every rank gets its result, or raises its error about the input.
     """
     if world_size() == 1:
-        return function()
-    outcome: list[Any] = [None, None]
+        return function(*arguments)
+    message: list[Any] = [None]
     if is_main():
         try:
-            outcome[0] = function()
+            message = [function(*arguments)]
         except (ValueError, OSError) as error:
-            outcome[1] = error
-    dist.broadcast_object_list(outcome)
-    if outcome[1] is not None:
-        raise outcome[1]
-    return outcome[0]
+            message = [error]
+    dist.broadcast_object_list(message)
+    (outcome,) = message
+    if isinstance(outcome, Exception):
+        raise outcome
+    return outcome
 
 
 def seed_epoch(device: torch.device, seed: int, epoch: int) -> None:

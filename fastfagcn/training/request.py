@@ -13,7 +13,7 @@ from fastfagcn.training.run_folder import RunFolder
 from fastfagcn.training.settings import Settings, make_settings, preset_settings
 from fastfagcn.training.task import choose_metric, features_of, open_data
 
-# These leave the epochs that are already done as they were.
+# A resumed run may differ in these settings, since they have no effect on the epochs that are done.
 MAY_GROW = ("epochs", "runs")
 MAY_CHANGE = ("capture", "recompute")
 
@@ -28,13 +28,23 @@ class Request:
     preset: str | None
     options: dict[str, Any]
     resume: bool
+    _seen: Manifest | None = None
 
     def open(self, folder: RunFolder | None, dataset: Dataset | None = None) -> tuple[Dataset, Manifest]:
-        """Check the settings and the folder before the data, which may be slow to read."""
-        if folder is not None:
-            if self.resume and ranks.from_main(folder.has_run):
-                return self._reopen(folder, dataset)
-            ranks.from_main(folder.check_vacant)
+        """Check the folder and the settings before the data, which may be slow to read."""
+        self._seen = self._saved_in(folder)
+        return self._continue(folder, self._seen, dataset) if folder and self._seen else self._begin(dataset)
+
+    def reopen(
+        self, folder: RunFolder | None, dataset: Dataset, manifest: Manifest
+    ) -> tuple[Dataset, Manifest]:
+        """Check the folder again. What `open` returned still holds if it finds the same run, or still none."""
+        return (dataset, manifest) if self._saved_in(folder) == self._seen else self.open(folder, dataset)
+
+    def _saved_in(self, folder: RunFolder | None) -> Manifest | None:
+        return None if folder is None else ranks.from_main(folder.find_run, self.resume)
+
+    def _begin(self, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
         settings = make_settings(self.options, self.preset)
         check_ranks(settings)
         dataset = dataset or open_data(self.data, self.nodes, self.label)
@@ -44,17 +54,18 @@ class Request:
             metric=choose_metric(dataset, settings),
             name=dataset.name,
             source=Source.of(self.data, self.nodes, self.label),
-            checksum=ranks.from_main(lambda: data_checksum(dataset)),
+            checksum=ranks.from_main(data_checksum, dataset),
             ids_checksum=ids_checksum(dataset),
             num_nodes=dataset.num_nodes,
             num_features=dataset.num_features,
             class_names=dataset.class_names,
             feature_names=dataset.feature_names,
-            scaling=ranks.from_main(lambda: fit_scaling(x, settings.scaling)),
+            scaling=ranks.from_main(fit_scaling, x, settings.scaling),
         )
 
-    def _reopen(self, folder: RunFolder, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
-        manifest = ranks.from_main(folder.read_manifest)
+    def _continue(
+        self, folder: RunFolder, manifest: Manifest, dataset: Dataset | None
+    ) -> tuple[Dataset, Manifest]:
         settings = _resumed_settings(folder, manifest.settings, self.options, self.preset)
         check_ranks(settings)
         if self.data is None and self.nodes is None and self.label is None:
@@ -62,7 +73,7 @@ class Request:
         else:
             found = dataset or open_data(self.data, self.nodes, self.label)
             manifest = replace(manifest, source=Source.of(self.data, self.nodes, self.label))
-        if ranks.from_main(lambda: data_checksum(found)) != manifest.checksum:
+        if ranks.from_main(data_checksum, found) != manifest.checksum:
             raise RunFolderError(f"{found.name} is not the data that {folder.path} was trained on")
         return found, replace(manifest, settings=settings)
 

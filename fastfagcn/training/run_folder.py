@@ -5,8 +5,7 @@ docs/training.md describes the files. Each is replaced in one step, so a kill ne
 
 import json
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,10 +34,18 @@ class SavedModel(NamedTuple):
     path: Path
 
 
+class SavedRun(NamedTuple):
+    """What `save_best` wrote. It can be ahead of the checkpoint, which a user may also have deleted."""
+
+    best_weights: dict[str, Tensor]
+    best_epoch: int
+    history: list[Epoch]
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self._manifest = self.path / "run.json"
+        self._manifest, self._results = self.path / "run.json", self.path / "results.json"
 
     @classmethod
     def latest(cls, parent: Path, name: str) -> "RunFolder | None":
@@ -62,16 +69,21 @@ class RunFolder:
         return self._manifest.exists()
 
     def is_finished(self) -> bool:
-        return (self.path / "results.json").exists()
+        return self._results.exists()
 
-    def check_vacant(self) -> None:
-        """A training that failed before its first checkpoint has left nothing to lose."""
-        # Hidden files are the lock, and what a kill may have left of a write.
-        names = (
-            {path.name for path in self.path.iterdir() if path.name[0] != "."}
-            if self.path.exists()
-            else set()
-        )
+    def find_run(self, resume: bool) -> Manifest | None:
+        """The manifest of the run to resume, or None if a new run may begin. Any other folder is refused."""
+        if resume and self.has_run():
+            return self.read_manifest()
+        self._check_vacant()
+        return None
+
+    def _check_vacant(self) -> None:
+        """Refuse a folder that holds anything to lose. A manifest with no saved run is not such a thing."""
+        # Hidden files are the lock, and the drafts that a killed training left.
+        names = {path.name for path in self.path.glob("[!.]*")}
+        if self.path.is_file():
+            raise RunFolderError(f"{self.path} is a file: choose another --out")
         if not names:
             return
         if not self.has_run():
@@ -82,26 +94,25 @@ class RunFolder:
             )
         self.read_manifest()  # which refuses another program's run.json
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Create the folder and keep other trainings out. The system frees the lock of a killed process."""
+    def lock(self, stack: ExitStack) -> None:
+        """Create the folder, and keep other trainings out until the stack closes or the process dies."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+            stack.enter_context(FileLock(self.path / ".lock").acquire(blocking=False))
         except Timeout:
             raise RunFolderError(f"{self.path} is in use by another training") from None
-        with lock:
-            yield
 
-    def write_manifest(self, manifest: Manifest, dataset: Dataset) -> None:
+    def start(self, manifest: Manifest, dataset: Dataset) -> None:
+        """Write the manifest and the ids, once no file of an earlier training has proved to be damaged."""
+        for index in range(manifest.settings.runs):
+            self.load_checkpoint(index)
+            self.load_best(index)
         header = {"format_version": FORMAT_VERSION, "fastfagcn_version": __version__}
         _write_json(self._manifest, {**header, **manifest.to_json()})
         if dataset.ids is not None:
             _write_json(self.path / "ids.json", list(dataset.ids), indent=None)
         else:
             (self.path / "ids.json").unlink(missing_ok=True)
-        # They would describe fewer runs or epochs than the folder is about to hold.
-        (self.path / "results.json").unlink(missing_ok=True)
 
     def read_manifest(self) -> Manifest:
         if not self.has_run():
@@ -120,20 +131,38 @@ class RunFolder:
         )
 
     def write_results(self, results: dict[str, Any]) -> None:
-        _write_json(self.path / "results.json", results)
+        _write_json(self._results, results)
 
     def checkpoint_path(self, run: int) -> Path:
         return self._file(run, "checkpoint.safetensors")
 
+    def model_path(self, run: int) -> Path:
+        return self._file(run, "model.safetensors")
+
     def save_checkpoint(self, index: int, run: Run) -> None:
+        """The checkpoint goes first, so that after a kill it can make the other files again."""
         save_tensors(self.checkpoint_path(index), run.state(), {})
         self.save_best(index, run)
 
     def save_best(self, index: int, run: Run) -> None:
-        """The weights of the best epoch so far, and the history."""
+        """The weights of the best epoch so far and the history, unless those on disk were trained longer."""
+        if len(run.history) < run.saved_epochs:
+            return
+        self._results.unlink(missing_ok=True)  # It describes the models as they were.
         notes = {"epoch": str(run.best_epoch), "val": repr(run.history[run.best_epoch - 1].val)}
-        save_tensors(self._file(index, "model.safetensors"), run.best_weights, notes)
-        write_table(_history_table(run.history), self._file(index, "history.csv"))
+        save_tensors(self.model_path(index), run.best_weights, notes)
+        history = pd.DataFrame(run.history)
+        history.insert(0, "epoch", history.index + 1)
+        write_table(history, self._file(index, "history.csv"))
+
+    def load_best(self, run: int) -> SavedRun | None:
+        if not self.model_path(run).exists():
+            return None
+        model, history = _read_model(run, self.model_path(run)), []
+        if self._file(run, "history.csv").exists():
+            table = self.read_history(run)[list(Epoch._fields)]
+            history = [Epoch(*figures) for figures in table.to_numpy(float).tolist()]
+        return SavedRun(model.weights, model.epoch, history)
 
     def load_checkpoint(self, run: int) -> dict[str, Tensor] | None:
         path = self.checkpoint_path(run)
@@ -141,7 +170,7 @@ class RunFolder:
 
     def load_model(self, runs: int, run: int | None) -> SavedModel:
         """The given run's best weights; by default, those of the run with the best validation score."""
-        paths = {index: self._file(index, "model.safetensors") for index in range(runs)}
+        paths = {index: self.model_path(index) for index in range(runs)}
         if run is not None and run not in paths:
             raise RunFolderError(f"{self.path} has runs 0 to {runs - 1}, and no run {run}")
         found = [index for index, path in paths.items() if run in (None, index) and path.exists()]
@@ -152,7 +181,9 @@ class RunFolder:
     def read_history(self, run: int) -> pd.DataFrame:
         path = self._file(run, "history.csv")
         with reading(path):
-            return pd.read_csv(path, usecols=["epoch", *Epoch._fields]).apply(pd.to_numeric)
+            # pandas' own parser may round the last digit, and a run's results are read from here.
+            exact = {"epoch": int, **dict.fromkeys(Epoch._fields, float)}
+            return pd.read_csv(path, usecols=list(exact), converters=exact)
 
     def _file(self, run: int, name: str) -> Path:
         return self.path / f"run-{run}" / name
@@ -163,12 +194,6 @@ def _last_number(parent: Path, name: str) -> tuple[str, int]:
     stem = re.sub(r"[^\w.-]+", "_", name)[:100]
     found = (re.fullmatch(rf"{re.escape(stem)}-(\d+)", path.name) for path in parent.glob(f"{stem}-*"))
     return stem, max((int(match[1]) for match in found if match), default=0)
-
-
-def _history_table(history: list[Epoch]) -> pd.DataFrame:
-    table = pd.DataFrame(history)
-    table.insert(0, "epoch", table.index + 1)
-    return table
 
 
 def _read_model(run: int, path: Path) -> SavedModel:

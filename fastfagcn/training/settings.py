@@ -101,6 +101,10 @@ class Settings:
                     f"fanout needs one number for each of the {self.layers} layers, got {len(self.fanout)}"
                 )
 
+    def last_epoch(self, best_epoch: int) -> int:
+        """Where a run ends if no later epoch is better than `best_epoch`."""
+        return min(self.epochs, best_epoch + self.patience) if self.patience else self.epochs
+
     def as_dict(self) -> dict[str, Any]:
         """The settings that this model uses."""
         return {spec.name: getattr(self, spec.name) for spec in fields(self) if _applies(spec, self.model)}

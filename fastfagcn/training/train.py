@@ -17,13 +17,13 @@ from fastfagcn.training.engines import open_engine
 from fastfagcn.training.errors import DivergedError, RunFolderError, SettingsError
 from fastfagcn.training.loop import Run
 from fastfagcn.training.manifest import Manifest
-from fastfagcn.training.memory import advising_on_memory, check_fits, next_option
+from fastfagcn.training.memory import advising_on_memory, check_fits, memory_advice
 from fastfagcn.training.models import build_model
 from fastfagcn.training.partitioned import PartitionedEngine
 from fastfagcn.training.protocol import Engine
 from fastfagcn.training.request import Request
 from fastfagcn.training.results import Progress, RunResult, TrainResult
-from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.run_folder import RunFolder, SavedRun
 from fastfagcn.training.task import split_of_run, uses_public_splits
 
 # Checkpoints are this far apart, or further if they would take more than the given share of the time.
@@ -77,35 +77,25 @@ def train(
         dataset, manifest = request.open(folder)
         name = f"{dataset.name}-{manifest.settings.model}"
         if folder is None and out_under is not None and resume:
-            folder = ranks.from_main(lambda: RunFolder.latest(Path(out_under), name))
-            if folder is not None:
-                dataset, manifest = request.open(folder, dataset)
-        settings = manifest.settings
-        with advising_on_memory(device, next_option(settings)):
-            check_fits(dataset, settings, device)
-            if folder is None and out_under is not None:
-                folder = ranks.from_main(lambda: RunFolder.numbered(Path(out_under), name))
-            _announce(dataset, manifest, device, progress)
-            engine = stack.enter_context(open_engine(dataset, settings, manifest.scaling, device))
-            if isinstance(engine, PartitionedEngine):
-                progress.note(engine.describe())
-            if folder is not None:
-                ranks.from_main(lambda: _claim(folder, manifest, dataset, resume, stack))
-            # From here on the engine alone holds the edges and features, in the form that it needs.
-            dataset = replace(dataset, edge_index=np.empty((2, 0), np.int32), x=None)
-            return _Trainer(dataset, manifest, engine, device, folder, progress).train()
-
-
-def _claim(folder: RunFolder, manifest: Manifest, dataset: Dataset, resume: bool, stack: ExitStack) -> None:
-    stack.enter_context(folder.locked())
-    if resume:
-        # Damage is reported before anything is written.
-        for index in range(manifest.settings.runs):
-            folder.load_checkpoint(index)
-    else:
-        # Another training may have come and gone while the data was read.
-        folder.check_vacant()
-    folder.write_manifest(manifest, dataset)
+            folder = ranks.from_main(RunFolder.latest, Path(out_under), name)
+            dataset, manifest = request.reopen(folder, dataset, manifest)
+        stack.enter_context(advising_on_memory(device, memory_advice(manifest.settings)))
+        check_fits(dataset, manifest.settings, device)
+        if folder is None and out_under is not None:
+            folder = ranks.from_main(RunFolder.numbered, Path(out_under), name)
+        if folder is not None:
+            # Only what is seen under the lock counts: another training may have come and gone since `open`.
+            ranks.from_main(folder.lock, stack)
+            dataset, manifest = request.reopen(folder, dataset, manifest)
+        _announce(dataset, manifest, device, progress)
+        engine = stack.enter_context(open_engine(dataset, manifest.settings, manifest.scaling, device))
+        if isinstance(engine, PartitionedEngine):
+            progress.note(engine.describe())
+        if folder is not None:
+            ranks.from_main(folder.start, manifest, dataset)
+        # From here on the engine alone holds the edges and features, in the form that it needs.
+        dataset = replace(dataset, edge_index=np.empty((2, 0), np.int32), x=None)
+        return _Trainer(dataset, manifest, engine, device, folder, progress).train()
 
 
 def _announce(dataset: Dataset, manifest: Manifest, device: torch.device, progress: Progress) -> None:
@@ -156,35 +146,51 @@ class _Trainer:
         ranks.seed_epoch(self.device, seed, 0)
         model = build_model(settings, dataset.num_nodes, self.manifest.num_features, dataset.num_classes)
         self.engine.start(model.to(self.device), split, self.manifest.metric)
-        run = Run(self.engine, model, settings, seed, self.device)
-        try:
-            self._restore(index, run)
-            self._run_epochs(index, run)
-        except DivergedError as error:
-            raise DivergedError(f"{error}; {self._salvage(index, run)}") from None
-        finally:
-            run.release()
+        saved = None if self.folder is None else ranks.from_main(self.folder.load_best, index)
+        has_ended = saved is not None and len(saved.history) >= settings.last_epoch(saved.best_epoch)
+        run = saved if saved and has_ended else self._fit(index, model, saved)
         model.zero_grad()
-        model.load_state_dict(run.best_weights)
+        try:
+            model.load_state_dict(run.best_weights)
+            best, last = run.history[run.best_epoch - 1], run.history[-1]
+        except (RuntimeError, IndexError) as error:
+            assert self.folder is not None
+            raise RunFolderError(f"{self.folder.model_path(index)}: is not a model of this run") from error
         test = self.engine.evaluate("test")[1].item() if len(split.test) else None
-        best, last = run.history[run.best_epoch - 1], run.history[-1]
         result = RunResult(
             seed, len(run.history), run.best_epoch, best.val, test, last.train_loss, run.history
         )
         return result, model.eval()
 
+    def _fit(self, index: int, model: nn.Module, saved: SavedRun | None) -> Run:
+        settings = self.manifest.settings
+        run = Run(self.engine, model, settings, settings.seed + index, self.device)
+        if saved is not None:
+            # A kill between their two writes leaves the history behind the model.
+            run.saved_epochs = max(len(saved.history), saved.best_epoch)
+        try:
+            self._restore(index, run)
+            self._run_epochs(index, run)
+        except DivergedError as error:
+            raise DivergedError(f"{error}; {self._keep_best_and_advise(index, run)}") from None
+        finally:
+            run.release()
+        return run
+
     def _restore(self, index: int, run: Run) -> None:
         folder = self.folder
-        if folder is None or (state := ranks.from_main(lambda: folder.load_checkpoint(index))) is None:
-            return
-        try:
-            run.load_state(state)
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise RunFolderError(
-                f"{folder.checkpoint_path(index)}: is not a checkpoint of this run"
-            ) from error
-        if run.epochs_left:
+        if folder is not None and (state := ranks.from_main(folder.load_checkpoint, index)) is not None:
+            try:
+                run.load_state(state)
+            except (KeyError, RuntimeError, ValueError) as error:
+                path = folder.checkpoint_path(index)
+                raise RunFolderError(f"{path}: is not a checkpoint of this run") from error
             self.progress.note(f"resuming run {index} after epoch {len(run.history)}")
+        if len(run.history) < run.saved_epochs:
+            self.progress.note(
+                f"run {index} has no checkpoint as late as its saved model, which stays until training has "
+                f"reached epoch {run.saved_epochs} again"
+            )
 
     def _run_epochs(self, index: int, run: Run) -> None:
         folder = self.folder if ranks.is_main() else None
@@ -198,12 +204,12 @@ class _Trainer:
         if folder is not None:
             folder.save_checkpoint(index, run)
 
-    def _salvage(self, index: int, run: Run) -> str:
+    def _keep_best_and_advise(self, index: int, run: Run) -> str:
         """Keep the best weights from before the loss diverged, and say what to do."""
         advice = "try a smaller --lr, or --scaling columns"
         if self.folder is None:
             return advice
-        if not run.history:
+        if not run.history and not run.saved_epochs:
             return f"run {index} had no good epoch to keep; {advice}"
         if ranks.is_main():
             self.folder.save_best(index, run)

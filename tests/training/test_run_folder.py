@@ -1,6 +1,6 @@
 import json
 import math
-import sys
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -24,13 +24,6 @@ class StopAt(Progress):
     def advanced(self, index, run):
         if (index, len(run.history)) >= self.place:
             raise KeyboardInterrupt
-
-
-@pytest.fixture
-def every_epoch_is_saved(monkeypatch):
-    module = sys.modules[ff.train.__module__]
-    monkeypatch.setattr(module, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(module, "CHECKPOINT_SHARE", math.inf)
 
 
 @pytest.fixture
@@ -131,8 +124,10 @@ def test_a_folder_is_free_again_after_a_training_that_saved_nothing(small, tmp_p
 
 
 def test_two_trainings_cannot_share_a_folder(small, folder):
-    with RunFolder(folder).locked(), pytest.raises(RunFolderError, match="in use"):
-        ff.train(small, out=folder, resume=True)
+    with ExitStack() as stack:
+        RunFolder(folder).lock(stack)
+        with pytest.raises(RunFolderError, match="in use"):
+            ff.train(small, out=folder, resume=True)
 
 
 def test_numbered_folders_are_new_unless_resumed(small, tmp_path):
@@ -161,7 +156,10 @@ def test_a_damaged_file_is_named_and_nothing_more_is_lost(small, folder, name, d
     (folder / name).write_bytes(DAMAGE[damage]((folder / name).read_bytes()))
     before = contents(folder)
     with pytest.raises(RunFolderError, match=f"{name}: damaged"):
-        ff.predict(folder, small) if "model" in name else ff.train(small, out=folder, resume=True)
+        ff.train(small, out=folder, resume=True)
+    if "checkpoint" not in name:
+        with pytest.raises(RunFolderError, match=f"{name}: damaged"):
+            ff.predict(folder, small)
     assert contents(folder) == before
 
 

@@ -19,7 +19,7 @@ from fastfagcn.sampling import layerwise
 from fastfagcn.training.engines import open_engine
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.optimizer import Optimizer
-from tests.distributed.test_torchrun import PATIENCE_SECONDS, torchrun
+from tests.training.test_torchrun import PATIENCE_SECONDS, torchrun
 
 DATA = heterophilous_dataset(120)
 # Of the 72 training nodes, the last batch has two, so that one of three ranks gets none.
