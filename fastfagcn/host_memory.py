@@ -25,5 +25,9 @@ def host_memory() -> int:
 
 
 def spare_bytes() -> int:
-    """How much memory one array, one queue of batches, or the idle blocks together may take."""
+    """How much memory one large array, or one queue of batches, may take."""
     return int(_SHARE_OF_MEMORY * host_memory())
+
+
+def format_bytes(count: float) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"

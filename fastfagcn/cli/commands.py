@@ -103,7 +103,7 @@ def _mention_if_unfinished(folder: str) -> None:
 
 
 def _protect_inputs(outputs: list[Path], arguments: dict[str, Any]) -> None:
-    """Refuse to write over the data, now or from training, or over a run's own history."""
+    """Refuse to write over the data given now, the training data, or a run's history."""
     folder = RunFolder(arguments["folder"])
     source = folder.read_manifest().source
     named = (arguments.get("data"), arguments.get("nodes"), source.data, source.nodes)

@@ -8,7 +8,7 @@ from fastfagcn.cli.text import percent, printable
 from fastfagcn.training.loop import Run
 from fastfagcn.training.results import Progress, RunResult
 
-# A log file gets the bar this rarely, and not at all from a short run.
+# When standard error is not a terminal, the bar is printed only this often.
 _LOG_SECONDS = 30
 
 

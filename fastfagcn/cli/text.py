@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from fastfagcn.training.memory import format_bytes
+from fastfagcn.host_memory import format_bytes
+from fastfagcn.training.metrics import METRIC_NAMES
 from fastfagcn.training.results import TrainResult
 
-METRIC_NAMES = {"accuracy": "accuracy", "roc_auc": "ROC AUC"}
 _LISTED_CLASSES = 10
 _EXPLANATION_NAMES = {
     "same_class_mean": "mean within a class",
@@ -18,7 +18,7 @@ _EXPLANATION_NAMES = {
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a file cannot steer the terminal."""
+    """Spell out control characters, so that a name from a file cannot send commands to the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 

@@ -7,7 +7,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastfagcn.checks import check_count, check_dense, check_device, check_edge_index, check_matrix
-from fastfagcn.data.arrays import as_indices
 from fastfagcn.distributed.collectives import Peers
 from fastfagcn.distributed.exchange import Boundary
 from fastfagcn.distributed.partition import EdgeList, Partition
@@ -94,13 +93,15 @@ class GraphPart:
     def _own_graph(self, edge_index: Tensor, self_loops: bool) -> Graph:
         peers, array = self.peers, edge_index.numpy(force=True)
         edges = EdgeList(array, self.num_nodes, self.is_simple_undirected)
-        facts = peers.tabulate([self.num_nodes, array.shape[1], edges.checksum()])
+        facts = peers.gather_numbers([self.num_nodes, array.shape[1], edges.checksum()])
         if len(differing := (facts != facts[0]).any(1).nonzero()):
             raise ValueError(
                 f"every rank must have the same whole graph, but rank {int(differing[0])} has another "
                 "edge_index or num_nodes than rank 0"
             )
-        as_indices("edge_index", array, self.num_nodes)
+        for node in (array.min(), array.max()) if array.size else ():
+            if not 0 <= node < self.num_nodes:
+                raise ValueError(f"edge_index holds {node}, outside 0 to {self.num_nodes - 1}")
         if peers.rank == 0:
             partition = edges.partition(peers.count, peers.device)
         else:
@@ -129,7 +130,9 @@ class GraphPart:
         if rows.shape[:1] != self.nodes.shape:
             raise ValueError(f"rows has shape {tuple(rows.shape)}, but this rank has {len(self.nodes)} nodes")
         whole = rows.new_empty(self.num_nodes, *rows.shape[1:], device="cpu")
-        ids, blocks = (self.peers.in_turn(own.detach().to(self.peers.device)) for own in (self.nodes, rows))
+        ids, blocks = (
+            self.peers.gather_rows(own.detach().to(self.peers.device)) for own in (self.nodes, rows)
+        )
         for nodes, block in zip(ids, blocks, strict=True):
             whole[nodes.cpu()] = block.cpu()
         return whole

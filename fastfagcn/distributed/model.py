@@ -88,5 +88,5 @@ class _SumGradients(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         total = ctx.peers.sum(torch.cat([grad.flatten() for grad in grads]))
         pieces = total.split([grad.numel() for grad in grads])
-        # Copies, since fused optimizers are slower on gradients that are not aligned.
+        # Each piece is copied, since fused optimizers are slower on gradients that are not aligned.
         return None, *(piece.view_as(grad).clone() for piece, grad in zip(pieces, grads, strict=True))

@@ -1,7 +1,7 @@
 """Selected rows of a feature matrix that stays on the host, or on disk."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,18 +14,19 @@ from fastfagcn.checks import check_matrix
 from fastfagcn.host_memory import machine_memory
 from fastfagcn.kernels.native import new_tensor
 from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.sampling.model_input import Matrix, as_tensor, model_input
 from fastfagcn.sampling.scratch import HOST
-from fastfagcn.training.features import FeatureScaling, as_tensor, model_input
 
-_SCALED_AT_ONCE = 1 << 17  # values, so that the temporaries stay in the cache
+# Rows are scaled this many values at a time, so that the temporaries stay in the cache.
+_SCALED_AT_ONCE = 1 << 17
 
 
 class FeatureRows:
     """Reads from a tensor, a NumPy array, which may be memory-mapped, or a SciPy or torch sparse matrix."""
 
-    def __init__(self, x: Any, num_nodes: int, scaling: FeatureScaling | None = None) -> None:
-        self._scaling = scaling or FeatureScaling()
-        self._mapping = _mapping_under(x)
+    def __init__(self, x: Any, num_nodes: int, scaling: Callable[[Matrix], Matrix] | None = None) -> None:
+        self._scaling = scaling
+        self._memory_map = _memory_map_of(x)
         if isinstance(x, Tensor):
             x = _from_torch(x)
         elif isinstance(x, np.ndarray):
@@ -46,29 +47,30 @@ class FeatureRows:
     @contextmanager
     def scattered_reads(self) -> Iterator[None]:
         """In a file too large to cache, have the system read only the pages that are asked for."""
-        if self._mapping is None or self.nbytes < machine_memory() // 2:
+        if self._memory_map is None or self.nbytes < machine_memory() // 2:
             yield
             return
-        self._mapping.madvise(mmap.MADV_RANDOM)
+        self._memory_map.madvise(mmap.MADV_RANDOM)
         try:
             yield
         finally:
-            self._mapping.madvise(mmap.MADV_NORMAL)
+            self._memory_map.madvise(mmap.MADV_NORMAL)
 
     def take(self, nodes: Tensor, *, pinned: bool = False) -> Tensor | SparseFeatures:
         """The scaled rows, in memory from which a GPU copies quickly if `pinned`."""
         if not isinstance(self._x, Tensor):
-            return model_input(self._scaling(self._x[nodes.numpy()].astype(np.float32, copy=False)), HOST)
+            selected = self._x[nodes.numpy()].astype(np.float32, copy=False)
+            return model_input(selected if self._scaling is None else self._scaling(selected), HOST)
         shape, dtype = (len(nodes), self.width), self._x.dtype
         rows = self._x.new_empty(shape, pin_memory=True) if pinned else new_tensor(shape, dtype, HOST)
         torch.index_select(self._x, 0, nodes, out=rows)
-        if self._scaling.kind != "none":
+        if self._scaling is not None:
             for block in rows.split(max(_SCALED_AT_ONCE // self.width, 1)):
                 block.numpy()[:] = self._scaling(block.numpy())
         return rows
 
 
-def _mapping_under(x: Any) -> mmap.mmap | None:
+def _memory_map_of(x: Any) -> mmap.mmap | None:
     while isinstance(x, np.ndarray):
         x = x.base
     return x if isinstance(x, mmap.mmap) else None

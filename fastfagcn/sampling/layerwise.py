@@ -21,7 +21,8 @@ from fastfagcn.sampling.scratch import HOST, scratch_tensor
 
 # A block reads or writes about this many numbers.
 BLOCK_VALUES = 1 << 22
-_NARROWEST = 16  # below this width, an edge's indices outweigh its row
+# Narrower rows count as this wide, since an edge's indices then take more memory than its row.
+_MIN_WIDTH = 16
 
 
 def layerwise_logits(
@@ -62,7 +63,7 @@ def layerwise_logits(
         nodes = torch.arange(sampler.num_nodes, dtype=torch.int32, device=HOST)
     nodes = checked_nodes("nodes", nodes, sampler.num_nodes)
     with torch.no_grad(), _evaluating(model):
-        return _Pass(model, sampler._lists, batch_size, distributed).logits(features, nodes)
+        return _LayerwisePass(model, sampler._lists, batch_size, distributed).logits(features, nodes)
 
 
 @contextmanager
@@ -79,7 +80,7 @@ def _as_bytes(rows: Tensor) -> np.ndarray:
     return rows.view(torch.uint8).numpy()
 
 
-class _Pass:
+class _LayerwisePass:
     def __init__(self, model: FAGCN, lists: NeighborLists, batch_size: int | None, distributed: bool) -> None:
         self._model, self._lists = model, lists
         weight = model.decoder.weight
@@ -88,7 +89,7 @@ class _Pass:
             self._dtype = torch.get_autocast_dtype(self._device.type)
         self._peers = Peers(None, self._device) if distributed else None
         self._most_nodes = min(batch_size or BLOCK_VALUES, BLOCK_VALUES)
-        self._most_edges = self._rows_of_width(max(model.hidden_channels, _NARROWEST), BLOCK_VALUES)
+        self._most_edges = self._rows_of_width(max(model.hidden_channels, _MIN_WIDTH), BLOCK_VALUES)
 
     def logits(self, features: FeatureRows, nodes: Tensor) -> Tensor:
         model = self._model
@@ -100,9 +101,9 @@ class _Pass:
             return model.embed(features.take(block).to(self._device))
 
         width = max(features.width, model.hidden_channels)
-        h = h0 = self._hidden(embed, needed.pop().split(self._rows_of_width(width, self._most_nodes)))
+        h = h0 = self._fill_rows(embed, needed.pop().split(self._rows_of_width(width, self._most_nodes)))
         for layer in range(model.num_layers):
-            h = self._hidden(partial(self._propagate, layer, h, h0), self._blocks(needed.pop()))
+            h = self._fill_rows(partial(self._propagate, layer, h, h0), self._blocks(needed.pop()))
         del h0
         classes = model.decoder.out_features
         logits = scratch_tensor((len(nodes), classes), self._dtype)
@@ -116,7 +117,7 @@ class _Pass:
         return max(min(BLOCK_VALUES // width, most), 1)
 
     def _blocks(self, nodes: Tensor) -> list[Tensor]:
-        """Runs of nodes with at most twice `_most_edges` edges. A node with more than that many is alone."""
+        """Cut the nodes into blocks of at most twice `_most_edges` edges. A hub gets a block to itself."""
         degrees = self._lists.degrees.index_select(0, nodes)
         load = running_total(degrees.add(1).clamp_(max=self._most_edges))
         marks = torch.arange(0, int(load[-1]), self._most_edges, device=HOST)
@@ -137,12 +138,12 @@ class _Pass:
             neighbors = self._lists.of(int(block[0])) if self._is_hub(block) else self._lists.draw(block)[0]
             reached.numpy()[neighbors.numpy()] = True
             seen += len(neighbors)
-            if seen > 4 * num_nodes:  # so many edges reach nearly every node, and the rest do no harm
+            if seen > 4 * num_nodes:  # Nearly every node is reached by now, so taking all is quicker.
                 reached.fill_(True)
                 break
         return reached.nonzero().squeeze(1).int()
 
-    def _hidden(self, compute: Callable[[Tensor], Tensor], blocks: Sequence[Tensor]) -> Tensor:
+    def _fill_rows(self, compute: Callable[[Tensor], Tensor], blocks: Sequence[Tensor]) -> Tensor:
         """An (n, hidden) array that holds `compute(block)` in the rows of each block."""
         width, peers = self._model.hidden_channels, self._peers
         h = scratch_tensor((self._lists.num_nodes, width), self._dtype)
@@ -158,7 +159,8 @@ class _Pass:
             for sender, (block, rows) in enumerate(zip(turn, results, strict=True)):
                 if peers is not None:
                     peers.broadcast(rows, sender)
-                _as_bytes(h)[block.numpy()] = _as_bytes(rows.cpu())  # NumPy copies whole rows, torch elements
+                # NumPy is quicker here, as it copies whole rows. It has no bfloat16, hence the bytes.
+                _as_bytes(h)[block.numpy()] = _as_bytes(rows.cpu())
         return h
 
     def _rows(self, h: Tensor, nodes: Tensor) -> Tensor:

@@ -102,7 +102,8 @@ class NeighborLoader:
         batch, x = self._sampler.sample(own, self._fanout, seed=seed), None
         if self._features is not None:
             on_gpu = self._device.type == "cuda"
-            with torch.cuda.device(self._device if on_gpu else -1):  # pinning would wake the first GPU
+            # A new thread's current GPU is the first, on which pinning memory would create a context.
+            with torch.cuda.device(self._device if on_gpu else -1):
                 x = self._features.take(batch.nodes, pinned=on_gpu)
         return replace(batch, x=x, share=len(own) / len(seeds))
 

@@ -14,7 +14,8 @@ from fastfagcn.nn.fagcn import FAGCN
 from fastfagcn.nn.features import SparseFeatures
 from fastfagcn.sampling.neighbor_lists import NeighborLists, checked_nodes
 
-_HOP_STRIDE = 0x9E3779B97F4A7C15  # keeps hop 1 of one seed apart from hop 0 of the next
+# Each hop's seed is this far from the last. A loader's steps have consecutive seeds, which must not collide.
+_HOP_STRIDE = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True, eq=False)

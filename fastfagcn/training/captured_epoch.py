@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# The first call compiles kernels; the second meets whatever is prepared on reuse.
+# The first call compiles kernels, and the second builds what a graph prepares only when it is used again.
 EAGER_CALLS = 2
 
 

@@ -1,18 +1,46 @@
-"""Picks the engine from the settings and torchrun's environment."""
+"""What the loop asks of an engine, and the choice of one: full graph, mini-batches or several ranks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal, Protocol
 
 import torch
+from torch import Tensor, nn
 
-from fastfagcn.data import Dataset
+from fastfagcn.data import Dataset, Split
 from fastfagcn.training import ranks
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.minibatch import MiniBatchEngine
+from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.partitioned import PartitionedEngine
-from fastfagcn.training.protocol import Engine
 from fastfagcn.training.settings import Settings
+
+
+class Engine(Protocol):
+    """Holds the data in its own form, prepared once for all runs.
+
+    Under torchrun every rank makes the same calls, holds the same weights, and must get the same loss and
+    scores back, because each decides from them when to stop.
+
+    An engine keeps no random state. The loop seeds torch's generators before each epoch (see
+    `ranks.seed_epoch`), and all randomness must come from them or from seeds drawn from them.
+    """
+
+    capturable: bool
+    """Whether `train_epoch` and `evaluate` may be captured in a CUDA graph."""
+
+    def start(self, model: nn.Module, split: Split, metric: str) -> None:
+        """Begin a run. The model is on the device already, and every node of the split has a label."""
+
+    def train_epoch(self, optimizer: Optimizer) -> Tensor:
+        """Pass once over the training nodes; return their mean loss as a detached scalar on the device."""
+
+    def evaluate(self, part: Literal["val", "test"]) -> Tensor:
+        """The exact `metrics.loss_and_score` of that part of the split, without dropout, on the device."""
+
+    def logits(self, model: nn.Module) -> Tensor:
+        """The exact outputs for all nodes, (n, classes), on any device. It needs no `start` and no labels."""
 
 
 @contextmanager
@@ -23,7 +51,7 @@ def open_engine(
     full_graph = PartitionedEngine if ranks.world_size() > 1 else FullGraphEngine
     engine_type = full_graph if settings.batch_size is None else MiniBatchEngine
     engine = engine_type(dataset, settings, scaling, device)
-    del dataset  # so that the edge list is freed once the engine has prepared it
+    del dataset  # This frame would otherwise keep the edge list alive for the whole training.
     try:
         yield engine
     finally:

@@ -11,9 +11,3 @@ class RunFolderError(ValueError):
 
 class DivergedError(FloatingPointError):
     """The loss is no longer a finite number."""
-
-
-def lost_peer(rank: int, error: RuntimeError) -> ConnectionError:
-    return ConnectionError(
-        f"rank {rank} could not reach the other ranks; one of them may have stopped: {error}"
-    )

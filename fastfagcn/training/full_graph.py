@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from fastfagcn.data import Dataset, Split
 from fastfagcn.graph.graph import Graph
-from fastfagcn.training.features import FeatureScaling, as_tensor, model_input
+from fastfagcn.sampling.model_input import as_tensor, model_input
+from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.metrics import loss_and_score, mean_loss
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
@@ -16,12 +17,12 @@ from fastfagcn.training.task import features_of
 
 
 class FullGraphEngine:
-    """One optimisation step on all training nodes is an epoch. See `protocol.Engine` for the methods."""
+    """One optimisation step on all training nodes is an epoch. See `engines.Engine` for the methods."""
 
     def __init__(
         self, dataset: Dataset, settings: Settings, scaling: FeatureScaling, device: torch.device
     ) -> None:
-        # Recomputing sets the generator back, which a capture forbids. Large graphs gain little anyway.
+        # Recomputing restores the random generator's state, which a CUDA graph cannot do.
         self.capturable = device.type == "cuda" and not settings.recompute
         self.x = model_input(scaling(features_of(dataset)), device)
         self._y, self._settings, self._device = dataset.y, settings, device

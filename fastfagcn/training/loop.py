@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from fastfagcn.training.captured_epoch import Captured
+from fastfagcn.training.engines import Engine
 from fastfagcn.training.errors import DivergedError
 from fastfagcn.training.optimizer import Optimizer
-from fastfagcn.training.protocol import Engine
 from fastfagcn.training.ranks import seed_epoch
 from fastfagcn.training.settings import Settings
 
-# Captured epochs are queued for about this long before the host waits for their results.
-BURST_SECONDS = 0.05
+# On a GPU, captured epochs are queued for about this long before the host waits for their results.
+QUEUE_SECONDS = 0.05
 # Small enough that the validation loss only breaks ties of the metric.
 TIE_BREAK = 1e-10
 
@@ -28,7 +28,7 @@ class Epoch(NamedTuple):
 
 
 class Run:
-    """Trains a model through an engine. The best weights are kept on the device, without the host's help."""
+    """Trains a model through an engine. The best epoch is chosen on the device, so an epoch never waits."""
 
     def __init__(
         self, engine: Engine, model: nn.Module, settings: Settings, seed: int, device: torch.device
@@ -44,7 +44,7 @@ class Run:
         self._best_merit = torch.tensor(-math.inf, dtype=torch.float64, device=device)
         self._engine = engine
         self._captured = Captured(self._epoch) if engine.capturable and settings.capture else None
-        self._burst = 1
+        self._epochs_at_once = 1
 
     @property
     def epochs_left(self) -> int:
@@ -54,7 +54,7 @@ class Run:
 
     def advance(self) -> None:
         """Train for one epoch, or for several quick ones, never past the point of early stopping."""
-        started, count = time.perf_counter(), min(self._burst, self.epochs_left)
+        started, count = time.perf_counter(), min(self._epochs_at_once, self.epochs_left)
         epoch: Callable[[], Tensor] = self._captured or self._epoch
         rows = torch.empty(count, len(Epoch._fields) + 1, dtype=torch.float64, device=self._device)
         for offset, row in enumerate(rows, start=1):
@@ -67,14 +67,14 @@ class Run:
             if improved:
                 self.best_epoch = len(self.history)
         if self._captured:
-            self._burst = max(int(count * BURST_SECONDS / (time.perf_counter() - started)), 1)
+            self._epochs_at_once = max(int(count * QUEUE_SECONDS / (time.perf_counter() - started)), 1)
 
     def _epoch(self) -> Tensor:
         loss = self._engine.train_epoch(self._optimizer)
         figures = torch.cat([loss.double().view(1), self._engine.evaluate("val")])
         _, val_loss, val = figures
         merit = -val_loss if self.settings.select == "loss" else val.sub(val_loss, alpha=TIE_BREAK)
-        # NaN beats nothing and spreads through `maximum`, so no epoch wins once one has diverged.
+        # A diverged epoch turns the best merit into NaN, so that no epoch queued after it can be the best.
         merit = merit.masked_fill(~figures.sum().isfinite(), math.nan)
         improved = merit > self._best_merit
         torch.maximum(self._best_merit, merit, out=self._best_merit)
@@ -83,10 +83,10 @@ class Run:
         return torch.cat([figures, improved.double().view(1)])
 
     def release(self) -> None:
-        """Free the CUDA graph now: it refers back to this run, and must not be collected during a capture."""
+        """Free the CUDA graph now. The garbage collector might do so during a capture, which is an error."""
         self._captured = None
 
-    def _restored_in_place(self) -> dict[str, Tensor]:
+    def _device_state(self) -> dict[str, Tensor]:
         return {
             **{f"weights.{name}": value for name, value in self._weights.items()},
             **{f"best.{name}": value for name, value in self.best_weights.items()},
@@ -96,7 +96,7 @@ class Run:
     def state(self) -> dict[str, Tensor]:
         """All that the next epoch depends on."""
         return {
-            **self._restored_in_place(),
+            **self._device_state(),
             **{f"optimizer.{name}": value for name, value in self._optimizer.state().items()},
             "history": torch.tensor(self.history, dtype=torch.float64),
             "best_epoch": torch.tensor(self.best_epoch),
@@ -104,7 +104,7 @@ class Run:
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         """Continue from a `state()`, before the first `advance`."""
-        for name, tensor in self._restored_in_place().items():
+        for name, tensor in self._device_state().items():
             tensor.copy_(state[name])
         self._optimizer.load_state({name.removeprefix("optimizer."): value for name, value in state.items()})
         self.history = [Epoch(*figures) for figures in state["history"].tolist()]

@@ -6,16 +6,19 @@ from contextlib import contextmanager
 import torch
 
 from fastfagcn.data import Dataset
-from fastfagcn.host_memory import machine_memory
+from fastfagcn.host_memory import format_bytes, machine_memory
+from fastfagcn.sampling.model_input import count_nonzeros, is_mostly_zero
 from fastfagcn.training import ranks
-from fastfagcn.training.features import count_nonzeros, is_mostly_zero
 from fastfagcn.training.settings import Settings
 
-_FLOAT = 4
-# These counts are fitted to measured peaks. Hidden-sized tensors: of the whole model, and of each layer.
+_FLOAT_BYTES = 4
+# The counts below are fitted to measured peaks.
+# Tensors of shape (nodes, hidden) that a step holds: a fixed number, and a number for each layer.
 _TENSORS = {"fagcn": (6, 2), "recompute": (7, 1), "sata": (10, 13)}
 # Bytes for each given edge, while the graph is prepared and afterwards, by whether the edges are symmetric.
 _EDGE_BYTES = {True: (32, 12), False: (64, 24)}
+# Bytes for each non-zero of sparse features, which are stored as a graph.
+_NONZERO_BYTES = 56
 # Weights, their gradients, Adam's two moments and the best weights so far.
 _WEIGHT_COPIES = 5
 # The estimate may be too high, and must not turn away what would fit.
@@ -30,17 +33,17 @@ def estimate_memory(dataset: Dataset, settings: Settings, *, symmetric: bool = T
     nodes, edges, x = dataset.num_nodes, dataset.num_edges, dataset.x
     features = dropped = 0
     if x is not None and is_mostly_zero(x):
-        features = 56 * count_nonzeros(x)
+        features = _NONZERO_BYTES * count_nonzeros(x)
     elif x is not None:
-        features = _FLOAT * nodes * dataset.num_features
+        features = _FLOAT_BYTES * nodes * dataset.num_features
         dropped = features if settings.dropout else 0
     fixed, per_layer = _TENSORS["recompute" if settings.recompute else settings.model]
     hidden = (fixed + per_layer * settings.layers) * settings.hidden
-    activations = dropped + _FLOAT * nodes * (hidden + 3 * dataset.num_classes)
+    activations = dropped + _FLOAT_BYTES * nodes * (hidden + 3 * dataset.num_classes)
     preparing, per_edge = _EDGE_BYTES[symmetric]
     if settings.model == "sata":
         per_edge *= 1 + 2 * settings.layers
-    weights = _WEIGHT_COPIES * _FLOAT * settings.hidden * (dataset.num_features + dataset.num_classes)
+    weights = _WEIGHT_COPIES * _FLOAT_BYTES * settings.hidden * (dataset.num_features + dataset.num_classes)
     return features + max(preparing * edges, per_edge * edges + activations + weights)
 
 
@@ -48,10 +51,6 @@ def device_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
     return machine_memory()
-
-
-def format_bytes(count: float) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.0f} MiB"
 
 
 def memory_advice(settings: Settings) -> str:

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 
 def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    # On a GPU, the loss's own reduction runs in a single thread block.
+    # `cross_entropy`'s own mean is slow on a GPU, where it runs in a single thread block.
     return F.cross_entropy(logits.float(), labels, reduction="none").mean()
 
 
@@ -25,8 +25,15 @@ def roc_auc(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 METRICS = {"accuracy": accuracy, "roc_auc": roc_auc}
+METRIC_NAMES = {"accuracy": "accuracy", "roc_auc": "ROC AUC"}
 
 
 def loss_and_score(logits: Tensor, labels: Tensor, metric: str) -> Tensor:
     """The mean loss and the metric of these nodes, as two float64 values."""
     return torch.stack([mean_loss(logits, labels).double(), METRICS[metric](logits, labels)])
+
+
+def loss_and_hits(logits: Tensor, labels: Tensor) -> Tensor:
+    """The summed loss and the number of right answers. Unlike means, these add up over blocks or ranks."""
+    losses = F.cross_entropy(logits.float(), labels, reduction="none")
+    return torch.stack([losses.double().sum(), (logits.argmax(1) == labels).double().sum()])

@@ -13,17 +13,18 @@ from fastfagcn.host_memory import spare_bytes
 from fastfagcn.sampling.feature_rows import FeatureRows
 from fastfagcn.sampling.layerwise import BLOCK_VALUES, layerwise_logits
 from fastfagcn.sampling.loader import NeighborLoader
+from fastfagcn.sampling.model_input import as_tensor
 from fastfagcn.sampling.sampler import NeighborSampler, SampledFAGCN
 from fastfagcn.training import ranks
-from fastfagcn.training.features import FeatureScaling, as_tensor
-from fastfagcn.training.metrics import loss_and_score
+from fastfagcn.training.features import FeatureScaling
+from fastfagcn.training.metrics import loss_and_hits, loss_and_score
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
 from fastfagcn.training.task import features_of
 
-# From the seeds outwards. The last number serves all further layers.
+# Neighbours for each node, from the seeds outwards. Deeper models repeat the last number.
 DEFAULT_FANOUT = (15, 10, 5)
-# A CPU's cores are busy with the step, so one thread is enough to hide the disk. A GPU waits for its batches.
+# Threads that prepare batches. On a CPU more would compete with the step; a GPU needs several to stay busy.
 PREFETCH = {"cpu": 1, "cuda": 4}
 
 
@@ -32,14 +33,16 @@ def fanout_of(settings: Settings) -> tuple[int, ...]:
 
 
 class MiniBatchEngine:
-    """An epoch has a step for every `batch_size` training nodes. See `protocol.Engine`."""
+    """An epoch has a step for every `batch_size` training nodes. See `engines.Engine`."""
 
     capturable = False
 
     def __init__(
         self, dataset: Dataset, settings: Settings, scaling: FeatureScaling, device: torch.device
     ) -> None:
-        self._features = FeatureRows(features_of(dataset), dataset.num_nodes, scaling)
+        self._features = FeatureRows(
+            features_of(dataset), dataset.num_nodes, None if scaling.kind == "none" else scaling
+        )
         self._sampler = NeighborSampler(as_tensor(dataset.edge_index), dataset.num_nodes)
         self._y: Any = None if dataset.y is None else as_tensor(dataset.y)
         self._settings, self._device = settings, device
@@ -63,7 +66,7 @@ class MiniBatchEngine:
         )
 
     def close(self) -> None:
-        """Free DDP before its process group. As the last owner, it would deadlock joining gloo's threads."""
+        """Free DDP before the process group is left. Freed after it, DDP can hang on gloo's threads."""
         self._sampled = nn.Module()
 
     def _batches_ahead(self, batch_size: int) -> int:
@@ -85,22 +88,20 @@ class MiniBatchEngine:
             optimizer.backward(loss * (batch.share * ranks.world_size() / max(len(labels), 1)))
             optimizer.step()
             total += loss.detach()
-            del batch  # before the next one is prepared
+            del batch  # Free it before the next one is prepared.
         if self._peers is not None:
             self._peers.sum(total)
         return total / len(self._split.train)
 
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
         nodes = as_tensor(getattr(self._split, part))
-        logits = self._logits(self._model, nodes)
-        # Accuracy is a mean over nodes. A ranking is not, but has only two columns.
-        step = max(BLOCK_VALUES // logits.shape[1], 1) if self._metric == "accuracy" else len(nodes)
-        sums = torch.zeros(2, dtype=torch.float64)
-        for block, labels in zip(logits.split(step), self._y[nodes].split(step), strict=True):
-            sums += loss_and_score(block, labels, self._metric) * len(block)
-        if self._metric == "accuracy":
-            sums[1].round_()
-        figures = (sums / len(nodes)).to(self._device)
+        logits, labels = self._logits(self._model, nodes), self._y[nodes]
+        if self._metric == "accuracy":  # There may be many classes, so the loss is taken a block at a time.
+            step = max(BLOCK_VALUES // logits.shape[1], 1)
+            sums = torch.stack(list(map(loss_and_hits, logits.split(step), labels.split(step))))
+            figures = sums.sum(0).to(self._device) / len(nodes)
+        else:
+            figures = loss_and_score(logits, labels, self._metric).to(self._device)
         return figures if self._peers is None else self._peers.broadcast(figures)
 
     def logits(self, model: nn.Module) -> Tensor:

@@ -9,14 +9,15 @@ from torch import Tensor
 from fastfagcn.data import Dataset, Split
 from fastfagcn.distributed.graph_part import GraphPart
 from fastfagcn.distributed.model import PartitionedFAGCN
-from fastfagcn.training.features import FeatureScaling, as_tensor, model_input
-from fastfagcn.training.metrics import loss_and_score, mean_loss
+from fastfagcn.sampling.model_input import as_tensor, model_input
+from fastfagcn.training.features import FeatureScaling
+from fastfagcn.training.metrics import loss_and_hits, loss_and_score, mean_loss
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
 from fastfagcn.training.task import features_of
 
 
-class _Share(NamedTuple):
+class _LocalSplit(NamedTuple):
     """This rank's rows in one part of a split, their labels, and the size of that part on all ranks."""
 
     rows: Tensor
@@ -25,7 +26,7 @@ class _Share(NamedTuple):
 
 
 class PartitionedEngine:
-    """Like `FullGraphEngine`, but keeps only this rank's rows of the data. See `protocol.Engine`."""
+    """Like `FullGraphEngine`, but keeps only this rank's rows of the data. See `engines.Engine`."""
 
     capturable = False
 
@@ -39,7 +40,7 @@ class PartitionedEngine:
         self._y: Any = None if dataset.y is None else dataset.y[nodes]
         self._settings, self._device = settings, device
         graph = self.part.graph
-        self._sizes = self.part.peers.tabulate([graph.num_targets, graph.num_edges, graph.num_nodes])
+        self._sizes = self.part.peers.gather_numbers([graph.num_targets, graph.num_edges, graph.num_nodes])
 
     def describe(self) -> str:
         """How the graph was divided, and the traffic that follows from it."""
@@ -56,15 +57,15 @@ class PartitionedEngine:
         self._model, self._metric = PartitionedFAGCN(model, self.part), metric
         row_of = np.full(self.part.num_nodes, -1)
         row_of[self.part.nodes.numpy()] = np.arange(len(self.part.nodes))
-        self._shares = {}
+        self._splits = {}
         for name, nodes in split._asdict().items():
             rows = row_of[nodes]
             rows = np.sort(rows[rows >= 0])
-            on_device = [as_tensor(array).to(self._device) for array in (rows, self._y[rows])]
-            self._shares[name] = _Share(on_device[0], on_device[1], len(nodes))
+            labels = as_tensor(self._y[rows]).to(self._device)
+            self._splits[name] = _LocalSplit(as_tensor(rows).to(self._device), labels, len(nodes))
 
     def train_epoch(self, optimizer: Optimizer) -> Tensor:
-        rows, labels, total = self._shares["train"]
+        rows, labels, total = self._splits["train"]
         logits = self._forward(self._model.train()).index_select(0, rows)
         # A rank with no training node still goes backward, since the others' gradients pass through its rows.
         loss = mean_loss(logits, labels) * (len(rows) / total) if len(rows) else logits.float().sum()
@@ -75,16 +76,13 @@ class PartitionedEngine:
 
     @torch.no_grad()
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
-        (rows, labels, total), peers = self._shares[part], self.part.peers
+        (rows, labels, total), peers = self._splits[part], self.part.peers
         logits = self._forward(self._model.eval()).index_select(0, rows).float()
-        if self._metric != "accuracy":  # a ranking is not a mean over nodes, but has only two columns
-            logits, labels = (torch.cat(list(peers.in_turn(own))) for own in (logits, labels))
+        if self._metric != "accuracy":
+            # ROC AUC cannot be summed over the ranks. It has two classes, so all logits are cheap to gather.
+            logits, labels = (torch.cat(list(peers.gather_rows(own))) for own in (logits, labels))
             return peers.broadcast(loss_and_score(logits, labels, self._metric))
-        sums = logits.new_zeros(2, dtype=torch.float64)
-        if len(rows):
-            sums = loss_and_score(logits, labels, self._metric) * len(rows)
-            sums[1].round_()
-        return peers.sum(sums) / total
+        return peers.sum(loss_and_hits(logits, labels)) / total
 
     @torch.no_grad()
     def logits(self, model: Any) -> Tensor:

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from fastfagcn.cli.text import METRIC_NAMES, printable
 from fastfagcn.training.explain import Explanation, split_by_class
+from fastfagcn.training.metrics import METRIC_NAMES
 
 BLUE, ORANGE, GREY = "#2166ac", "#d6604d", "#777777"
 STYLE = {
@@ -47,10 +47,11 @@ def _label(name: object) -> str:
     """Characters that the configured fonts lack are spelled out, since they would all be drawn as boxes."""
     families = (font_manager.FontProperties(family=[family]) for family in rcParams["font.family"])
     fonts = [font_manager.get_font(font_manager.findfont(family)) for family in families]
-    text = "".join(
-        character if any(font.get_char_index(ord(character)) for font in fonts) else ascii(character)[1:-1]
-        for character in printable(str(name))
-    )
+
+    def is_drawable(character: str) -> bool:
+        return character.isprintable() and any(font.get_char_index(ord(character)) for font in fonts)
+
+    text = "".join(character if is_drawable(character) else ascii(character)[1:-1] for character in str(name))
     return text if len(text) <= _LONGEST_NAME else text[: _LONGEST_NAME - 1] + "…"
 
 

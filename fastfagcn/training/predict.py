@@ -23,7 +23,7 @@ def node_ids(dataset: Dataset) -> np.ndarray:
 
 
 def _classify(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Classes and probabilities, a block at a time. Columns are contiguous, so no table need copy them."""
+    """Classes and probabilities. The latter are stored by column, so that pandas need not copy them."""
     nodes, width = logits.shape
     probabilities, step = scratch_tensor((width, nodes), torch.float32).t(), max(BLOCK_VALUES // width, 1)
     for block, out in zip(logits.split(step), probabilities.split(step), strict=True):

@@ -1,4 +1,4 @@
-"""This process's place under torchrun, its device and its random stream. Alone, it is rank 0 of 1."""
+"""This process's rank, device and random stream. Without torchrun, it is rank 0 of 1."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from fastfagcn.training.errors import SettingsError, lost_peer
+from fastfagcn.training.errors import SettingsError
 
 T = TypeVar("T")
 
@@ -64,10 +64,10 @@ def process_group(device: torch.device) -> Iterator[None]:
     if world_size() == 1 or dist.is_initialized():
         yield
         return
-    # DDP imports this, and its default arguments would then keep the group's threads alive, which can abort
-    # the process as it exits.
+    # This module's default arguments hold the group that exists when it is imported. If DDP imported it
+    # later, the group's threads would outlive `destroy_process_group`, and could abort the process at exit.
     import_module("torch.distributed.nn.functional")
-    with _stdout_to_stderr():  # some versions of gloo greet there, which would spoil --json
+    with _stdout_to_stderr():  # Some versions of gloo print a line there, which would spoil --json.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield
@@ -77,17 +77,6 @@ def process_group(device: torch.device) -> Iterator[None]:
             dist.destroy_process_group()
         raise
     dist.destroy_process_group()
-
-
-@contextmanager
-def naming_lost_peers() -> Iterator[None]:
-    """Report a lost peer as our own collectives do, when DDP or a broadcast of objects meets it."""
-    try:
-        yield
-    except RuntimeError as error:
-        if "gloo/transport" not in str(error):
-            raise
-        raise lost_peer(rank(), error) from error
 
 
 @contextmanager

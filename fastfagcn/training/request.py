@@ -38,7 +38,7 @@ class Request:
     def reopen(
         self, folder: RunFolder | None, dataset: Dataset, manifest: Manifest
     ) -> tuple[Dataset, Manifest]:
-        """Check the folder again. What `open` returned still holds if it finds the same run, or still none."""
+        """Check the folder again. What `open` returned holds if the same run is there, or still none."""
         return (dataset, manifest) if self._saved_in(folder) == self._seen else self.open(folder, dataset)
 
     def _saved_in(self, folder: RunFolder | None) -> Manifest | None:

@@ -77,7 +77,7 @@ class TrainResult:
 
 
 class Progress:
-    """Hears how training goes, on rank 0 only. This one says nothing; override what you need."""
+    """Callbacks from training, made on rank 0 only. They do nothing here; override those that you need."""
 
     wants_forecast = False
     """Whether to spend a moment, before SATA trains, on a `note` of how long it will take."""

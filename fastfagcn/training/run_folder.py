@@ -79,7 +79,7 @@ class RunFolder:
         return None
 
     def _check_vacant(self) -> None:
-        """Refuse a folder that holds anything to lose. A manifest with no saved run is not such a thing."""
+        """Refuse a folder with any files, except those of a training that failed before it saved an epoch."""
         # Hidden files are the lock, and the drafts that a killed training left.
         names = {path.name for path in self.path.glob("[!.]*")}
         if self.path.is_file():
@@ -92,7 +92,7 @@ class RunFolder:
             raise RunFolderError(
                 f"{self.path} already holds a run: continue it with --resume, or choose another --out"
             )
-        self.read_manifest()  # which refuses another program's run.json
+        self.read_manifest()  # This refuses another program's run.json.
 
     def lock(self, stack: ExitStack) -> None:
         """Create the folder, and keep other trainings out until the stack closes or the process dies."""

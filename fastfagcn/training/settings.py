@@ -15,7 +15,7 @@ MODEL_DEFAULTS: dict[str, dict[str, Any]] = {
     "fagcn": {},
     "sata": {"hidden": 64, "epochs": 200, "weight_decay": 5e-4},
 }
-# What float32 can hold, nearly. NaN fails the comparison too.
+# Settings must be finite in float32. A comparison with this limit refuses NaN too.
 _LARGEST = 1e38
 _NUMBER_KINDS: dict[type, Any] = {
     int: (numbers.Integral, "a whole number"),

@@ -46,7 +46,7 @@ def uses_public_splits(dataset: Dataset, settings: Settings) -> bool:
 
 
 def split_of_run(dataset: Dataset, settings: Settings, run: int) -> Split:
-    """A split with no validation nodes gives up some of its training nodes."""
+    """The run's split. If the data's has no validation nodes, some of its training nodes are held out."""
     y, seed = labels_of(dataset), settings.seed + run
     if not uses_public_splits(dataset, settings):
         split = stratified_split(y, seed)
@@ -69,7 +69,7 @@ def split_of_run(dataset: Dataset, settings: Settings, run: int) -> Split:
 def choose_metric(dataset: Dataset, settings: Settings) -> str:
     """ROC AUC for two classes, provided that both occur wherever it is measured; otherwise accuracy."""
     y = labels_of(dataset)
-    # Random splits all have the same class sizes. Making each kind of split now also checks it early.
+    # Random splits all have the same class sizes, so one stands for all. A bad split is refused here, early.
     kinds = len(dataset.splits) if uses_public_splits(dataset, settings) else 1
     splits = [split_of_run(dataset, settings, run) for run in range(min(kinds, settings.runs))]
     ranked = dataset.num_classes == 2 and all(

@@ -1,4 +1,4 @@
-"""Safetensors files with a checksum: the format itself notices a cut, but not a changed byte."""
+"""Safetensors files with a checksum, since the format detects a truncated file but not a changed byte."""
 
 import zlib
 from pathlib import Path

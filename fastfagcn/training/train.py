@@ -11,16 +11,16 @@ import torch
 from torch import nn
 
 from fastfagcn.data import Dataset
+from fastfagcn.distributed.collectives import naming_lost_peers
 from fastfagcn.training import ranks
 from fastfagcn.training.duration import forecast_epoch_seconds, format_duration
-from fastfagcn.training.engines import open_engine
+from fastfagcn.training.engines import Engine, open_engine
 from fastfagcn.training.errors import DivergedError, RunFolderError, SettingsError
 from fastfagcn.training.loop import Run
 from fastfagcn.training.manifest import Manifest
 from fastfagcn.training.memory import advising_on_memory, check_fits, memory_advice
 from fastfagcn.training.models import build_model
 from fastfagcn.training.partitioned import PartitionedEngine
-from fastfagcn.training.protocol import Engine
 from fastfagcn.training.request import Request
 from fastfagcn.training.results import Progress, RunResult, TrainResult
 from fastfagcn.training.run_folder import RunFolder, SavedRun
@@ -55,7 +55,7 @@ def train(
         resume: Continue the run in `out`, or the last one in `out_under`, or begin it if there is none.
             Its data and settings need not be given again; `epochs` and `runs` may grow.
         device: By default a GPU, if there is one.
-        progress: Hears of each epoch and each run.
+        progress: A `Progress`, whose methods are called after each epoch and each run.
         options: Fields of `Settings`, such as model, runs, epochs, seed and dropout.
 
     Example:
@@ -68,10 +68,10 @@ def train(
     device = ranks.choose_device(device)
     progress = progress if progress is not None and ranks.is_main() else Progress()
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))  # which also turns gradients on
+        stack.enter_context(torch.inference_mode(False))  # This also undoes a caller's `no_grad`.
         stack.enter_context(ranks.working_on(device))
         stack.enter_context(ranks.process_group(device))
-        stack.enter_context(ranks.naming_lost_peers())
+        stack.enter_context(naming_lost_peers())
         request = Request(data, nodes, label, preset, options, resume)
         folder = None if out is None else RunFolder(out)
         dataset, manifest = request.open(folder)

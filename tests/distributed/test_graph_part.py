@@ -156,7 +156,7 @@ def check_refusals():
     edge_index, nodes = random_edges(20, 60)
     with pytest.raises(ValueError, match="rank 1 has another edge_index"):
         ff.GraphPart(edge_index.chunk(2, 1)[dist.get_rank()], nodes)
-    with pytest.raises(ValueError, match=r"edge_index\[.*outside 0 to 9"):
+    with pytest.raises(ValueError, match=r"edge_index holds 1\d, outside 0 to 9"):
         ff.GraphPart(edge_index, 10)
     with pytest.raises(ValueError, match="num_nodes must be at most"):
         ff.GraphPart(edge_index, 2**31)
@@ -208,5 +208,5 @@ def check_example(code):
 
 
 def test_the_manuals_loop_learns(on_ranks):
-    page = (Path(__file__).parents[3] / "docs" / "distributed.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "distributed.md").read_text(encoding="utf-8")
     on_ranks(2, check_example, re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])

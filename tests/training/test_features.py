@@ -4,7 +4,8 @@ import torch
 from scipy import sparse
 
 import fastfagcn as ff
-from fastfagcn.training.features import fit_scaling, model_input
+from fastfagcn.sampling.model_input import model_input
+from fastfagcn.training.features import fit_scaling
 
 CPU = torch.device("cpu")
 

@@ -68,7 +68,7 @@ def check_step(device):
             assert_matches(value, expected[name], torch.float32, name)
             # Each rank decides from these when to stop, so they must agree to the bit.
             own = value.flatten().to(device)
-            assert all(own.equal(other) for other in list(engine.part.peers.in_turn(own)))
+            assert all(own.equal(other) for other in list(engine.part.peers.gather_rows(own)))
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -92,7 +92,7 @@ def check_mixed_precision(device):
                 engine.train_epoch(optimizer)
             assert engine.evaluate("val")[0] < 0.9 * before
             own = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-            weights += engine.part.peers.in_turn(own)
+            weights += engine.part.peers.gather_rows(own)
         assert all(map(weights[0].equal, weights))
 
 
@@ -121,7 +121,9 @@ def check_holdings(recompute):
 
     engine.start(model, dataset.splits[0], "accuracy")
     engine.train_epoch(Optimizer(model, settings, CPU))
-    assert f"exchange {part.peers.tabulate([part.bytes_sent]).sum().item():,} bytes" in engine.describe()
+    assert (
+        f"exchange {part.peers.gather_numbers([part.bytes_sent]).sum().item():,} bytes" in engine.describe()
+    )
 
 
 @pytest.mark.parametrize("recompute", [False, True])
