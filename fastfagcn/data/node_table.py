@@ -16,16 +16,7 @@ from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import node_ids, stored_ids
 from fastfagcn.data.labels import read_labels, read_split
 from fastfagcn.data.numeric import read_features
-from fastfagcn.data.table import (
-    Table,
-    column_name,
-    first,
-    is_blank,
-    is_parquet,
-    matches,
-    name_key,
-    read_parquet,
-)
+from fastfagcn.data.table import Table, column_name, first, is_parquet, matches, name_key, read_parquet
 
 ID_KEYS = ("id", "nodeid", "node")
 
@@ -69,12 +60,8 @@ def read_nodes(path: Path, label: str | None, features: Sequence[str] | None, sk
     others = [column for column in range(len(table.names)) if column not in reserved]
     if features is None and table.delimiter:
         # Only the columns before the first name can be a saved row index.
-        for column in others:
-            if (
-                not table.names[column]
-                and any(table.names[:column])
-                and not is_blank(table.text(column)).all()
-            ):
+        for column in (column for column in others if not table.names[column]):
+            if any(table.names[:column]) and len(table.blank_rows([column])) < len(table):
                 raise DataError(f"{path}: column {column + 1} has values but no name")
 
     ids = node_ids(table, id_column)
