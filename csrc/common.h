@@ -1,6 +1,8 @@
 // Arithmetic that the CPU and CUDA kernels share. It is all local to the including file: the CPU source is
 // compiled once for each instruction set, and the linker must not merge those copies.
 #pragma once
+#include <type_traits>
+
 #include "kernels.h"
 
 // FF_UNROLLED is a loop that is unrolled in full, so that the arrays it indexes stay in registers.
@@ -32,6 +34,10 @@ struct Accumulator<double> {
 };
 template <class T>
 using Acc = typename Accumulator<T>::type;
+
+// The type of sums that are kept for later. They can exceed float16's range where no result does.
+template <class T>
+using Kept = std::conditional_t<std::is_same_v<T, Float16>, float, T>;
 
 // Calls `body` with a value of the C++ type that `dtype` names.
 template <class Body>

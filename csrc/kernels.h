@@ -1,4 +1,5 @@
 // The calls that every native backend serves. Pointers are trusted: Python checks each tensor first.
+// fastfagcn/kernels/ has records of the same names, from which the bindings fill these field by field.
 #pragma once
 #include <cstddef>
 #include <cstdint>
@@ -20,7 +21,6 @@ struct Adjacency {
   const Item* items;  // the hubs' chunks and then, if `ordered`, all other rows in visiting order
   int32_t rows, columns, edges, num_hubs, num_chunks, longest;
   bool ordered;
-  const double *row_scale, *column_scale;  // both or neither
 
   // Without an order every row is an item, and hubs are passed over when their turn comes.
   int64_t num_items() const { return int64_t{num_chunks} + rows - (ordered ? num_hubs : 0); }
@@ -32,7 +32,8 @@ struct alignas(2 * sizeof(A)) NodeTerm {
   A score, scale;
 };
 
-struct Place {
+// Where a call runs.
+struct Executor {
   int threads;  // CPU
   int device;   // GPU
   void* stream;
@@ -41,6 +42,7 @@ struct Place {
 // Shared by all calls: which edges to walk, and what each of them weighs.
 struct Walk {
   Adjacency adjacency;
+  const double *row_scale, *column_scale;  // both or neither
   Dtype dtype;
   int32_t width;
   const void* gathered;  // (columns, width)
@@ -51,7 +53,7 @@ struct Walk {
   double dropout;
   int tile_bytes;  // GPU: how much of each row one pass gathers
   bool streamed;   // whether to keep out of the cache: on a GPU the gathered rows, on a CPU the results
-  Place place;
+  Executor executor;
 };
 
 // With t = tanh(row score + column score), or 1 without a gate, and w the edge's whole weight:
@@ -64,8 +66,8 @@ struct Aggregate : Walk {
   const void* x0;           // backward: given only when eps needs a gradient
   const void* eps_tensor;   // replaces `eps` when given
   double eps;
-  void* out;     // backward: the gradient of x, which on a CPU may be `slopes`
-  void* slopes;  // forward: null when no gradient will be needed
+  void* out;     // backward: the gradient of x
+  void* slopes;  // in float for float16 features; forward: null when no gradient will be needed
   const void* x;
   void* grad_x0;          // or null
   void* grad_parameters;  // gate (2 width), bias (1), eps (1)
@@ -85,7 +87,7 @@ struct DropElements {
   const int64_t* seed;
   double dropout;
   void* out;
-  Place place;
+  Executor executor;
 };
 
 // Lends one block of memory on the call's device for the length of the call.

@@ -45,8 +45,8 @@ struct GraphTraits {
 };
 
 struct EdgeSorter {
-  EdgeSurvey (*survey)(const EdgeList&, Place, Allocator&);
-  GraphTraits (*sort)(const SortEdges&, Place, Allocator&);
+  EdgeSurvey (*survey)(const EdgeList&, Executor, Allocator&);
+  GraphTraits (*sort)(const SortEdges&, Executor, Allocator&);
 };
 
 namespace cpu {

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 FEATURE_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)  # A subclass may have no data, as while tracing.
 MAX_WIDTH = 2**20
 
 
@@ -100,11 +102,12 @@ def check_count(name: str, value: int, minimum: int = 0) -> None:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
 
 
-def check_edge_index(edge_index: Tensor) -> None:
-    """Check the form of an edge list; its values are checked as it is sorted."""
+def checked_edge_index(edge_index: Tensor) -> Tensor:
+    """An edge list as int64 or int32. Only its form is checked here, and its values as it is sorted."""
     check_dense("edge_index", edge_index)
-    if edge_index.dtype not in (torch.int64, torch.int32):
-        raise TypeError(f"edge_index must be int64 or int32, got {edge_index.dtype}")
+    if edge_index.dtype not in INDEX_DTYPES:
+        raise TypeError(f"edge_index must be int64, int32, int16, int8 or uint8, got {edge_index.dtype}")
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
         hint = "; transpose it" if edge_index.dim() == 2 and edge_index.shape[1] == 2 else ""
         raise ValueError(f"edge_index must have shape (2, E), got {tuple(edge_index.shape)}{hint}")
+    return edge_index if edge_index.itemsize >= 4 else edge_index.int()

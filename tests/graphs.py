@@ -3,6 +3,8 @@
 import torch
 from hypothesis import strategies as st
 
+from fastfagcn.graph.schedule import set_visiting_order
+
 
 def random_edges(nodes, edges, seed=0, targets=None):
     generator = torch.Generator().manual_seed(seed)
@@ -28,6 +30,12 @@ def with_hubs(nodes=40, degree=1100):
     edge_index, _ = random_edges(nodes, 2 * degree + 100)
     edge_index[1, :degree], edge_index[0, degree : 2 * degree] = 1, 2
     return edge_index, nodes
+
+
+def visit_in_order(graph, order):
+    structure = graph._structure
+    structure.incoming = set_visiting_order(graph.incoming, order[order < graph.num_targets], True)
+    structure.outgoing = set_visiting_order(graph.outgoing, order[order < graph.num_nodes], True)
 
 
 AWKWARD = {

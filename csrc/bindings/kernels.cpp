@@ -5,68 +5,50 @@
 namespace fastfagcn {
 namespace {
 
-// The fields of fastfagcn.kernels.interface.Direction, in order.
-Adjacency to_adjacency(const py::tuple& direction) {
-  const auto number = [&](int field) { return direction[field].cast<int32_t>(); };
-  const Item* work = address<Item>(direction[3]);
-  return {address<int32_t>(direction[0]),
-          address<int32_t>(direction[1]),
-          address<int32_t>(direction[2]),
-          work,
-          work + number(7),
-          number(4),
-          number(5),
-          number(6),
-          number(7),
-          number(8),
-          number(9),
-          direction[10].cast<bool>(),
-          address<double>(direction[11]),
-          address<double>(direction[12])};
+void read_adjacency(py::handle from, Adjacency& to) {
+  FF_COPY(offsets), FF_COPY(neighbors), FF_COPY(edge_ids);
+  FF_COPY(rows), FF_COPY(columns), FF_COPY(edges);
+  FF_COPY(num_hubs), FF_COPY(num_chunks), FF_COPY(longest), FF_COPY(ordered);
+  to.hubs = address<Item>(FF_FIELD(from, work));
+  to.items = to.hubs + to.num_hubs;
 }
 
-// The fields of fastfagcn.kernels.interface.Walk, in order.
-Walk to_walk(const py::tuple& walk, Place place) {
-  return {to_adjacency(walk[0]), Dtype(walk[1].cast<int>()), walk[2].cast<int32_t>(),
-          address(walk[3]),      address(walk[4]),           address(walk[5]),
-          address(walk[6]),      address<int64_t>(walk[7]),  walk[8].cast<double>(),
-          walk[9].cast<int>(),   walk[10].cast<bool>(),      place};
+void read_walk(py::handle from, Executor executor, Walk& to) {
+  read_adjacency(FF_FIELD(from, adjacency), to.adjacency);
+  FF_COPY(row_scale), FF_COPY(column_scale), FF_COPY(row_terms), FF_COPY(column_terms);
+  FF_COPY(dtype), FF_COPY(width), FF_COPY(gathered);
+  FF_COPY(weights), FF_COPY(seed), FF_COPY(dropout);
+  FF_COPY(tile_bytes), FF_COPY(streamed);
+  to.executor = executor;
+}
+
+void aggregate(const Kernels& kernels, py::handle executor, py::handle from) {
+  Host host(executor);
+  Aggregate to;
+  read_walk(FF_FIELD(from, walk), host.executor, to);
+  FF_COPY(backward), FF_COPY(out), FF_COPY(slopes), FF_COPY(gate), FF_COPY(bias);
+  FF_COPY(x0), FF_COPY(eps_tensor), FF_COPY(eps);
+  FF_COPY(x), FF_COPY(grad_x0), FF_COPY(grad_parameters);
+  call_unlocked(kernels.aggregate, to, host);
+}
+
+void edge_dot(const Kernels& kernels, py::handle executor, py::handle from) {
+  Host host(executor);
+  EdgeDot to;
+  read_walk(FF_FIELD(from, walk), host.executor, to);
+  FF_COPY(left), FF_COPY(out);
+  call_unlocked(kernels.edge_dot, to, host);
 }
 
 using Tensor = py::handle;
 
-void forward(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor gate, Tensor bias, Tensor x0,
-             Tensor eps_tensor, double eps, Tensor out, Tensor slopes) {
-  Host host(place);
-  call_unlocked(kernels.aggregate,
-                Aggregate{to_walk(walk, host.place), false, address(gate), address(bias), address(x0),
-                          address(eps_tensor), eps, address(out), address(slopes), nullptr, nullptr, nullptr},
-                host);
-}
-
-void backward(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor gate, Tensor x0,
-              Tensor eps_tensor, double eps, Tensor x, Tensor slopes, Tensor grad_x, Tensor grad_x0,
-              Tensor grad_parameters) {
-  Host host(place);
-  call_unlocked(kernels.aggregate,
-                Aggregate{to_walk(walk, host.place), true, address(gate), nullptr, address(x0),
-                          address(eps_tensor), eps, address(grad_x), address(slopes), address(x),
-                          address(grad_x0), address(grad_parameters)},
-                host);
-}
-
-void edge_dot(const Kernels& kernels, py::tuple place, py::tuple walk, Tensor left, Tensor out) {
-  Host host(place);
-  call_unlocked(kernels.edge_dot, EdgeDot{to_walk(walk, host.place), address(left), address(out)}, host);
-}
-
-void drop_elements(const Kernels& kernels, py::tuple place, int dtype, int64_t count, Tensor x, Tensor seed,
-                   double dropout, Tensor out) {
+void drop_elements(const Kernels& kernels, py::handle executor, int dtype, int64_t count, Tensor x,
+                   Tensor seed, double dropout, Tensor out) {
   if (!kernels.drop_elements) throw py::type_error("drop_elements runs on the CPU only");
-  Host host(place);
+  Host host(executor);
   call_unlocked(kernels.drop_elements,
                 DropElements{Dtype(dtype), count, address(x), address<int64_t>(seed), dropout, address(out),
-                             host.place},
+                             host.executor},
                 host);
 }
 
@@ -74,8 +56,7 @@ void drop_elements(const Kernels& kernels, py::tuple place, int dtype, int64_t c
 
 void bind_kernels(py::module_& module) {
   py::class_<Kernels>(module, "Kernels", py::module_local())
-      .def("forward", forward)
-      .def("backward", backward)
+      .def("aggregate", aggregate)
       .def("edge_dot", edge_dot)
       .def("drop_elements", drop_elements);
   py::dict available;

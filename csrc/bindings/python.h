@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include "kernels.h"
@@ -29,8 +30,27 @@ T* address(py::handle tensor) {
   return static_cast<T*>(start);
 }
 
-inline Csr to_csr(const py::tuple& arrays) {
-  return {address<int32_t>(arrays[0]), address<int32_t>(arrays[1]), address<int32_t>(arrays[2])};
+template <class T>
+void convert(py::handle from, T& to) {
+  if constexpr (std::is_pointer_v<T>) to = address<std::remove_pointer_t<T>>(from);
+  else if constexpr (std::is_enum_v<T>) to = T(from.cast<int>());
+  else to = from.cast<T>();
+}
+
+// A field of a Python record. Its name becomes a Python string only once.
+#define FF_FIELD(record, name)                                       \
+  py::getattr(record, [] {                                           \
+    static const py::handle key = PyUnicode_InternFromString(#name); \
+    return key;                                                      \
+  }())
+
+// Fills a field of the struct `to` from the field of the same name in the Python record `from`.
+#define FF_COPY(name) convert(FF_FIELD(from, name), to.name)
+
+inline Csr to_csr(py::handle from) {
+  Csr to;
+  FF_COPY(offsets), FF_COPY(neighbors), FF_COPY(edge_ids);
+  return to;
 }
 
 // The arguments are read from their tensors before the lock is given up.
@@ -40,25 +60,27 @@ auto call_unlocked(Function function, Arguments&&... arguments) {
   return function(std::forward<Arguments>(arguments)...);
 }
 
-// A call's `place` argument: (threads, GPU index or -1, stream, a function from bytes to a new tensor).
+// Python's `Executor`: where a call runs, and its working memory there.
 class Host final : public Allocator {
  public:
-  explicit Host(const py::tuple& place)
-      : place{place[0].cast<int>(), place[1].cast<int>(),
-              reinterpret_cast<void*>(place[2].cast<uintptr_t>())},
-        make_buffer_(place[3]) {}
+  explicit Host(py::handle from) : python_(from) {
+    Executor& to = executor;
+    FF_COPY(threads), FF_COPY(device);
+    to.stream = reinterpret_cast<void*>(FF_FIELD(from, stream).cast<uintptr_t>());
+  }
 
   char* allocate(size_t bytes) override {
-    if (place.device < 0 && bytes <= kSmallBytes) {  // an allocation would be a tenth of a small graph's time
+    if (executor.device < 0 &&
+        bytes <= kSmallBytes) {  // an allocation would be a tenth of a small graph's time
       thread_local const std::unique_ptr<Small> small(new Small);
       return small->bytes;
     }
     py::gil_scoped_acquire locked;
-    buffer_ = make_buffer_(bytes);
+    buffer_ = FF_FIELD(python_, allocate)(bytes, FF_FIELD(python_, memory));
     return address<char>(buffer_);
   }
 
-  const Place place;
+  Executor executor;
 
  private:
 #ifdef __SANITIZE_ADDRESS__
@@ -69,7 +91,8 @@ class Host final : public Allocator {
   struct alignas(64) Small {
     char bytes[kSmallBytes];
   };
-  py::object make_buffer_, buffer_;
+  py::handle python_;
+  py::object buffer_;
 };
 
 void bind_kernels(py::module_& module);

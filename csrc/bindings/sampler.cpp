@@ -36,9 +36,9 @@ int32_t relabel(Tensor ids, Tensor nodes, int32_t known) {
                        int32_t(length(nodes)));
 }
 
-int32_t transpose(py::tuple from, py::tuple to) {
-  return call_unlocked(cpu::transpose, to_csr(from), int32_t(length(from[0]) - 1), int32_t(length(to[0]) - 1),
-                       to_csr(to));
+int32_t transpose(py::handle from, py::handle to) {
+  const auto rows = [](py::handle csr) { return int32_t(length(FF_FIELD(csr, offsets)) - 1); };
+  return call_unlocked(cpu::transpose, to_csr(from), rows(from), rows(to), to_csr(to));
 }
 
 }  // namespace

@@ -17,27 +17,29 @@ EdgeList to_edge_list(py::handle edge_index, int32_t sources, int32_t targets) {
           targets};
 }
 
-py::tuple survey(const EdgeSorter& sorter, py::tuple place, py::handle edge_index, int32_t sources,
+py::tuple survey(const EdgeSorter& sorter, py::handle executor, py::handle edge_index, int32_t sources,
                  int32_t targets) {
-  Host host(place);
+  Host host(executor);
   const EdgeList edges = to_edge_list(edge_index, sources, targets);
-  const EdgeSurvey counts = call_unlocked(sorter.survey, edges, host.place, host);
+  const EdgeSurvey counts = call_unlocked(sorter.survey, edges, host.executor, host);
   return py::make_tuple(counts.out_of_range, counts.loops);
 }
 
-py::tuple sort(const EdgeSorter& sorter, py::tuple place, py::handle edge_index, int32_t sources,
-               int32_t targets, int32_t dropped_loops, int32_t added_loops, py::tuple incoming,
-               py::tuple outgoing, py::handle degree_scale) {
-  Host host(place);
+py::dict sort(const EdgeSorter& sorter, py::handle executor, py::handle edge_index, int32_t sources,
+              int32_t targets, int32_t dropped_loops, int32_t added_loops, py::handle incoming,
+              py::handle outgoing, py::handle degree_scale) {
+  Host host(executor);
   const SortEdges call = {to_edge_list(edge_index, sources, targets),
                           dropped_loops,
                           added_loops,
                           to_csr(incoming),
                           to_csr(outgoing),
                           address<double>(degree_scale)};
-  const GraphTraits traits = call_unlocked(sorter.sort, call, host.place, host);
-  return py::make_tuple(traits.longest_incoming, traits.longest_outgoing, !traits.asymmetric,
-                        traits.has_duplicates != 0);
+  const GraphTraits traits = call_unlocked(sorter.sort, call, host.executor, host);
+  using namespace py::literals;
+  return py::dict("longest_incoming"_a = traits.longest_incoming,
+                  "longest_outgoing"_a = traits.longest_outgoing, "is_symmetric"_a = !traits.asymmetric,
+                  "has_duplicates"_a = traits.has_duplicates != 0);
 }
 
 }  // namespace

@@ -102,8 +102,8 @@ class Gather {
     constexpr bool kSlopes = kPass != Pass::kValues, kBackward = kPass == Pass::kBackward;
     // Copies, so that the compiler need not fear that a store to the outputs changes them.
     const T *gathered = tile.within(call_.gathered), *x = tile.within(call_.x), *x0 = tile.within(call_.x0);
-    T *out = tile.within(call_.out), *saved = tile.within(call_.slopes),
-      *grad_x0 = tile.within(call_.grad_x0);
+    T *out = tile.within(call_.out), *grad_x0 = tile.within(call_.grad_x0);
+    Kept<T>* saved = tile.template within<Kept<T>>(call_.slopes);
     const int32_t num_columns = call_.adjacency.columns;
     const T* gathered_end = static_cast<const T*>(call_.gathered) + tile.offset(num_columns);
     const auto* terms = static_cast<const NodeTerm<A>*>(call_.row_terms);
@@ -126,7 +126,7 @@ class Gather {
     for (int r = group.begin; r < group.end; ++r) {
       if (fetches_operands) {  // among the gathered rows, a processor loses track of these streams
         const int64_t later = tile.offset(block_.rows[r + kRowsAhead]);
-        const auto read_once = [&](const T* matrix)
+        const auto read_once = [&](const auto* matrix)
                                    FF_INLINED { tile.template fetch<Keep::kBriefly>(matrix, later); };
         if (x0) read_once(x0);
         if (kBackward) read_once(saved), tile.fetch(x, later), tile.fetch(gathered, later);
@@ -170,7 +170,7 @@ class Gather {
       if constexpr (kBackward) {
         const int held = r - group.begin;
         FF_UNROLLED(k, K) held_[held * vectors_ + tile.slot() + k] = values[k];
-        const auto own = [&](const T* matrix) {
+        const auto own = [&](const auto* matrix) {
           return [&, matrix](int k) { return tile.get(matrix + at, k); };
         };
         const auto add = [&](int which, V lanes) {

@@ -16,7 +16,7 @@ void drop_elements(const DropElements& call) {
   auto* out = static_cast<T*>(call.out);
   Ids lanes;
   for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = lane;
-#pragma omp parallel for num_threads(count > 2 * kPiece ? call.place.threads : 1)
+#pragma omp parallel for num_threads(count > 2 * kPiece ? call.executor.threads : 1)
   for (int64_t first = 0; first < count; first += kPiece) {
     Dropout dropout(call.seed, call.dropout);
     dropout.high += uint32_t(first >> 32);  // ids repeat after 2^32 elements

@@ -69,8 +69,8 @@ void fill_node_terms(const Aggregate& call) {
       else
         for (int64_t i = 0; i < count; ++i) terms[first + i] = {from[i], 1};
     };
-    fill(call.row_terms, adjacency.rows, scores[0], adjacency.row_scale);
-    fill(call.column_terms, adjacency.columns, scores[1], adjacency.column_scale);
+    fill(call.row_terms, adjacency.rows, scores[0], call.row_scale);
+    fill(call.column_terms, adjacency.columns, scores[1], call.column_scale);
   }
 }
 

@@ -165,13 +165,14 @@ class Tail {
 #endif
   }
 
-  FF_INLINE void store(T* to, Vec<T> value) const {
+  template <class E>
+  FF_INLINE void store(E* to, Vec<T> value) const {
 #ifdef __AVX512F__
-    if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(to, __mmask8(mask_), value);
-    else if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(to, mask_, value);
-    else _mm256_mask_storeu_epi16(to, mask_, __m256i(narrow(value, T{})));
+    if constexpr (sizeof(E) == 8) _mm512_mask_storeu_pd(to, __mmask8(mask_), value);
+    else if constexpr (sizeof(E) == 4) _mm512_mask_storeu_ps(to, mask_, value);
+    else _mm256_mask_storeu_epi16(to, mask_, __m256i(narrow(value, E{})));
 #else
-    const Stored<T> lanes = narrow(value, T{});
+    const Stored<E> lanes = narrow(value, E{});
     FF_UNROLLED(lane, kLanes<T> - 1)
       if (lane < count_) write(to + lane, lanes[lane]);
 #endif

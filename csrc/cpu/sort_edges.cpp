@@ -8,16 +8,16 @@
 namespace fastfagcn::cpu {
 namespace {
 
-int threads_for(int64_t edges, Place place) {
-  return int(std::clamp<int64_t>(edges >> 12, 1, place.threads));
+int threads_for(int64_t edges, Executor executor) {
+  return int(std::clamp<int64_t>(edges >> 12, 1, executor.threads));
 }
 
 template <class Index>
-EdgeSurvey survey(const EdgeList& edges, Place place) {
+EdgeSurvey survey(const EdgeList& edges, Executor executor) {
   const auto* sources = static_cast<const Index*>(edges.data);
   const Index* targets = sources + edges.row_stride;
   int64_t out_of_range = 0, loops = 0;
-#pragma omp parallel for num_threads(threads_for(edges.count, place)) reduction(+ : out_of_range, loops)
+#pragma omp parallel for num_threads(threads_for(edges.count, executor)) reduction(+ : out_of_range, loops)
   for (int64_t e = 0; e < edges.count; ++e) {
     const int64_t source = sources[e * edges.edge_stride], target = targets[e * edges.edge_stride];
     out_of_range +=
@@ -143,12 +143,12 @@ struct Direction {
 };
 
 template <class Index>
-GraphTraits sort(const SortEdges& call, Place place) {
+GraphTraits sort(const SortEdges& call, Executor executor) {
   const auto* sources = static_cast<const Index*>(call.edges.data);
   const Index* targets = sources + call.edges.row_stride;
   const Direction<Index> directions[2] = {{call, targets, sources, call.edges.targets, call.incoming},
                                           {call, sources, targets, call.edges.sources, call.outgoing}};
-  const int threads = threads_for(call.total(), place);
+  const int threads = threads_for(call.total(), executor);
   // A thread reads all edges and keeps those of its own rows: no atomics, and a fixed result.
   const int ranges = std::clamp(threads / 2, 1, 8);
   int32_t longest[2];
@@ -186,11 +186,11 @@ GraphTraits sort(const SortEdges& call, Place place) {
 }  // namespace
 
 const EdgeSorter kEdgeSorter = {
-    [](const EdgeList& edges, Place place, Allocator&) {
-      return edges.wide ? survey<int64_t>(edges, place) : survey<int32_t>(edges, place);
+    [](const EdgeList& edges, Executor executor, Allocator&) {
+      return edges.wide ? survey<int64_t>(edges, executor) : survey<int32_t>(edges, executor);
     },
-    [](const SortEdges& call, Place place, Allocator&) {
-      return call.edges.wide ? sort<int64_t>(call, place) : sort<int32_t>(call, place);
+    [](const SortEdges& call, Executor executor, Allocator&) {
+      return call.edges.wide ? sort<int64_t>(call, executor) : sort<int32_t>(call, executor);
     },
 };
 

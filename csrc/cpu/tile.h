@@ -58,13 +58,14 @@ class Tile {
     }
   }
 
-  FF_INLINE void put(T* row, const V* vectors, [[maybe_unused]] bool streamed) const {
+  template <class E>
+  FF_INLINE void put(E* row, const V* vectors, [[maybe_unused]] bool streamed) const {
     if constexpr (kFit == RowFit::kNarrow) {
       narrow_.store(row, *vectors);
     } else if (kFit == RowFit::kLines && streamed) {
-      FF_UNROLLED(i, K >> kPaired) stream(row + (i << kPaired) * W, stored(vectors, i));
+      FF_UNROLLED(i, K >> kPaired) stream(row + (i << kPaired) * W, stored<E>(vectors, i));
     } else {
-      FF_UNROLLED(i, K >> kPaired) write(row + channel(i << kPaired), stored(vectors, i));
+      FF_UNROLLED(i, K >> kPaired) write(row + channel(i << kPaired), stored<E>(vectors, i));
     }
   }
 
@@ -87,20 +88,21 @@ class Tile {
     return sum;
   }
 
-  template <Keep kKeep = Keep::kLong>
-  FF_INLINE void fetch(const T* tile, int64_t elements_on) const {
-    constexpr int kBytes = K * W * sizeof(T);
-    const int64_t start = elements_on * int64_t{sizeof(T)};
+  template <Keep kKeep = Keep::kLong, class E>
+  FF_INLINE void fetch(const E* tile, int64_t elements_on) const {
+    constexpr int kBytes = K * W * sizeof(E);
+    const int64_t start = elements_on * int64_t{sizeof(E)};
     FF_UNROLLED(line, (kBytes + 63) / 64) prefetch<kKeep>(tile, start + 64 * line);
-    if constexpr (kFit != RowFit::kLines) prefetch<kKeep>(tile, start + (last_ + W) * int64_t{sizeof(T)} - 1);
+    if constexpr (kFit != RowFit::kLines) prefetch<kKeep>(tile, start + (last_ + W) * int64_t{sizeof(E)} - 1);
   }
 
  private:
   int64_t width_, first_, last_;
   Tail<T> narrow_;
 
+  template <class E>
   static FF_INLINE auto stored(const V* vectors, int i) {
-    if constexpr (!kPaired) return narrow(vectors[i], T{});
+    if constexpr (!kPaired) return narrow(vectors[i], E{});
     else
       return round_to_bfloat16(vectors[2 * i]) >> 16 | (round_to_bfloat16(vectors[2 * i + 1]) & 0xFFFF0000u);
   }

@@ -30,10 +30,10 @@ __device__ __forceinline__ void finish_row(const Gather& gather, int row, Acc<T>
   if constexpr (kPass == Pass::kBackward) {
     // da = G.S and db = x.Q, and with them dx = P + da g0 + db g1 if this tile is the whole row.
     const int target = row < call.adjacency.columns ? row : -1;
-    const uint4 x = layout.fetch<T>(call.x, row, vector),
-                saved = layout.fetch<T>(call.slopes, target, vector);
+    const uint4 x = layout.fetch<T>(call.x, row, vector);
+    const Channels<T> saved = layout.load_kept<T>(call.slopes, target, vector);
     const Channels<T> grad = layout.load<T, false>(call.gathered, target, vector);
-    A as_target = grad.dot(unpack<T>(saved)), as_source = scale * sums.slopes.dot(unpack<T>(x));
+    A as_target = grad.dot(saved), as_source = scale * sums.slopes.dot(unpack<T>(x));
     A for_eps = call.x0 ? grad.dot(layout.load<T>(call.x0, target, vector)) : 0;
     if (call.grad_x0) layout.store(call.grad_x0, target, vector, grad.times(eps));
     as_target = layout.sum_within_group(as_target);
@@ -44,14 +44,14 @@ __device__ __forceinline__ void finish_row(const Gather& gather, int row, Acc<T>
       gather.row_gradient<A>(layout.lane(), blockIdx.y, row) = layout.lane() == 0   ? as_target
                                                                : layout.lane() == 1 ? as_source
                                                                                     : for_eps;
-    if (layout.tiles == 1) {
-      out.add(as_target, layout.load_gate<T>(call.gate, 0, vector));
-      out.add(as_source, layout.load_gate<T>(call.gate, 1, vector));
-    }
+    if (layout.tiles > 1) return layout.store_kept(gather.partial_out, row, vector, out);
+    out.add(as_target, layout.load_sums<T>(call.gate, 0, vector));
+    out.add(as_source, layout.load_sums<T>(call.gate, 1, vector));
   } else {
     if (row < 0) return;
     if (call.x0) out.add(eps, layout.load<T>(call.x0, row, vector));
-    if (kPass == Pass::kValuesAndSlopes) layout.store(call.slopes, row, vector, sums.slopes.times(scale));
+    if (kPass == Pass::kValuesAndSlopes)
+      layout.store_kept(call.slopes, row, vector, sums.slopes.times(scale));
   }
   layout.store(call.out, row, vector, out);
 }
@@ -139,9 +139,9 @@ __global__ void __launch_bounds__(kThreads) merge_hubs(const Gather gather) {
 template <class T, Pass kPass>
 void launch_gather(const Gather& gather) {
   const RowLayout& layout = gather.layout;
-  launch(gather_rows<T, kPass>, gather.num_items * layout.group, layout.tiles, gather.call.place, gather);
-  launch(merge_hubs<T, kPass>, gather.call.adjacency.num_hubs * int64_t{32}, layout.tiles, gather.call.place,
-         gather);
+  launch(gather_rows<T, kPass>, gather.num_items * layout.group, layout.tiles, gather.call.executor, gather);
+  launch(merge_hubs<T, kPass>, gather.call.adjacency.num_hubs * int64_t{32}, layout.tiles,
+         gather.call.executor, gather);
 }
 
 template <class T>
@@ -163,6 +163,8 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
       arena.reserve(size_t(adjacency.num_chunks) * 2 * layout.vectors * sizeof(Channels<T>));
   const size_t row_gradients = arena.reserve(
       call.backward ? size_t(adjacency.rows) * layout.tiles * (call.x0 ? 3 : 2) * sizeof(A) : 0);
+  const bool widens_out = call.backward && layout.tiles > 1 && !kKeptAsIs<T>;
+  const size_t partial_out = arena.reserve(widens_out ? size_t(adjacency.rows) * call.width * sizeof(A) : 0);
   const size_t gate_sums = arena.reserve(call.backward ? size_t(parts) * parameters * sizeof(A) : 0);
   char* const memory = arena.bytes ? allocator.allocate(arena.bytes) : nullptr;
   const Gather gather = {call,
@@ -172,18 +174,19 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
                          layout.aligned ? nullptr : reinterpret_cast<uint4*>(memory + repacked),
                          memory + partials,
                          memory + row_gradients,
+                         widens_out ? memory + partial_out : call.out,
                          memory + gate_sums,
                          parts};
   if (!layout.aligned || fills_terms(call)) {
     const int64_t groups = ceil_div(larger(adjacency.rows, adjacency.columns), kNodesPerGroup);
-    launch(prepare_nodes<T>, groups * layout.group, 1, call.place, gather);
+    launch(prepare_nodes<T>, groups * layout.group, 1, call.executor, gather);
   }
   if (!call.backward)
     return call.slopes ? launch_gather<T, Pass::kValuesAndSlopes>(gather)
                        : launch_gather<T, Pass::kValues>(gather);
   launch_gather<T, Pass::kBackward>(gather);
-  launch(sum_gate_gradient<T>, parts * int64_t{32}, layout.tiles, call.place, gather);
-  launch(finish_gate_gradient<A>, parameters * int64_t{32}, 1, call.place,
+  launch(sum_gate_gradient<T>, parts * int64_t{32}, layout.tiles, call.executor, gather);
+  launch(finish_gate_gradient<A>, parameters * int64_t{32}, 1, call.executor,
          static_cast<const A*>(gather.gate_sums), parts, parameters, static_cast<A*>(call.grad_parameters));
 }
 

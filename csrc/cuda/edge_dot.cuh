@@ -44,7 +44,7 @@ template <class T>
 void edge_dot(const EdgeDot& call) {
   const RowLayout layout(call.width, kPerLane<T>, 32, {call.gathered, call.left});
   const int64_t num_items = call.adjacency.num_items();
-  launch(dot_edges<T>, num_items * layout.group, 1, call.place, call, layout, num_items,
+  launch(dot_edges<T>, num_items * layout.group, 1, call.executor, call, layout, num_items,
          Acc<T>(survivor_scale(call.dropout)));
 }
 

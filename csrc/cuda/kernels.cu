@@ -5,11 +5,11 @@ namespace fastfagcn::gpu {
 
 const Kernels kKernels = {
     [](const Aggregate& call, Allocator& allocator) {
-      check(cudaSetDevice(call.place.device));
+      check(cudaSetDevice(call.executor.device));
       with_dtype(call.dtype, [&](auto type) { aggregate<decltype(type)>(call, allocator); });
     },
     [](const EdgeDot& call, Allocator&) {
-      check(cudaSetDevice(call.place.device));
+      check(cudaSetDevice(call.executor.device));
       with_dtype(call.dtype, [&](auto type) { edge_dot<decltype(type)>(call); });
     },
 };

@@ -13,6 +13,8 @@ namespace {
 
 template <class T>
 constexpr int kPerLane = 16 / sizeof(T);
+template <class T>
+constexpr bool kKeptAsIs = std::is_same_v<Kept<T>, T>;
 
 __device__ __forceinline__ float widen(float value) { return value; }
 __device__ __forceinline__ double widen(double value) { return value; }
@@ -149,16 +151,33 @@ struct RowLayout {
       if (channel<T>(vector, k) < width) narrow(channels[k], to[channel<T>(vector, k)]);
   }
 
-  // Row 0 or 1 of the gate, which is held in the accumulator's type.
+  // A row of a matrix in the accumulator's type, such as the gate.
   template <class T>
-  __device__ __forceinline__ Channels<T> load_gate(const void* gate, int row, int vector) const {
-    const Acc<T>* from = static_cast<const Acc<T>*>(gate) + row * width;
+  __device__ __forceinline__ Channels<T> load_sums(const void* matrix, int64_t row, int vector) const {
     Channels<T> channels = {};
-    if (vector >= vectors) return channels;
+    if (row < 0 || vector >= vectors) return channels;
+    const Acc<T>* from = static_cast<const Acc<T>*>(matrix) + row * width;
     if (aligned) return load_wide<T>(from + vector * kPerLane<T>);
     FF_UNROLLED(k, kPerLane<T>)
       if (channel<T>(vector, k) < width) channels[k] = __ldg(from + channel<T>(vector, k));
     return channels;
+  }
+
+  // A row of a matrix of Kept<T>.
+  template <class T>
+  __device__ __forceinline__ Channels<T> load_kept(const void* matrix, int64_t row, int vector) const {
+    return kKeptAsIs<T> ? load<T>(matrix, row, vector) : load_sums<T>(matrix, row, vector);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store_kept(void* matrix, int64_t row, int vector,
+                                             const Channels<T>& channels) const {
+    if (kKeptAsIs<T>) return store(matrix, row, vector, channels);
+    if (row < 0 || vector >= vectors) return;
+    Acc<T>* to = static_cast<Acc<T>*>(matrix) + row * width;
+    if (aligned) return store_wide(to + vector * kPerLane<T>, channels);
+    FF_UNROLLED(k, kPerLane<T>)
+      if (channel<T>(vector, k) < width) to[channel<T>(vector, k)] = channels[k];
   }
 
   // A lane's channels stored unrounded, at a 16-byte boundary.

@@ -14,6 +14,7 @@ struct Gather {
   uint4* repacked;      // the gathered matrix in the lanes' layout, if it is not aligned
   void* partials;       // (chunk, 2, vectors, channels of a lane)
   void* row_gradients;  // (planes, tiles, rows): as a target, as a source and, if x0 is given, for eps
+  void* partial_out;    // Kept<T>: the gradient of rows of several tiles, before the gate's terms are added
   void* gate_sums;      // (2 width + 2, parts)
   int parts;
 
@@ -50,8 +51,8 @@ __global__ void __launch_bounds__(kThreads, 8) prepare_nodes(const Gather gather
   const bool scoring = !call.backward && call.gate;
   const bool writes = fills_terms(call) && layout.lane() < kNodesPerGroup;
   const bool is_row = writes && node < adjacency.rows, is_column = writes && node < adjacency.columns;
-  const double row_scale = is_row && adjacency.row_scale ? adjacency.row_scale[node] : 1;
-  const double column_scale = is_column && adjacency.column_scale ? adjacency.column_scale[node] : 1;
+  const double row_scale = is_row && call.row_scale ? call.row_scale[node] : 1;
+  const double column_scale = is_column && call.column_scale ? call.column_scale[node] : 1;
   A as_target[kNodesPerGroup] = {}, as_source[kNodesPerGroup] = {};
 #pragma unroll 1
   for (int vector = layout.lane(); vector < layout.vectors && (scoring || gather.repacked);
@@ -63,8 +64,8 @@ __global__ void __launch_bounds__(kThreads, 8) prepare_nodes(const Gather gather
       if (gather.repacked && first + u < adjacency.columns)
         gather.repacked[(first + u) * layout.vectors + vector] = rows[u];
     if (!scoring) continue;
-    const Channels<T> target = layout.load_gate<T>(call.gate, 0, vector),
-                      source = layout.load_gate<T>(call.gate, 1, vector);
+    const Channels<T> target = layout.load_sums<T>(call.gate, 0, vector),
+                      source = layout.load_sums<T>(call.gate, 1, vector);
     FF_UNROLLED(u, kNodesPerGroup)
       as_target[u] += unpack<T>(rows[u]).dot(target), as_source[u] += unpack<T>(rows[u]).dot(source);
   }
@@ -76,7 +77,7 @@ __global__ void __launch_bounds__(kThreads, 8) prepare_nodes(const Gather gather
 }
 
 // Each warp sums dg = [da, db]^T x over a fixed share of the nodes, so the visiting order changes no bit.
-// For rows wider than a tile it also completes dx += da g0 + db g1.
+// For rows wider than a tile it also completes dx = P + da g0 + db g1.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4) sum_gate_gradient(const Gather gather) {
   using A = Acc<T>;
@@ -88,8 +89,8 @@ __global__ void __launch_bounds__(kThreads, 4) sum_gate_gradient(const Gather ga
   const bool tiled = layout.tiles > 1;
   Channels<T> target_sum = {}, source_sum = {};
   A bias_sum = 0, eps_sum = 0;
-  const Channels<T> target_gate = layout.load_gate<T>(call.gate, 0, vector),
-                    source_gate = layout.load_gate<T>(call.gate, 1, vector);
+  const Channels<T> target_gate = layout.load_sums<T>(call.gate, 0, vector),
+                    source_gate = layout.load_sums<T>(call.gate, 1, vector);
   for (int64_t first = layout.group_index(); __any_sync(kWarp, first < call.adjacency.rows);
        first += groups * kRowsInFlight) {
     int rows[kRowsInFlight];
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 4) sum_gate_gradient(const Gather ga
     FF_UNROLLED(u, kRowsInFlight) {
       rows[u] = first + u * groups < call.adjacency.rows ? int(first + u * groups) : -1;
       x[u] = layout.fetch<T>(call.x, rows[u], vector);
-      grad_x[u] = layout.fetch<T>(call.out, tiled ? rows[u] : -1, vector);
+      grad_x[u] = layout.fetch<T>(call.out, tiled && kKeptAsIs<T> ? rows[u] : -1, vector);
     }
 #pragma unroll 1
     for (int tile = tiled ? layout.lane() : 0; tile < layout.tiles;
@@ -118,7 +119,8 @@ __global__ void __launch_bounds__(kThreads, 4) sum_gate_gradient(const Gather ga
       source_sum.add(source[u], unpack<T>(x[u]));
       bias_sum += target[u];
       if (!tiled) continue;
-      Channels<T> grad = unpack<T>(grad_x[u]);
+      Channels<T> grad =
+          kKeptAsIs<T> ? unpack<T>(grad_x[u]) : layout.load_sums<T>(gather.partial_out, rows[u], vector);
       grad.add(target[u], target_gate);
       grad.add(source[u], source_gate);
       layout.store(call.out, rows[u], vector, grad);

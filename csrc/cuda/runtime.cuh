@@ -24,11 +24,11 @@ inline void check(cudaError_t status) {
 
 // Runs `kernel` on at least `threads` threads for each of `tiles`.
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t threads, int tiles, Place place,
+void launch(void (*kernel)(Parameters...), int64_t threads, int tiles, Executor executor,
             const Arguments&... arguments) {
   if (threads == 0) return;
   const dim3 grid(unsigned(ceil_div(threads, kThreads)), unsigned(tiles));
-  FF_LAUNCH(kernel, grid, kThreads, static_cast<cudaStream_t>(place.stream), arguments...);
+  FF_LAUNCH(kernel, grid, kThreads, static_cast<cudaStream_t>(executor.stream), arguments...);
   check(cudaGetLastError());
 }
 

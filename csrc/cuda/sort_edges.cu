@@ -78,18 +78,18 @@ Result fetch(const Result* from, cudaStream_t stream) {
   return result;
 }
 
-EdgeSurvey survey(const EdgeList& edges, Place place, Allocator& allocator) {
-  check(cudaSetDevice(place.device));
-  const auto stream = static_cast<cudaStream_t>(place.stream);
+EdgeSurvey survey(const EdgeList& edges, Executor executor, Allocator& allocator) {
+  check(cudaSetDevice(executor.device));
+  const auto stream = static_cast<cudaStream_t>(executor.stream);
   auto* counts = reinterpret_cast<EdgeSurvey*>(allocator.allocate(sizeof(EdgeSurvey)));
   check(cudaMemsetAsync(counts, 0, sizeof *counts, stream));
-  launch(count_faults, edges.count, 1, place, edges, counts);
+  launch(count_faults, edges.count, 1, executor, edges, counts);
   return fetch(counts, stream);
 }
 
-GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
-  check(cudaSetDevice(place.device));
-  const auto stream = static_cast<cudaStream_t>(place.stream);
+GraphTraits sort(const SortEdges& call, Executor executor, Allocator& allocator) {
+  check(cudaSetDevice(executor.device));
+  const auto stream = static_cast<cudaStream_t>(executor.stream);
   const int32_t total = call.total(), listed = int32_t(call.edges.count);
   const auto nodes = unsigned(larger(larger(call.edges.sources, call.edges.targets), 2));
   const int key_bits = 32 - __builtin_clz(nodes - 1);
@@ -113,7 +113,7 @@ GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
                ids_at = arena.reserve(total * sizeof(int32_t));
   const size_t positions_at = arena.reserve(call.dropped_loops ? listed * sizeof(int32_t) : 0);
   const size_t cub_at = arena.reserve(larger(sort_bytes, select_bytes) + 1);
-  ShortRowSorter short_rows(call, place, arena);
+  ShortRowSorter short_rows(call, executor, arena);
   char* const memory = allocator.allocate(arena.bytes);
   const auto words_at = [&](size_t offset) { return reinterpret_cast<int32_t*>(memory + offset); };
   auto* traits = reinterpret_cast<GraphTraits*>(memory + traits_at);
@@ -127,7 +127,7 @@ GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
   const Numbered edges = {call.edges, positions, call.kept(), total};
   const auto inspect = [&] {
     check(cudaMemsetAsync(traits, 0, sizeof *traits, stream));
-    launch(find_traits, larger<int64_t>(total, nodes), 1, place, call, edges, traits);
+    launch(find_traits, larger<int64_t>(total, nodes), 1, executor, call, edges, traits);
     GraphTraits result = fetch(traits, stream);
     result.asymmetric |= call.edges.sources != call.edges.targets;
     return result;
@@ -139,18 +139,18 @@ GraphTraits sort(const SortEdges& call, Place place, Allocator& allocator) {
   }
 
   const auto sort_by = [&](End end, const int32_t* order, Csr copy) {
-    launch(look_up, total, 1, place, edges, end, order, keys.Current(), ids.Current(), copy);
+    launch(look_up, total, 1, executor, edges, end, order, keys.Current(), ids.Current(), copy);
     sort_pairs(memory + cub_at);
   };
   const auto mark_rows = [&](int32_t rows, Csr csr) {
-    launch(find_offsets, rows + int64_t{1}, 1, place, keys.Current(), total, rows, csr.offsets);
+    launch(find_offsets, rows + int64_t{1}, 1, executor, keys.Current(), total, rows, csr.offsets);
   };
   sort_by(kSource, nullptr, {});
   sort_by(kTarget, ids.Current(), {});
   mark_rows(call.edges.targets, call.incoming);
   sort_by(kSource, ids.Current(), call.incoming);
   mark_rows(call.edges.sources, call.outgoing);
-  launch(look_up, total, 1, place, edges, kTarget, ids.Current(), call.outgoing.neighbors,
+  launch(look_up, total, 1, executor, edges, kTarget, ids.Current(), call.outgoing.neighbors,
          call.outgoing.edge_ids, Csr{});
 
   return inspect();

@@ -62,7 +62,7 @@ __global__ void rank_keys(const Stacked stacked) {
 
 class ShortRowSorter {
  public:
-  ShortRowSorter(const SortEdges& call, Place place, Arena& arena) : call_(call), place_(place) {
+  ShortRowSorter(const SortEdges& call, Executor executor, Arena& arena) : call_(call), executor_(executor) {
     const int64_t rows = int64_t{call.edges.sources} + call.edges.targets;
     if (call.total() > kMostShortRowEdges || rows > 4 * kMostShortRowEdges) return;
     counts_ = int(rows) + 1;
@@ -85,22 +85,22 @@ class ShortRowSorter {
                              reinterpret_cast<uint64_t*>(memory + keys_at_),
                              starts + counts_};
     check(cudaMemsetAsync(starts, 0, (counts_ + 1) * sizeof(int32_t),
-                          static_cast<cudaStream_t>(place_.stream)));
-    launch(count_rows, edges.total, 2, place_, stacked);
+                          static_cast<cudaStream_t>(executor_.stream)));
+    launch(count_rows, edges.total, 2, executor_, stacked);
     scan(memory + scan_at_, starts);
-    launch(place_keys, edges.total, 2, place_, stacked);
-    launch(rank_keys, larger(edges.total, counts_), 2, place_, stacked);
+    launch(place_keys, edges.total, 2, executor_, stacked);
+    launch(rank_keys, larger(edges.total, counts_), 2, executor_, stacked);
   }
 
  private:
   const SortEdges& call_;
-  Place place_;
+  Executor executor_;
   int counts_ = 0;
   size_t scan_bytes_ = 0, starts_at_ = 0, arrivals_at_ = 0, keys_at_ = 0, scan_at_ = 0;
 
   void scan(void* memory, int32_t* counts) {
     check(cub::DeviceScan::ExclusiveSum(memory, scan_bytes_, counts, counts, counts_,
-                                        static_cast<cudaStream_t>(place_.stream)));
+                                        static_cast<cudaStream_t>(executor_.stream)));
   }
 };
 

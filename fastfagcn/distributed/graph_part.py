@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastfagcn.checks import check_count, check_dense, check_device, check_edge_index, check_matrix
+from fastfagcn.checks import check_count, check_dense, check_device, check_matrix, checked_edge_index
 from fastfagcn.distributed.collectives import Peers
 from fastfagcn.distributed.exchange import Boundary
 from fastfagcn.distributed.partition import EdgeList, Partition
@@ -55,7 +55,7 @@ class GraphPart:
         device: Device = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        check_edge_index(edge_index)
+        edge_index = checked_edge_index(edge_index)
         check_count("num_nodes", num_nodes)
         if num_nodes > MAX_SIZE:
             raise ValueError(f"num_nodes must be at most {MAX_SIZE:,}, got {num_nodes:,}")

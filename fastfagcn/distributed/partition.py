@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastfagcn.graph.adjacency import Adjacency
 from fastfagcn.graph.locality import community_order
 from fastfagcn.graph.structure import MAX_SIZE
+from fastfagcn.kernels.layout import Csr
 
 _BLOCK_EDGES = 1 << 18
 _MOST_SLOTS = 32  # as many neighbours as `community_order` looks at
@@ -95,7 +95,7 @@ class EdgeList:
         np.not_equal(keys[1:], keys[:-1], out=is_new[1:])
         return keys[is_new].view(np.int32).reshape(-1, 2)
 
-    def _sample(self, device: torch.device) -> Adjacency:
+    def _sample(self, device: torch.device) -> Csr:
         """Some neighbours of each node, in memory that does not grow with the edges.
 
         A hash of its two ends sends each edge to one of its target's slots, and the last to arrive stays.
@@ -110,9 +110,8 @@ class EdgeList:
         table.sort(axis=1)
         is_taken = table != vacant
         offsets = np.pad(is_taken.sum(axis=1).cumsum(dtype=np.int32), (1, 0))
-        csr = [torch.from_numpy(array).to(device) for array in (offsets, table[is_taken])]
-        unused = csr[0].new_empty(0)
-        return Adjacency(csr[0], csr[1], unused, unused, 0, 0, slots)
+        no_ids = np.empty(0, np.int32)
+        return Csr(*(torch.from_numpy(array).to(device) for array in (offsets, table[is_taken], no_ids)))
 
     def _edges(self, both_ways: bool) -> Iterator[np.ndarray]:
         for block in self._blocks():

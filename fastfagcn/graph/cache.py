@@ -5,10 +5,12 @@ the one entry worth comparing. The comparison itself is exact, against a private
 """
 
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -37,7 +39,7 @@ class CacheEntry:
 
     copies: tuple[Tensor, ...]
     graph: Graph
-    source: weakref.ref
+    source: weakref.ref = field(init=False)  # to the storage of the caller's tensor
     serial: int = field(default_factory=itertools.count().__next__)
     measured: int | None = None  # forgotten on a hit, since a graph that is reused gains a visiting order
 
@@ -80,7 +82,9 @@ class GraphCache:
         self.max_bytes = max_bytes
         self._entries: dict[tuple[int, Hashable], CacheEntry] = {}  # least recently used first
         self._hits = self._misses = 0
-        # Re-entrant, because the garbage collector may run `_release_orphans` while it is held.
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
         self._lock = threading.RLock()
 
     def find(
@@ -107,7 +111,8 @@ class GraphCache:
             entry.measured = None
             self._entries.pop(found_key, None)
             if entry.source() is None:
-                entry.source, found_key = self._watch(last), key
+                found_key = key
+                self._watch(last, entry, key)
             self._entries[found_key] = entry
             if len(self._entries) > self.max_entries:
                 self._trim()
@@ -142,34 +147,38 @@ class GraphCache:
         with self._lock:
             self._misses += 1
             self._entries.pop(key, None)
-            self._release_orphans(0)
+            self._release_orphans()
         copies = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
-        entry = CacheEntry(copies, build(*copies, *options), self._watch(tensors[-1]))
+        entry = CacheEntry(copies, build(*copies, *options))
+        self._watch(tensors[-1], entry, key)
         if entry.nbytes <= self.max_bytes:
             with self._lock:
                 self._entries[key] = entry
                 self._trim()
         return entry
 
-    def _watch(self, tensor: Tensor) -> weakref.ref:
+    def _watch(self, tensor: Tensor, entry: CacheEntry, key: tuple[int, Hashable]) -> None:
+        # The callback is not a Python function, in which a Ctrl-C could arrive and be discarded.
+        forget = partial(self._entries.pop, key) if entry.nbytes > _MAX_ORPHAN_BYTES else None
         # The storage, because a view such as `edges.t()` is gone as soon as the call returns.
-        return weakref.ref(tensor.untyped_storage(), lambda _: self._release_orphans(_MAX_ORPHAN_BYTES))
+        entry.source = weakref.ref(tensor.untyped_storage(), forget)
 
-    def _release_orphans(self, larger_than: int) -> None:
-        with self._lock:
-            for key, entry in list(self._entries.items()):
-                if entry.source() is None and (not larger_than or entry.nbytes > larger_than):
-                    self._entries.pop(key, None)
+    def _release_orphans(self) -> None:
+        for key, entry in self._entries.copy().items():
+            if entry.source() is None:
+                self._entries.pop(key, None)
 
     def _trim(self) -> None:
         count = nbytes = 0
-        for key, entry in reversed(list(self._entries.items())):
+        for key, entry in reversed(self._entries.copy().items()):
             count, nbytes = count + 1, nbytes + entry.nbytes
             if count > self.max_entries or nbytes > self.max_bytes:
                 self._entries.pop(key, None)
 
 
 graph_cache = GraphCache()
+# Another thread may hold the lock at a fork, and does not exist in the child to release it.
+os.register_at_fork(after_in_child=graph_cache.renew_lock)
 
 
 def find_edge_index(

@@ -8,28 +8,31 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fastfagcn._compat import count_dispatch_modes
 from fastfagcn.checks import (
+    PLAIN_TYPES,
     accumulator_dtype,
     check_count,
-    check_edge_index,
     check_plain,
     check_vector,
+    checked_edge_index,
     scale_dtype,
 )
-from fastfagcn.graph.adjacency import Adjacency, list_edges
+from fastfagcn.graph.movable import Device, Movable
 from fastfagcn.graph.structure import Structure, ordinary_tensors
 from fastfagcn.graph.undirected import merge_directions
 from fastfagcn.graph.weighting import inverse_sqrt, positions_with_loops, weighted_degrees
-from fastfagcn.kernels.lifetime import publish
+from fastfagcn.kernels.layout import Adjacency, Layout
+from fastfagcn.kernels.streams import share_between_streams
 
 
-class Graph:
+class Graph(Movable):
     """A graph prepared once for the kernels, in PyG's conventions. It owns its data.
 
     The edge j→i is the column (j, i) of `edge_index`. Duplicate edges count separately.
 
     Args:
-        edge_index: int64 or int32, shape (2, E).
+        edge_index: integers, shape (2, E).
         num_nodes: the number of nodes, n.
         edge_weight: shape (E,); 1 by default. A tensor that requires a gradient is kept, not copied, and is
             read and normalised anew on every call.
@@ -43,11 +46,13 @@ class Graph:
     ([[0, 1, 0, 1], [1, 0, 0, 1]], [0.5, 0.5, 0.5, 0.5])
     """
 
-    # The weight of j→i is _weights[edge] · _scales[0][i] · _scales[1][j]; either part may be absent.
+    # The weight of j→i is _weights[edge] · _target_scale[i] · _source_scale[j]. Absent factors are 1.
     _structure: Structure
     _weights: Tensor | None = None
-    _scales: tuple[Tensor, ...] = ()
-    # Trainable weights stay as given, and these two say what is still to be done with them.
+    _target_scale: Tensor | None = None
+    _source_scale: Tensor | None = None
+    # Trainable weights stay as given. On each call they are put in the order of `edge_index` if there are
+    # `_positions`, and divided by their degrees if `_normalize_late` is set.
     _positions: Tensor | None = None
     _normalize_late = False
     self_loops = False
@@ -81,13 +86,17 @@ class Graph:
         self.self_loops, self.normalize = bool(self_loops), bool(normalize)
         with ordinary_tensors():
             self._structure = Structure.from_edges(
-                edge_index, int(num_nodes), int(num_targets), self.self_loops, self.self_loops
+                edge_index,
+                int(num_nodes),
+                int(num_targets),
+                drop_loops=self.self_loops,
+                add_loops=self.self_loops,
             )
             if edge_weight is not None:
                 self._take_weights(edge_index, edge_weight)
             if normalize:
                 self._set_scales(degrees)
-            self._publish()
+            self._share_between_streams()
 
     @classmethod
     def undirected(cls, edge_index: Tensor, num_nodes: int) -> Graph:
@@ -96,15 +105,17 @@ class Graph:
         check_count("num_nodes", num_nodes)
         num_nodes = int(num_nodes)
         with ordinary_tensors():
-            structure = Structure.from_edges(edge_index, num_nodes, num_nodes, True, False, lasting=True)
+            structure = Structure.from_edges(
+                edge_index, num_nodes, num_nodes, drop_loops=True, for_many_calls=True
+            )
             if structure.has_duplicates or not structure.is_symmetric:
                 edge_index = merge_directions(structure)
                 del structure  # before the next one is allocated
-                structure = Structure.from_edges(edge_index, num_nodes, num_nodes, False, False, lasting=True)
+                structure = Structure.from_edges(edge_index, num_nodes, num_nodes, for_many_calls=True)
             graph = cls.of_structure(structure)
             graph.normalize = graph.is_simple_undirected = True
             graph._set_scales(None)
-            graph._publish()
+            graph._share_between_streams()
         return graph
 
     @classmethod
@@ -112,12 +123,11 @@ class Graph:
         """Any matrix, for `spmm`: values[e] is in row edge_index[1, e], column edge_index[0, e]."""
         edge_index = plain_edge_index(edge_index)
         check_vector("values", values, edge_index.shape[1], edge_index.device, "entry")
+        rows, columns = shape
         with ordinary_tensors():
-            graph = cls.of_structure(
-                Structure.from_edges(edge_index, shape[1], shape[0], False, False, lasting=True)
-            )
+            graph = cls.of_structure(Structure.from_edges(edge_index, columns, rows, for_many_calls=True))
             graph._take_weights(edge_index, values)
-            graph._publish()
+            graph._share_between_streams()
         return graph
 
     @classmethod
@@ -160,21 +170,27 @@ class Graph:
         else:
             assert self._structure.degree_scale is not None
             scale = self._structure.degree_scale
-        self._scales = scale[: self.num_targets] if self.num_targets < self.num_nodes else scale, scale
+        self._source_scale = scale
+        self._target_scale = scale[: self.num_targets] if self.num_targets < self.num_nodes else scale
 
-    def _publish(self) -> None:
-        fixed = None if self._weights is None or _is_followed(self._weights) else self._weights
-        publish([*self._structure.arrays, *self._scales, self._positions, fixed])
+    def _tensors(self) -> list[Tensor]:
+        """All that the graph refers to, trainable weights included."""
+        optional = self._weights, self._target_scale, self._source_scale, self._positions
+        return [*self._structure.tensors(), *(tensor for tensor in optional if tensor is not None)]
 
-    def _derive(self, weights: Tensor | None, scales: tuple[Tensor, ...]) -> Graph:
+    def _share_between_streams(self) -> None:
+        if self.device.type == "cuda":
+            share_between_streams(tensor for tensor in self._tensors() if not _is_followed(tensor))
+
+    def _with_final(self, weights: Tensor) -> Graph:
         graph = Graph.of_structure(self._structure)
-        graph._weights, graph._scales, graph.self_loops = weights, scales, self.self_loops
+        graph._weights, graph.self_loops = weights, self.self_loops
         return graph
 
     def with_weights(self, edge_weight: Tensor) -> Graph:
         """The same edges at no cost, with final and trainable weights that are aligned with `edge_index`."""
         check_vector("edge_weight", edge_weight, self.num_edges, self.device, "edge of graph.edge_index")
-        return self._derive(edge_weight, ())
+        return self._with_final(edge_weight)
 
     def with_scales(self, target_scale: Tensor, source_scale: Tensor) -> Graph:
         """The same edges, with j→i weighing target_scale[i] · source_scale[j]. The scales are constants."""
@@ -186,14 +202,15 @@ class Graph:
             check_plain(name, scale)
             if scale.requires_grad:
                 raise ValueError(f"{name} gets no gradient: detach it, or use with_weights")
-        dtype = scale_dtype(self.device)
-        scales = (target_scale, source_scale)
-        graph = self._derive(None, tuple(scale.to(dtype, copy=True).contiguous() for scale in scales))
-        publish(graph._scales)
+        graph, dtype = Graph.of_structure(self._structure), scale_dtype(self.device)
+        graph.self_loops = self.self_loops
+        graph._target_scale = target_scale.to(dtype, copy=True).contiguous()
+        graph._source_scale = source_scale.to(dtype, copy=True).contiguous()
+        share_between_streams([graph._target_scale, graph._source_scale])
         return graph
 
-    def to(self, device: torch.device | str | int) -> Graph:
-        """This graph on `device`."""
+    def to(self, device: Device, non_blocking: bool = False) -> Graph:
+        """This graph on `device`. The copy is always waited for, since it is scheduled anew."""
         device = torch.empty(0, device=device).device  # "cuda" becomes the current GPU
         if device == self.device:
             return self
@@ -201,12 +218,13 @@ class Graph:
         vars(graph).update(vars(self))
         with ordinary_tensors():
             graph._structure = self._structure.to(device)
-            graph._scales = tuple(scale.to(device, scale_dtype(device)) for scale in self._scales)
+            if self._target_scale is not None and self._source_scale is not None:
+                graph._target_scale = self._target_scale.to(device, scale_dtype(device))
+                graph._source_scale = self._source_scale.to(device, scale_dtype(device))
             graph._positions = None if self._positions is None else self._positions.to(device)
-            # Trained weights move on each call.
-            if self._weights is not None and not _is_followed(self._weights):
+            if self._weights is not None and not _is_followed(self._weights):  # Others move on each call.
                 graph._weights = self._weights.to(device)
-            graph._publish()
+            graph._share_between_streams()
         return graph
 
     def tune(self, channels: int, dtype: torch.dtype = torch.float32) -> Graph:
@@ -218,33 +236,44 @@ class Graph:
         self._structure.tune(channels * dtype.itemsize)
         return self
 
-    def pattern(self) -> tuple[list[Tensor], list[int]]:
-        """The flat form of the edges alone, as `kernels.interface.direction_of` reads it."""
-        return self._structure.arrays, self._structure.sizes
+    def note_use(self, row_bytes: int) -> None:
+        """Count a gather of rows of this size towards tuning."""
+        self._structure.note_use(row_bytes)
 
-    def operands(
-        self, dtype: torch.dtype, row_bytes: int = 0
-    ) -> tuple[Tensor | None, list[Tensor], list[int]]:
-        """The weights in `dtype` and the flat form that ops take. Giving `row_bytes` counts as a use."""
-        structure, weights = self._structure, self._weights
-        if row_bytes:
-            structure.note_use(row_bytes)
+    def pattern(self) -> Layout:
+        """The edges alone, as the kernels read them."""
+        return Layout(self._structure.incoming, self._structure.outgoing)
+
+    def layout(self) -> Layout:
+        """The edges and the scales."""
+        return Layout(
+            self._structure.incoming, self._structure.outgoing, self._target_scale, self._source_scale
+        )
+
+    def operands(self, x: Tensor) -> tuple[Layout, Tensor | None]:
+        """The layout and the weights that an op takes in order to gather `x`."""
+        if type(x) in PLAIN_TYPES and not torch.compiler.is_compiling():
+            self._structure.note_use(x.shape[-1] * x.itemsize)
+        weights = self._weights
         if weights is None:
-            return None, [*structure.arrays, *self._scales], structure.sizes
-        if (self._scales and weights.requires_grad) or self._normalize_late or self._positions is not None:
-            return self.weights(dtype), *self.pattern()
-        return weights.to(self.device, dtype), [*structure.arrays, *self._scales], structure.sizes
+            return self.layout(), None
+        dtype, has_scales = accumulator_dtype(x.dtype), self._source_scale is not None
+        # The kernels give a gradient only to final weights.
+        if (has_scales and weights.requires_grad) or self._normalize_late or self._positions is not None:
+            return self.pattern(), self.weights(dtype)
+        return self.layout(), weights.to(self.device, dtype)
 
     def weights(self, dtype: torch.dtype) -> Tensor:
         """The final weight of each edge of `edge_index`, in `dtype`."""
         if self._weights is None:
-            weights = torch.ones(self.num_edges, dtype=dtype, device=self.device)
-        else:
-            weights = self._aligned_weights(self._weights.to(self.device))
-        if self._scales or self._normalize_late:
-            edge_index = self.edge_index
-            scales = self._scales or 2 * (inverse_sqrt(self._weighted_degrees(edge_index, weights)),)
-            weights = weights * (scales[0][edge_index[1]] * scales[1][edge_index[0]])
+            return self.layout().list_weighted_edges(dtype)[1]
+        weights = self._aligned_weights(self._weights.to(self.device))
+        if self._normalize_late:
+            sources, targets = edge_index = self.edge_index
+            scale = inverse_sqrt(self._weighted_degrees(edge_index, weights))
+            weights = weights * (scale[targets] * scale[sources])
+        elif self._source_scale is not None:
+            weights = weights * self.layout().list_weighted_edges(self._source_scale.dtype)[1]
         return weights.to(dtype)
 
     @property
@@ -257,7 +286,7 @@ class Graph:
     @property
     def edge_index(self) -> Tensor:
         """The edges in their given order and then any added loops, as int64. Made on demand."""
-        return list_edges(*self._structure.arrays[:3])
+        return self._structure.incoming.list_edges()
 
     @property
     def incoming(self) -> Adjacency:
@@ -271,19 +300,19 @@ class Graph:
 
     @property
     def num_nodes(self) -> int:
-        return self._structure.arrays[4].shape[0] - 1
+        return self._structure.incoming.columns
 
     @property
     def num_targets(self) -> int:
-        return self._structure.arrays[0].shape[0] - 1
+        return self._structure.incoming.rows
 
     @property
     def num_edges(self) -> int:
-        return self._structure.arrays[1].shape[0]
+        return self._structure.incoming.edges
 
     @property
     def device(self) -> torch.device:
-        return self._structure.device
+        return self._structure.incoming.offsets.device
 
     @property
     def is_symmetric(self) -> bool:
@@ -297,18 +326,16 @@ class Graph:
     @property
     def has_final_weights(self) -> bool:
         """Whether its weights were given as they are used, as by `with_weights` and `with_scales`."""
-        return not self.normalize and (self._weights is not None or bool(self._scales))
+        return not self.normalize and (self._weights is not None or self._source_scale is not None)
 
     @property
     def nbytes(self) -> int:
-        tensors = [*self._structure.arrays, *self._scales, self._weights, self._positions]
-        tensors.append(self._structure.degree_scale)
+        tensors = [*self._tensors(), self._structure.degree_scale]
         return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors if tensor is not None}.values())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._structure.device = self.incoming.offsets.device  # torch.load may have mapped it elsewhere
-        self._publish()
+        self._share_between_streams()
 
     def __repr__(self) -> str:
         targets = f", num_targets={self.num_targets}" if self.num_targets != self.num_nodes else ""
@@ -319,14 +346,14 @@ class Graph:
 
 def plain_edge_index(edge_index: Tensor) -> Tensor:
     """Check an edge list, and take it out of PyG's `EdgeIndex` or a `torch.func` wrapper."""
-    check_edge_index(edge_index)
+    edge_index = checked_edge_index(edge_index)
     if hasattr(edge_index, "as_tensor"):
         edge_index = edge_index.as_tensor()
     edge_index = torch.func.debug_unwrap(edge_index)
     if edge_index.dim() != 2:
         raise ValueError("edge_index cannot be batched by vmap: join the graphs into one, or loop over them")
     # The sorter writes by address, and under a fake mode new tensors have none.
-    if torch._C._len_torch_dispatch_stack() and type(torch.empty(0)) is not Tensor:
+    if count_dispatch_modes() and type(torch.empty(0)) is not Tensor:
         raise TypeError(
             "edge_index cannot be read by torch.export or a fake mode: prepare the Graph beforehand"
         )
@@ -338,7 +365,7 @@ def _is_followed(weights: Tensor) -> bool:
     """Whether autograd or a transform must see everything that is done with `weights`."""
     return (
         weights.requires_grad
-        or torch._C._functorch.is_functorch_wrapped_tensor(weights)
+        or torch.func.debug_unwrap(weights) is not weights
         or forward_ad.unpack_dual(weights).tangent is not None
     )
 

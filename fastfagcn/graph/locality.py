@@ -4,19 +4,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastfagcn.graph.adjacency import Adjacency
+from fastfagcn.kernels.layout import Adjacency, Csr
 
-_ROUNDS = {True: 4, False: 8}  # by whether nodes have the most samples: with fewer, labels spread slower
 _MOST_SAMPLES = 32  # neighbours that vote on a node's label
-# A block sees the new labels of those before it, which halves the rounds. A CPU's fits its cache.
+_ROUNDS, _ROUNDS_WITH_FEW_SAMPLES = 4, 8  # Labels spread more slowly among fewer voters.
+# Nodes vote a block at a time, and see the new labels of earlier blocks, which halves the rounds.
 _FEWEST_BLOCKS = 4
-_BLOCK_ROWS = {True: 1 << 19, False: 1 << 14}  # by whether they are on a GPU
+_GPU_BLOCK_ROWS, _CPU_BLOCK_ROWS = 1 << 19, 1 << 14
+# An order is judged on a few windows of consecutive rows, by the share of their gathers that would miss.
 _WINDOW, _WINDOWS = 2048, 8
-_ALREADY_LOCAL = 0.2
-_WORTHWHILE = 0.75
+_ALREADY_LOCAL = 0.2  # With fewer misses than this, no order is sought.
+_WORTHWHILE = 0.75  # A new order must cut the misses to this fraction.
 
 
-def community_order(adjacency: Adjacency) -> Tensor | None:
+def community_order(adjacency: Adjacency | Csr) -> Tensor | None:
     """A permutation that lists a square graph's nodes community by community.
 
     None means that the nodes' own order is about as good: it is already local, or there are no communities.
@@ -32,15 +33,17 @@ def community_order(adjacency: Adjacency) -> Tensor | None:
         return None
     # Ties go to the lowest label, so labels must say nothing of position. An odd factor permutes them.
     labels = (nodes * 0x9E3779B1 & 0x7FFFFFFF).int()
-    blocks = nodes.split(min(_BLOCK_ROWS[nodes.is_cuda], num_nodes // _FEWEST_BLOCKS + 1))
-    for _ in range(_ROUNDS[_num_samples(adjacency) == _MOST_SAMPLES]):
+    blocks = nodes.split(
+        min(_GPU_BLOCK_ROWS if nodes.is_cuda else _CPU_BLOCK_ROWS, num_nodes // _FEWEST_BLOCKS + 1)
+    )
+    for _ in range(_ROUNDS if _num_samples(adjacency) == _MOST_SAMPLES else _ROUNDS_WITH_FEW_SAMPLES):
         for block in blocks:
             labels[block] = _commonest(labels[_sample_neighbors(adjacency, block)])
     order = labels.argsort(stable=True)
     return order if _miss_rate(adjacency, order) < _WORTHWHILE * misses_now else None
 
 
-def is_local(adjacency: Adjacency) -> bool:
+def is_local(adjacency: Adjacency | Csr) -> bool:
     """Whether, in the nodes' own order, most gathered rows were gathered shortly before."""
     num_rows = adjacency.offsets.shape[0] - 1
     if num_rows < _WINDOWS * _WINDOW:  # any order of so few rows would seem local
@@ -48,11 +51,11 @@ def is_local(adjacency: Adjacency) -> bool:
     return _miss_rate(adjacency, torch.arange(num_rows, device=adjacency.offsets.device)) < 0.5
 
 
-def _num_samples(adjacency: Adjacency) -> int:
+def _num_samples(adjacency: Adjacency | Csr) -> int:
     return min(max(adjacency.neighbors.shape[0] // (adjacency.offsets.shape[0] - 1), 4), _MOST_SAMPLES)
 
 
-def _sample_neighbors(adjacency: Adjacency, rows: Tensor) -> Tensor:
+def _sample_neighbors(adjacency: Adjacency | Csr, rows: Tensor) -> Tensor:
     """Evenly spaced neighbours, one row for each of `rows`. An isolated node stands for its own."""
     samples = _num_samples(adjacency)
     begin = adjacency.offsets[rows].unsqueeze(1)
@@ -70,7 +73,7 @@ def _commonest(votes: Tensor) -> Tensor:
     return votes.gather(1, (position - run_starts).argmax(1, keepdim=True)).squeeze(1)
 
 
-def _miss_rate(adjacency: Adjacency, order: Tensor) -> float:
+def _miss_rate(adjacency: Adjacency | Csr, order: Tensor) -> float:
     """The share of sampled gathers that are the first of their row within a window of `order`."""
     starts = torch.linspace(0, order.shape[0] - _WINDOW, _WINDOWS, dtype=torch.float64, device=order.device)
     rows = order[(starts.long().unsqueeze(1) + torch.arange(_WINDOW, device=order.device)).view(-1)]

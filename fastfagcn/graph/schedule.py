@@ -13,8 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastfagcn.graph.adjacency import Adjacency
-from fastfagcn.kernels.sort_edges import Csr
+from fastfagcn.kernels.layout import Adjacency, Csr
 
 # Caps the partial sums at 2 · MAX_CHUNKS rows of features, however many edges there are.
 MAX_CHUNKS = 16384
@@ -24,22 +23,23 @@ _SORTING_WINDOW = 2048
 _MOST_ROWS_SORTED_WHOLE = 1 << 19
 
 
-def _chunk_length(num_edges: int, longest_row: int, on_gpu: bool, lasting: bool) -> int:
+def _chunk_length(num_edges: int, longest_row: int, on_gpu: bool, for_many_calls: bool) -> int:
     if not on_gpu:
         preferred = _CPU_CHUNK
-    elif longest_row <= _GPU_UNSPLIT and not lasting:
+    elif longest_row <= _GPU_UNSPLIT and not for_many_calls:
         preferred = _GPU_UNSPLIT
     else:  # short enough that the last item to finish is a small part of the kernel's time
         preferred = min(max(isqrt(num_edges >> 6), 32), 512)
     return max(preferred, isqrt(longest_row))  # merging a hub then takes no longer than summing a chunk
 
 
-def split_hubs(csr: Csr, longest_row: int, lasting: bool) -> Adjacency:
-    """`lasting` says that the graph is made for many calls."""
-    offsets, neighbors, _ = csr
-    longest = _chunk_length(neighbors.shape[0], longest_row, offsets.is_cuda, lasting)
+def split_hubs(csr: Csr, columns: int, longest_row: int, for_many_calls: bool) -> Adjacency:
+    """The direction with its hubs cut into chunks, and its other rows in their own order."""
+    offsets = csr.offsets
+    sizes = offsets.shape[0] - 1, columns, csr.neighbors.shape[0]
+    longest = _chunk_length(csr.neighbors.shape[0], longest_row, offsets.is_cuda, for_many_calls)
     if longest_row <= longest:
-        return Adjacency(*csr, offsets.new_empty(0), 0, 0, longest)
+        return Adjacency(*csr, offsets.new_empty(0), *sizes, 0, 0, longest)
     # Hubs are few, so NumPy does this sooner than a dozen GPU launches would.
     starts = offsets.cpu().numpy()
     lengths = starts[1:] - starts[:-1]
@@ -53,7 +53,7 @@ def split_hubs(csr: Csr, longest_row: int, lasting: bool) -> Adjacency:
     bounds = starts[chunk_rows] + (part + np.array([[0], [1]])) * lengths[chunk_rows] // parts.repeat(parts)
     work = np.zeros((len(rows) + len(chunk_rows), 4), np.int32)
     work[:, :3] = np.hstack([[rows, ends - parts, ends], [chunk_rows, *bounds]]).T
-    return Adjacency(*csr, offsets.new_tensor(work.ravel()), len(rows), len(chunk_rows), longest)
+    return Adjacency(*csr, offsets.new_tensor(work.ravel()), *sizes, len(rows), len(chunk_rows), longest)
 
 
 def set_visiting_order(adjacency: Adjacency, order: Tensor | None, is_local: bool) -> Adjacency:
@@ -61,14 +61,16 @@ def set_visiting_order(adjacency: Adjacency, order: Tensor | None, is_local: boo
     offsets = adjacency.offsets
     if order is None and not offsets.is_cuda:
         return adjacency
-    rows = torch.arange(offsets.shape[0] - 1, device=offsets.device) if order is None else order
+    rows = torch.arange(adjacency.rows, device=offsets.device) if order is None else order
     lengths = offsets.diff()[rows]
     key = _length_key(adjacency, lengths, is_local) if offsets.is_cuda else torch.zeros_like(rows)
     key.masked_fill_(lengths > adjacency.longest, -(2**62))
     rows = rows[key.argsort(stable=True)[adjacency.num_hubs :]].int()
     items = torch.stack([rows, offsets[rows], offsets[rows + 1], torch.zeros_like(rows)], 1)
     hubs_and_chunks = adjacency.work[: 4 * (adjacency.num_hubs + adjacency.num_chunks)]
-    return adjacency._replace(work=torch.cat([hubs_and_chunks, items.view(-1)]))
+    return adjacency._replace(
+        work=torch.cat([hubs_and_chunks, items.view(-1)]), ordered=True, is_local=is_local
+    )
 
 
 def _length_key(adjacency: Adjacency, lengths: Tensor, is_local: bool) -> Tensor:
@@ -79,5 +81,5 @@ def _length_key(adjacency: Adjacency, lengths: Tensor, is_local: bool) -> Tensor
     num_rows = lengths.shape[0]
     whole = not is_local and num_rows <= _MOST_ROWS_SORTED_WHOLE
     window = torch.arange(num_rows, device=lengths.device) // (num_rows if whole else _SORTING_WINDOW) + 1
-    window.masked_fill_(lengths > 32 + 4 * adjacency.neighbors.shape[0] // num_rows, 0)
+    window.masked_fill_(lengths > 32 + 4 * adjacency.edges // num_rows, 0)
     return window * (adjacency.longest + 1) - lengths

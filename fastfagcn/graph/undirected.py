@@ -5,8 +5,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fastfagcn.graph.adjacency import Adjacency
 from fastfagcn.graph.structure import Structure
+from fastfagcn.kernels.layout import Adjacency
 
 _BLOCK_EDGES = 1 << 22  # bounds the temporary memory
 
@@ -17,7 +17,7 @@ def merge_directions(structure: Structure) -> Tensor:
     offsets = structure.incoming.offsets.long() + structure.outgoing.offsets
     marks = torch.arange(0, int(offsets[-1]), 2 * _BLOCK_EDGES, device=offsets.device)
     bounds = sorted({0, *torch.searchsorted(offsets, marks).tolist(), offsets.shape[0] - 1})
-    capacity = len(sides) * structure.incoming.neighbors.shape[0]
+    capacity = len(sides) * structure.incoming.edges
     merged = torch.empty(2, capacity, dtype=torch.int32, device=offsets.device)
     count = 0
     for first, last in pairwise(bounds):

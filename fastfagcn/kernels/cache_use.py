@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from fastfagcn.kernels.interface import Direction
+from fastfagcn.kernels.layout import Adjacency
 
 _CPU_CACHE_BYTES = 48 << 20  # with smaller features, visiting rows out of turn costs more than it saves
 # A call touches about five matrices. Past this size each, a CPU is quicker writing results around the cache.
@@ -19,15 +19,15 @@ def cache_bytes(device: torch.device) -> int:
     )
 
 
-def cache_plan(direction: Direction, row_bytes: int, device: torch.device) -> tuple[int, bool]:
+def cache_plan(adjacency: Adjacency, row_bytes: int, device: torch.device) -> tuple[int, bool]:
     """`tile_bytes` and `streamed` of csrc/kernels.h.
 
     The tile fixes the order of some sums, so it must not depend on the visiting order.
     """
     if device.type == "cpu":
-        return _WIDE_TILE, direction.rows * row_bytes > _STREAMED_BYTES
-    size, rows = cache_bytes(device), direction.columns
+        return _WIDE_TILE, adjacency.rows * row_bytes > _STREAMED_BYTES
+    size, rows = cache_bytes(device), adjacency.columns
     # Narrow tiles pay where a tile of the whole matrix about fits the cache, and a wide one does not.
     narrow = row_bytes > _NARROW_TILE and row_bytes % 16 == 0 and size < 2 * _NARROW_TILE * rows < 3 * size
     tile = _NARROW_TILE if narrow else _WIDE_TILE
-    return tile, not direction.is_local and rows * min(row_bytes, tile) > 4 * size
+    return tile, not adjacency.is_local and rows * min(row_bytes, tile) > 4 * size

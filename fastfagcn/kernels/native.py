@@ -1,45 +1,48 @@
 """The compiled extension, and what its calls need from torch: threads, streams and memory."""
 
 from collections.abc import Callable
-from functools import cache
 from importlib import import_module
-from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfagcn.kernels import recycling
+from fastfagcn._compat import raw_stream
 
 # Loaded after torch, so that both use one OpenMP runtime.
 extension: Any = import_module("fastfagcn._native")
 
-Place = tuple[int, int, int, Callable[[int], Tensor]]
+_HUGE_PAGES_FROM = 4 << 20  # bytes, the least that is sure to contain a whole huge page
 
 
 def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Uninitialised memory for a kernel to fill."""
-    if prod(shape) * dtype.itemsize >= recycling.SMALLEST_BYTES and device.type == "cpu":
-        return recycling.recycled_tensor(shape, dtype)
-    return torch.empty(*shape, dtype=dtype, device=device)  # quicker than a tuple
+    """`torch.empty`, on huge pages if it is large: faulting in small ones can take longer than a kernel."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    if type(tensor) is Tensor and tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu:
+        extension.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
+    return tensor
 
 
-@cache
-def _allocator(device: torch.device) -> Callable[[int], Tensor]:
-    return lambda count: new_tensor((count,), torch.uint8, device)
+def _new_bytes(count: int, device: torch.device) -> Tensor:
+    return new_tensor((count,), torch.uint8, device)
 
 
-_HOST_ALLOCATOR = _allocator(torch.device("cpu"))
+class Executor(NamedTuple):
+    """Where a native call runs, and how it gets working memory: `allocate(bytes, memory)`."""
+
+    memory: torch.device
+    threads: int = 1
+    device: int = -1  # the GPU's index
+    stream: int = 0
+    allocate: Callable[[int, torch.device], Tensor] = _new_bytes
 
 
-def run_on(tensor: Tensor, method: Callable[..., Any], *arguments: Any) -> Any:
-    """Call `method(place, *arguments)` with the tensor's GPU current, on torch's current stream."""
-    if not tensor.is_cuda:
-        return method((torch.get_num_threads(), -1, 0, _HOST_ALLOCATOR), *arguments)
-    index, allocator = tensor.get_device(), _allocator(tensor.device)
-    # The public forms of these three calls would add a tenth to a small graph's time.
-    previous = torch.cuda._exchange_device(index)
-    try:
-        return method((1, index, torch._C._cuda_getCurrentRawStream(index), allocator), *arguments)
-    finally:
-        torch.cuda._maybe_exchange_device(previous)
+def run_on(device: torch.device, kernel: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `kernel(executor, *arguments)` on torch's threads, or on its current stream of that GPU."""
+    if device.type != "cuda":
+        return kernel(Executor(device, threads=torch.get_num_threads()), *arguments)
+    executor = Executor(device, device=device.index, stream=raw_stream(device.index))
+    if device.index == torch.cuda.current_device():  # spares the cost of the context below
+        return kernel(executor, *arguments)
+    with torch.cuda.device(device):
+        return kernel(executor, *arguments)

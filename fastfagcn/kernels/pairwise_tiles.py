@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fastfagcn._compat import onednn_linear
+
 # On a CPU, a tile of scores and one of their gradients stay in cache. On a GPU, a tile outlasts its launches.
 _CPU_TILE_SIDE = 768
 _DEVICE_TILE_SIDE = 8192
@@ -121,5 +123,5 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
         return torch.mm(left, right, out=left.new_empty((len(left), right.shape[1])))
     # oneDNN reads its second factor in either layout, but would copy a transposed first one.
     if left.is_contiguous():
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return torch.ops.mkldnn._linear_pointwise(right.T.contiguous(), left, None, "none", [], "").T
+        return onednn_linear(left, right.T)
+    return onednn_linear(right.T.contiguous(), left).T

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from fastfagcn.checks import scale_dtype
+from fastfagcn.kernels.layout import Csr
 from fastfagcn.kernels.native import extension, new_tensor, run_on
-
-Csr = tuple[Tensor, Tensor, Tensor]  # offsets, neighbors and edge ids, all int32
 
 
 class SortedEdges(NamedTuple):
@@ -28,24 +27,22 @@ def sort_edges(
     sorter = extension.EDGE_SORTERS.get(edge_index.device.type if torch.version.hip is None else "")
     if sorter is None:
         return sort_edges_with_torch(edge_index, sources, targets, drop_loops, add_loops)
-    out_of_range, loops = run_on(edge_index, sorter.survey, edge_index, sources, targets)
+    device = edge_index.device
+    out_of_range, loops = run_on(device, sorter.survey, edge_index, sources, targets)
     if out_of_range:
         check_range(edge_index, sources, targets)
     dropped, added = loops if drop_loops else 0, targets if add_loops else 0
-    total, device = edge_index.shape[1] - dropped + added, edge_index.device
-
-    def new_csr(rows: int) -> Csr:
-        offsets, neighbors, edge_ids = (
-            new_tensor((n,), torch.int32, device) for n in (rows + 1, total, total)
-        )
-        return offsets, neighbors, edge_ids
-
-    incoming, outgoing = new_csr(targets), new_csr(sources)
+    total = edge_index.shape[1] - dropped + added
+    incoming, outgoing = new_csr(targets, total, device), new_csr(sources, total, device)
     scale = new_tensor((sources,), torch.float64, device)
     traits = run_on(
-        edge_index, sorter.sort, edge_index, sources, targets, dropped, added, incoming, outgoing, scale
+        device, sorter.sort, edge_index, sources, targets, dropped, added, incoming, outgoing, scale
     )
-    return SortedEdges(incoming, outgoing, *traits)._replace(degree_scale=scale)
+    return SortedEdges(incoming, outgoing, degree_scale=scale, **traits)
+
+
+def new_csr(rows: int, edges: int, device: torch.device) -> Csr:
+    return Csr(*(new_tensor((count,), torch.int32, device) for count in (rows + 1, edges, edges)))
 
 
 def sort_edges_with_torch(
@@ -64,17 +61,19 @@ def sort_edges_with_torch(
     def group(keys: Tensor, ids: Tensor, rows: int, neighbors: Tensor) -> tuple[Csr, Tensor]:
         keys, order = keys.sort(stable=True)
         ids = ids[order]
-        return (torch.searchsorted(keys, nodes[: rows + 1], out_int32=True), neighbors[ids], ids), keys
+        return Csr(torch.searchsorted(keys, nodes[: rows + 1], out_int32=True), neighbors[ids], ids), keys
 
     by_source = source.argsort(stable=True).int()
     incoming, rows = group(target[by_source], by_source, targets, source)
-    repeated = ((rows[1:] == rows[:-1]) & (incoming[1][1:] == incoming[1][:-1])).any()
-    outgoing, _ = group(incoming[1], incoming[2], sources, target)
-    longest = [csr[0].diff(prepend=nodes[:1]).max() for csr in (incoming, outgoing)]
+    repeated = ((rows[1:] == rows[:-1]) & (incoming.neighbors[1:] == incoming.neighbors[:-1])).any()
+    outgoing, _ = group(incoming.neighbors, incoming.edge_ids, sources, target)
+    longest = [csr.offsets.diff(prepend=nodes[:1]).max() for csr in (incoming, outgoing)]
     longest_in, longest_out, has_duplicates = torch.stack([*longest, repeated]).tolist()
-    symmetric = torch.equal(incoming[0], outgoing[0]) and torch.equal(incoming[1], outgoing[1])
+    symmetric = torch.equal(incoming.offsets, outgoing.offsets) and torch.equal(
+        incoming.neighbors, outgoing.neighbors
+    )
     unlisted = nodes.new_full((max(sources - targets, 0),), add_loops and targets > 0)
-    degrees = torch.cat([incoming[0].diff(), unlisted])[:sources].to(scale_dtype(edges.device))
+    degrees = torch.cat([incoming.offsets.diff(), unlisted])[:sources].to(scale_dtype(edges.device))
     scale = degrees.rsqrt().nan_to_num(posinf=0.0)
     return SortedEdges(incoming, outgoing, longest_in, longest_out, symmetric, bool(has_duplicates), scale)
 

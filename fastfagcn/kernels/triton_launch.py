@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
-from fastfagcn.kernels.interface import Walk
-from fastfagcn.kernels.native import Place
+from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, Walk
+from fastfagcn.kernels.native import Executor
 from fastfagcn.kernels.triton_edges import dot_edges, gather_rows
 from fastfagcn.kernels.triton_nodes import prepare_nodes, sum_gate_gradient
 
@@ -44,137 +44,93 @@ def _shape(width: int, dtype: torch.dtype, tile_bytes: int) -> _Shape:
     )
 
 
-def _schedule(walk: Walk) -> tuple[int, tuple[Any, ...]]:
-    """The number of items, and the leading arguments of the kernels that walk edges."""
-    d = walk.direction
-    num_items = d.num_chunks + d.rows - (d.num_hubs if d.ordered else 0)
-    sizes = (
-        d.rows,
-        d.columns,
-        num_items,
-        num_items if d.ordered else d.num_chunks,
-        d.num_hubs,
-        d.num_chunks,
-        d.longest,
-    )
-    largest_dropped = int(walk.dropout * 2**31) - 1  # one less than the threshold, so that it fits int32
-    survivor = 1 / (1 - walk.dropout) if walk.dropout < 1 else 0.0
-    return num_items, (
-        *d[:4],
-        walk.row_terms,
-        walk.column_terms,
-        walk.seed,
-        *sizes,
-        largest_dropped,
-        survivor,
-    )
+def _num_items(walk: Walk) -> int:
+    adjacency = walk.adjacency
+    return adjacency.num_chunks + adjacency.rows - (adjacency.num_hubs if adjacency.ordered else 0)
 
 
-def _prepare(
-    walk: Walk, shape: _Shape, gate: Tensor | None, bias: Tensor | None, fills_terms: bool
-) -> Tensor:
-    """Fill the node terms if asked, and return the gathered matrix with aligned rows."""
-    d, x = walk.direction, walk.gathered
-    padded = x.new_empty(d.columns, shape.stride) if shape.stride != walk.width or x.data_ptr() % 16 else None
-    rows = shape.rows * _NODES_PER_THREAD
+def _walk_arguments(walk: Walk, shape: _Shape) -> dict[str, Any]:
+    """What both kernels that walk edges take."""
+    adjacency, num_items = walk.adjacency, _num_items(walk)
+    return {
+        "offsets": adjacency.offsets,
+        "neighbors": adjacency.neighbors,
+        "edge_ids": adjacency.edge_ids,
+        "work": adjacency.work,
+        "row_terms": walk.row_terms,
+        "column_terms": walk.column_terms,
+        "seed": walk.seed,
+        "rows": adjacency.rows,
+        "columns": adjacency.columns,
+        "num_items": num_items,
+        "num_listed": num_items if adjacency.ordered else adjacency.num_chunks,
+        "num_hubs": adjacency.num_hubs,
+        "num_chunks": adjacency.num_chunks,
+        "longest": adjacency.longest,
+        "threshold": int(walk.dropout * 2**31) - 1,  # the largest hash that is dropped, which fits int32
+        "survivor": 1 / (1 - walk.dropout) if walk.dropout < 1 else 0.0,
+        "WIDTH": walk.width,
+        "TILE": shape.tile,
+        "ROWS": shape.rows,
+        "ACC": shape.accumulator,
+    }
+
+
+def _prepare(call: Aggregate, shape: _Shape) -> Tensor:
+    """Fill the node terms in a forward pass, and return the gathered matrix with aligned rows."""
+    walk, adjacency, x = call.walk, call.walk.adjacency, call.walk.gathered
+    is_aligned = shape.stride == walk.width and x.data_ptr() % 16 == 0
+    padded = None if is_aligned else x.new_empty(adjacency.columns, shape.stride)
+    fills_terms, rows = walk.row_terms is not None and not call.backward, shape.rows * _NODES_PER_THREAD
     if fills_terms or padded is not None:
-        terms = (
-            (d.row_scale, d.column_scale, walk.row_terms, walk.column_terms) if fills_terms else (None,) * 4
-        )
-        prepare_nodes[(_ceil_div(max(d.rows, d.columns), rows),)](
-            x,
-            padded,
-            gate,
-            bias,
-            *terms,
-            d.rows,
-            d.columns,
-            walk.width,
-            shape.stride,
-            shape.tile,
-            rows,
-            shape.accumulator,
-        )
+        terms = (walk.row_scale, walk.column_scale, walk.row_terms, walk.column_terms, call.gate, call.bias)
+        prepare_nodes[(_ceil_div(max(adjacency.rows, adjacency.columns), rows),)](
+            x, padded, *(terms if fills_terms else (None,) * len(terms)), adjacency.rows, adjacency.columns,
+            WIDTH=walk.width, STRIDE=shape.stride, TILE=shape.tile, ROWS=rows, ACC=shape.accumulator,
+        )  # fmt: skip
     return x if padded is None else padded
 
 
-def _gather(
-    walk: Walk, shape: _Shape, gathered: Tensor, operands: tuple[Any, ...], row_gradients: Tensor | None
-) -> None:
-    d = walk.direction
-    num_items, schedule = _schedule(walk)
-    partials = gathered.new_empty((d.num_chunks, 2, shape.stride), dtype=accumulator_dtype(gathered.dtype))
-    arguments = (*schedule, gathered, walk.weights, *operands, partials, row_gradients)
-    for count, merge in ((num_items, False), (d.num_hubs, True)):
+def _gather(call: Aggregate, shape: _Shape, row_gradients: Tensor | None) -> None:
+    walk, adjacency, gathered = call.walk, call.walk.adjacency, _prepare(call, shape)
+    partials = gathered.new_empty(
+        (adjacency.num_chunks, 2, shape.stride), dtype=accumulator_dtype(gathered.dtype)
+    )
+    for count, merge in ((_num_items(walk), False), (adjacency.num_hubs, True)):
         if count:
             gather_rows[(_ceil_div(count, shape.rows), shape.tiles)](
-                *arguments,
-                walk.width,
-                shape.stride,
-                shape.tile,
-                shape.rows,
-                shape.accumulator,
-                merge,
-                "evict_first" if walk.streamed and not merge else "",
-                maxnreg=_REGISTERS[gathered.itemsize],
-            )
+                **_walk_arguments(walk, shape),
+                gathered=gathered, weights=walk.weights, gate=call.gate,
+                x0=call.x0, eps_tensor=call.eps_tensor, eps=call.eps, out=call.out, saved_slopes=call.slopes,
+                x=call.x, grad_x0=call.grad_x0, partials=partials, row_gradients=row_gradients,
+                STRIDE=shape.stride, MERGE=merge, maxnreg=_REGISTERS[gathered.itemsize],
+                EVICTION="evict_first" if walk.streamed and not merge else "",
+            )  # fmt: skip
 
 
-def forward(
-    place: Place,
-    walk: Walk,
-    gate: Tensor | None,
-    bias: Tensor | None,
-    x0: Tensor | None,
-    eps_tensor: Tensor | None,
-    eps: float,
-    out: Tensor,
-    slopes: Tensor | None,
-) -> None:
-    shape = _shape(walk.width, out.dtype, walk.tile_bytes)
-    gathered = _prepare(walk, shape, gate, bias, walk.row_terms is not None)
-    _gather(walk, shape, gathered, (gate, x0, eps_tensor, eps, out, slopes, None, None), None)
-
-
-def backward(
-    place: Place,
-    walk: Walk,
-    gate: Tensor,
-    x0: Tensor | None,
-    eps_tensor: Tensor | None,
-    eps: float,
-    x: Tensor,
-    slopes: Tensor,
-    grad_x: Tensor,
-    grad_x0: Tensor | None,
-    grad_parameters: Tensor,
-) -> None:
-    shape, nodes = _shape(walk.width, x.dtype, walk.tile_bytes), walk.direction.rows
-    row_gradients = gate.new_empty(2 if x0 is None else 3, shape.tiles, nodes)
-    operands = (gate, x0, eps_tensor, eps, grad_x, slopes, x, grad_x0)
-    _gather(walk, shape, _prepare(walk, shape, None, None, False), operands, row_gradients)
+def aggregate(executor: Executor, call: Aggregate) -> None:
+    walk, grad_x, grad_parameters = call.walk, call.out, call.grad_parameters
+    shape, nodes = _shape(walk.width, call.out.dtype, walk.tile_bytes), walk.adjacency.rows
+    if grad_parameters is None:
+        return _gather(call, shape, None)
+    # A row of several tiles is completed by the second kernel, and until then may not fit float16.
+    if shape.tiles > 1 and KEPT_DTYPES[grad_x.dtype] is not grad_x.dtype:
+        call = call._replace(out=torch.empty_like(grad_x, dtype=KEPT_DTYPES[grad_x.dtype]))
+    row_gradients = grad_parameters.new_empty(2 if call.x0 is None else 3, shape.tiles, nodes)
+    _gather(call, shape, row_gradients)
     rows = shape.rows * _NODES_PER_THREAD
     parts = min(_ceil_div(nodes, 2 * rows), _ceil_div(_MOST_PARTS, shape.tiles))
-    sums = gate.new_empty(parts, grad_parameters.shape[0])
+    sums = grad_parameters.new_empty(parts, grad_parameters.shape[0])
     sum_gate_gradient[(parts, shape.tiles)](
-        x,
-        gate,
-        row_gradients,
-        grad_x,
-        sums,
-        nodes,
-        walk.width,
-        shape.tile,
-        rows,
-        shape.accumulator,
-        x0 is not None,
-    )
+        call.x, call.gate, row_gradients, call.out, grad_x, sums, nodes,
+        WIDTH=walk.width, TILE=shape.tile, ROWS=rows, ACC=shape.accumulator, FOR_EPS=call.x0 is not None,
+    )  # fmt: skip
     torch.sum(sums, 0, out=grad_parameters)
 
 
-def edge_dot(place: Place, walk: Walk, left: Tensor, out: Tensor) -> None:
-    shape = _shape(walk.width, left.dtype, walk.tile_bytes)
-    num_items, schedule = _schedule(walk)
-    dot_edges[(_ceil_div(num_items, shape.rows),)](
-        *schedule, walk.gathered, left, out, walk.width, shape.tile, shape.rows, shape.accumulator
+def edge_dot(executor: Executor, call: EdgeDot) -> None:
+    walk = call.walk
+    shape = _shape(walk.width, call.left.dtype, walk.tile_bytes)
+    dot_edges[(_ceil_div(_num_items(walk), shape.rows),)](
+        **_walk_arguments(walk, shape), gathered=walk.gathered, left=call.left, out=call.out
     )

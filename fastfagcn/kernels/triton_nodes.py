@@ -16,7 +16,7 @@ def _store_terms(terms, scales, node, count, score):
 
 @triton.jit(do_not_specialize=["rows", "columns"])
 def prepare_nodes(
-    x, padded, gate, bias, row_scale, column_scale, row_terms, column_terms, rows, columns,
+    x, padded, row_scale, column_scale, row_terms, column_terms, gate, bias, rows, columns,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, ACC: tl.constexpr,
 ):  # fmt: skip
     """Fills the node terms, and copies x to rows that start at 16-byte boundaries, each if it is given."""
@@ -42,12 +42,12 @@ def prepare_nodes(
 
 @triton.jit(do_not_specialize=["rows"])
 def sum_gate_gradient(
-    x, gate, row_gradients, grad_x, sums, rows,
+    x, gate, row_gradients, partial_grad_x, grad_x, sums, rows,
     WIDTH: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, ACC: tl.constexpr, FOR_EPS: tl.constexpr,
 ):  # fmt: skip
     """Each program sums dg = [da, db]ᵀ x over a fixed share of the nodes, into its row of `sums`.
 
-    For rows wider than a tile it also completes dx += da g0 + db g1.
+    For rows wider than a tile it also completes dx = P + da g0 + db g1.
     """
     TILES: tl.constexpr = (WIDTH + TILE - 1) // TILE
     channels = tl.program_id(1) * TILE + tl.arange(0, TILE)[None, :]
@@ -73,7 +73,7 @@ def sum_gate_gradient(
         source_sum += as_source * features
         bias_sum += as_target
         if TILES > 1:
-            grad = tl.load(grad_x + node * WIDTH + channels, inside, 0.0).to(ACC)
+            grad = tl.load(partial_grad_x + node * WIDTH + channels, inside, 0.0).to(ACC)
             grad += as_target * tl.load(gate + channels, channels < WIDTH, 0)
             grad += as_source * tl.load(gate + WIDTH + channels, channels < WIDTH, 0)
             tl.store(grad_x + node * WIDTH + channels, grad, inside)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from fastfagcn.checks import check_dense, check_edge_index, check_vector
+from fastfagcn.checks import check_dense, check_vector, checked_edge_index
 from fastfagcn.graph.cache import find_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import ordinary_tensors
@@ -16,7 +16,7 @@ from fastfagcn.kernels.sort_edges import check_range
 from fastfagcn.ops.dispatch import is_traced
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
-from fastfagcn.ops.graph_handle import graph_handle, handle_edge_index, handle_fa_aggregate
+from fastfagcn.ops.graph_handle import TracedGraph
 from fastfagcn.reference import sparse as reference
 
 
@@ -84,7 +84,7 @@ class IndexEdges(Edges):
         self.given = given
         if isinstance(given, EdgeIndex):
             self.is_undirected, given = given.is_undirected, given.as_tensor()
-        check_edge_index(given)
+        given = checked_edge_index(given)
         self.tensors = (given,)
         self.num_nodes = num_nodes
         self.self_loops, self.normalize, self.reverse = self_loops, normalize, reverse
@@ -114,13 +114,14 @@ class IndexEdges(Edges):
     ) -> Tensor:
         if self.graph is not None or not is_traced(x):
             return fa_aggregate(x, self.prepare(), gate, None, x_0, eps, dropout, backend=backend)
-        weights = None if self.weights is None else self.weights.expand(self.tensors[0].shape[1])
-        return handle_fa_aggregate(x, self._handle(), weights, gate, x_0, eps, dropout, backend)
+        graph = self._handle()
+        graph = graph if self.weights is None else graph.with_weights(self.weights.expand(graph.num_edges))
+        return fa_aggregate(x, graph, gate, None, x_0, eps, dropout, backend=backend)
 
     def listed(self) -> Tensor:
         if self.graph is not None:
             return self.graph.edge_index
-        return handle_edge_index(self._handle(), self.tensors[0], self.self_loops)
+        return self._handle().edge_index
 
     def explicit(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         if torch.compiler.is_compiling():
@@ -145,8 +146,8 @@ class IndexEdges(Edges):
             index = EdgeIndex(index, sparse_size=size, is_undirected=self.is_undirected)
         return index, alpha
 
-    def _handle(self) -> Tensor:
-        return graph_handle(self.tensors[0], self.num_nodes, self.self_loops, self.normalize, self.reverse)
+    def _handle(self) -> Graph:
+        return TracedGraph(self.tensors[0], self.num_nodes, self.self_loops, self.normalize, self.reverse)
 
 
 class GraphEdges(Edges):

@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastfagcn._compat import in_transform
 from fastfagcn.graph.cache import same_contents
 from fastfagcn.graph.structure import ordinary_tensors
-from fastfagcn.kernels.lifetime import is_capturing
+from fastfagcn.kernels.streams import is_capturing
 from fastfagcn.nn.fa_conv_edges import Edges, IndexEdges
-from fastfagcn.ops.dispatch import needs_reference
 
 
 def can_keep(edges: Edges) -> bool:
     """Trained values would go stale, and a transform's tensors must not outlive it."""
     # torch 2.11 claims to be exporting under torch.compile too. A strict export assigns nothing anyway.
     is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-    return not (edges.tensors[0].requires_grad or needs_reference() or is_exporting)
+    return not (edges.tensors[0].requires_grad or in_transform() or is_exporting)
 
 
 class KeptEdges:
@@ -40,9 +40,9 @@ class KeptEdges:
         if edges.tensors[-1].device != device:
             edges = copy.copy(edges)  # replicas of a layer on several GPUs share this object
             edges.tensors, edges.graph = tuple(tensor.to(device) for tensor in edges.tensors), None
-            if not needs_reference():
+            if not in_transform():
                 self.edges = edges
-        is_transformed = torch.compiler.is_compiling() or needs_reference()
+        is_transformed = torch.compiler.is_compiling() or in_transform()
         if not is_transformed and self._is_other_graph(offered, argument, device):
             warnings.warn(
                 "FAConv(cached=True) was given another graph, and goes on using its first: "

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch_geometric.nn import FAConv as PyGFAConv
 from torch_geometric.nn import Linear, MessagePassing, SumAggregation
 
+from fastfagcn._compat import in_transform
 from fastfagcn.kernels.backends import choose_backend
-from fastfagcn.ops.dispatch import needs_reference
 
 
 class Path(NamedTuple):
@@ -39,7 +39,7 @@ def obstacle_to_fusing(conv: PyGFAConv, x: Tensor) -> str | None:
         return f"aggr={conv.aggr!r} is not a plain sum"
     if not (_is_plain_linear(modules["att_l"]) and _is_plain_linear(modules["att_r"])):
         return "att_l or att_r is replaced, parametrised or hooked"
-    if needs_reference():
+    if in_transform():
         return "torch.func, forward-mode AD and torch.jit.trace need plain torch operations"
     if choose_backend(conv.backend, x.device) == "reference":
         return f"no kernel is available or selected for device {x.device.type!r}"

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from fastfagcn.graph.graph import Graph
+from fastfagcn.graph.movable import Device, Movable
 from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.ops.sparse_products import spmm
 
 
-class SparseFeatures:
+class SparseFeatures(Movable):
     """A constant sparse (n, F) matrix, prepared once so that a model multiplies it with our kernels.
 
     Models take it in place of `x`. They take a `torch.sparse` tensor too, but prepare that on every call.
@@ -42,7 +43,7 @@ class SparseFeatures:
     def device(self) -> torch.device:
         return self.matrix.device
 
-    def to(self, device: torch.device | str) -> SparseFeatures:
+    def to(self, device: Device, non_blocking: bool = False) -> SparseFeatures:
         moved = copy.copy(self)
         moved.matrix = self.matrix.to(device)
         return moved

@@ -5,9 +5,9 @@ from collections.abc import Callable, Hashable
 import torch
 from torch import Tensor
 
+from fastfagcn._compat import in_transform
 from fastfagcn.graph.cache import graph_cache
 from fastfagcn.graph.graph import Graph, plain_edge_index
-from fastfagcn.ops.dispatch import needs_reference
 
 
 def prepared_once(build: Callable[..., Graph], edge_index: Tensor, *options: Hashable) -> Graph:
@@ -16,6 +16,6 @@ def prepared_once(build: Callable[..., Graph], edge_index: Tensor, *options: Has
         return torch.compiler.disable(prepared_once)(build, edge_index, *options)
     if torch.jit.is_tracing():
         raise TypeError("torch.jit.trace cannot follow edge_index: prepare the Graph beforehand")
-    if needs_reference():  # the cache cannot copy tensors inside a transform
+    if in_transform():  # the cache cannot copy tensors inside a transform
         return build(edge_index, *options)
     return graph_cache.find((plain_edge_index(edge_index),), build, *options).graph

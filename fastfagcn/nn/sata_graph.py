@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import check_edge_index
+from fastfagcn.checks import checked_edge_index
 from fastfagcn.graph.graph import Graph
 
 DIRECTIONS = ("source_to_target", "target_to_source", "undirected")
@@ -30,7 +30,7 @@ class LearnedGraph(NamedTuple):
 
 def prepare_graph(edge_index: Tensor, num_nodes: int, direction: str) -> Graph:
     """An unweighted graph without loops or repeated edges, marked with its direction."""
-    check_edge_index(edge_index)
+    edge_index = checked_edge_index(edge_index)
     if direction == "undirected":
         edge_index = Graph.undirected(edge_index, num_nodes).edge_index
     elif direction == "target_to_source":

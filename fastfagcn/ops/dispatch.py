@@ -1,31 +1,200 @@
-"""How a call reaches a kernel: directly when eager, and as a registered op when something is tracing it.
+"""How a call of an op reaches its kernel. `define_op` makes all three routes from one description.
 
-A registered op costs about three times as much Python as an `autograd.Function`, which decides the speed on
-small graphs. Both routes are made here from one set of functions.
+- Usually the kernel is called directly, inside an `autograd.Function`.
+- While something traces or watches the call, it goes through a registered op, which costs three times as
+  much Python.
+- Transforms that follow only torch's own operations get the op's reference.
 """
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from collections.abc import Callable, Collection
+from types import NoneType
+from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_KERNEL_TYPES = frozenset((torch.nn.Parameter, list, float, bool, str))
+from fastfagcn._compat import (
+    count_dispatch_modes,
+    in_transform,
+    is_batch_of_gradients,
+    is_zero_without_memory,
+)
+from fastfagcn.checks import PLAIN_TYPES
+from fastfagcn.kernels.layout import Layout
+from fastfagcn.ops.graph_handle import Handle
+from fastfagcn.ops.records import flatten, is_record, leaves_of, schema_of, unflatten
+
+Call = TypeVar("Call", bound=Any)  # a NamedTuple of arguments
+Gradients = dict[str, Tensor | None]  # by the name of the argument
+
+_HARMLESS_TYPES = frozenset((NoneType, torch.nn.Parameter, Layout, float, int, bool, str))
 
 
-def needs_reference() -> bool:
-    """Whether the caller is inside a transform that only plain torch operations support."""
-    return (
-        torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+class Backward(NamedTuple, Generic[Call]):
+    """What an op's backward function is given."""
+
+    call: Call
+    results: Any  # of the forward pass, if there are several
+    grad: Tensor
+    needs: Collection[str]  # the arguments that want a gradient
+
+
+def define_op(
+    name: str,
+    forward: Callable[[Call], Any],
+    *,
+    fake: Callable[[Call], Any],
+    reference: Callable[[Call], Tensor] | None = None,
+    backward: Callable[[Backward[Call]], Gradients] | None = None,
+    unread: Callable[[Call], Collection[str]] = lambda _: (),
+    check: Callable[[Call], None] | None = None,
+) -> Callable[[Call], Any]:
+    """The function that runs an op. The annotations of `forward` give the registered op's schema.
+
+    Args:
+        forward: from a NamedTuple of checked arguments to a tensor, or to a NamedTuple of tensors. If the op
+            has a `backward`, its caller gets only `out`, the first of these.
+        fake: the results of `forward`, without their values.
+        reference: the op in plain torch. It also serves calls whose `backend` is "reference".
+        unread: the arguments and results that `backward` will not read. They reach it as None.
+        check: raises an error for a call that the kernel cannot take. Only the registered op runs it, as a
+            traced program can be replayed on other tensors than the public function saw.
+    """
+    op = _Op(forward, fake, backward, unread, check)
+    registered = op.register(name, Layout)
+    # A replayed CUDA graph would skip a handle's look-up, and go on using the first edges that it saw.
+    by_handle = (
+        op.register(f"{name}_by_handle", Handle, torch.Tag.cudagraph_unsafe) if op.has_graph else registered
     )
+    with_autograd, has_backend = op.eager_function(name), "backend" in op.call_type._fields
+
+    def run(call: Any) -> Any:
+        if reference is not None and (in_transform() or (has_backend and call.backend == "reference")):
+            return reference(call)
+        if torch.compiler.is_compiling() or count_dispatch_modes() or not _is_addressable(call):
+            arguments = flatten(call)
+            results = (by_handle if _has_handle(call) else registered)(*arguments)
+            if backward is None:
+                return op.results_type(*results)
+        elif backward is None:
+            return forward(call)
+        elif torch.is_grad_enabled():
+            return with_autograd(*call)
+        else:
+            results = forward(call)
+        return results if isinstance(results, Tensor) else results[0]
+
+    return run
 
 
-def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
+class _Op:
+    """An op's functions, adapted to torch's two ways of defining one."""
+
+    def __init__(self, forward: Any, fake: Any, backward: Any, unread: Any, check: Any) -> None:
+        self.forward, self.fake, self.backward, self.unread, self.check = (
+            forward,
+            fake,
+            backward,
+            unread,
+            check,
+        )
+        self.call_type, self.results_type = get_type_hints(forward).values()
+        self.saved_names = self.call_type._fields + getattr(self.results_type, "_fields", ())
+        self.has_graph = leaves_of(self.call_type, Layout) != leaves_of(self.call_type, Handle)
+
+    def save(self, ctx: Any, call: Any, results: Any) -> None:
+        """Tensors go through `save_for_backward`, where hooks and the check for later edits see them."""
+        values, unread = call if isinstance(results, Tensor) else (*call, *results), self.unread(call)
+        saved = []
+        for name, value in zip(self.saved_names, values, strict=True):
+            saved.append(value if isinstance(value, Tensor) and name not in unread else None)
+        ctx.save_for_backward(*saved)
+        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
+
+    def gradients(self, ctx: Any, grad: Tensor, needs: Collection[str]) -> Gradients:
+        saved = zip(ctx.saved_tensors, ctx.others, strict=True)
+        values = [other if tensor is None else tensor for tensor, other in saved]
+        count = len(self.call_type._fields)
+        results = None if self.results_type is Tensor else self.results_type(*values[count:])
+        return self.backward(Backward(self.call_type(*values[:count]), results, grad, needs))
+
+    def wire_backward(self, names: list[str]) -> Callable[..., tuple[Tensor | None, ...]]:
+        """Torch's form of the backward function, for arguments of these names."""
+
+        def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+            needs = [name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed]
+            gradients = self.gradients(ctx, grad, needs)
+            return tuple([gradients[name] if name in needs else None for name in names])
+
+        return backward
+
+    def eager_function(self, name: str) -> Callable[..., Tensor]:
+        def forward(ctx: Any, *arguments: Any) -> Tensor:
+            call = self.call_type(*arguments)
+            results = self.forward(call)
+            self.save(ctx, call, results)
+            return results if isinstance(results, Tensor) else results.out
+
+        backward = self.wire_backward(self.call_type._fields)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+        function: Any = type(name, (torch.autograd.Function,), methods)
+        # `Function.apply` only adds the handling of `torch.func`, which never reaches a kernel.
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+    def register(self, name: str, graph_type: type, *tags: torch.Tag) -> Any:
+        """The op for `torch.ops.fastfagcn`, whose graph arrives as the fields of a `graph_type`."""
+
+        def kernel(*arguments: Any) -> Any:
+            call = unflatten(self.call_type, graph_type, iter(arguments))
+            if self.check is not None:
+                self.check(call)
+            return _as_tuple(self.forward(call))
+
+        def fake(*arguments: Any) -> Any:
+            return _as_tuple(self.fake(unflatten(self.call_type, graph_type, iter(arguments))))
+
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            if not isinstance(output, Tensor):
+                ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
+            self.save(ctx, unflatten(self.call_type, graph_type, iter(inputs)), output)
+
+        schema = schema_of(self.call_type, graph_type, self.results_type)
+        op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=(), schema=schema, tags=tags)
+        op.register_fake(fake)
+        if self.backward is not None:
+            names = list(leaves_of(self.call_type, graph_type))
+            op.register_autograd(self.wire_backward(names), setup_context=setup_context)
+        return op
+
+
+def _as_tuple(results: Any) -> Any:
+    return results if isinstance(results, Tensor) else tuple(results)
+
+
+def _has_handle(record: Any) -> bool:
+    return isinstance(record, Handle) or any(is_record(field) and _has_handle(field) for field in record)
+
+
+def _is_addressable(record: Any) -> bool:
+    """Whether a kernel may read each tensor at its address. A subclass may only wrap its data."""
+    for field in record:
+        kind = type(field)
+        if kind is Tensor:
+            if is_zero_without_memory(field):
+                return False
+        elif kind not in _HARMLESS_TYPES and (
+            kind is Handle or not (is_record(field) and _is_addressable(field))
+        ):
+            return False
+    return True
+
+
+def is_traced(x: Tensor) -> bool:
+    """Whether `x` may have no data, or a dispatch mode wants to see each op."""
+    return torch.compiler.is_compiling() or type(x) not in PLAIN_TYPES or count_dispatch_modes() > 0
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
@@ -33,122 +202,17 @@ def needs_gradient(tensors: tuple[Tensor | None, ...]) -> bool:
     return False
 
 
-def is_traced(x: Tensor) -> bool:
-    """Whether `x` may have no data, or a dispatch mode wants to see each op."""
-    return (
-        torch.compiler.is_compiling()
-        or type(x) not in PLAIN_TYPES
-        or torch._C._len_torch_dispatch_stack() > 0
-    )
+def kernels_can_take(grad: Tensor) -> bool:
+    """Whether a backward pass is outside any transform, and `grad` is not a whole batch of gradients."""
+    return not (in_transform() or is_batch_of_gradients(grad))
 
 
-def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
-    """Whether the call is traced, or an argument may have a null address, which a kernel takes for "absent".
-
-    A subclass may only wrap its data, and some gradients, such as that of `sgn`, are zeros with no memory.
-    """
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return True
-    for argument in arguments:
-        if argument is not None:
-            kind = type(argument)
-            if argument._is_zerotensor() if kind is Tensor else kind not in _KERNEL_TYPES:
-                return True
-    return False
-
-
-def backward_needs_reference(grad: Tensor) -> bool:
-    """Whether a backward pass is inside a transform, or `grad` is a whole batch of gradients."""
-    return needs_reference() or torch._C._functorch.is_legacy_batchedtensor(grad)
-
-
-def is_last_backward(ctx: Any) -> bool:
-    """Whether nothing reads the results that `ctx` saved after this pass. A registered op's caller may."""
-    return ctx.is_eager and not (
-        torch.compiler.is_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()
-    )
-
-
-def _register(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=())
-    op.register_fake(fake)
-    return op
-
-
-def plain_op(name: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """A kernel with no gradient, whose first argument is a tensor. Only an eager call passes keywords on."""
-    registered = _register(name, kernel, fake)
-
-    def call(*arguments: Any, **when_eager: Any) -> Any:
-        return registered(*arguments) if _needs_dispatcher(arguments) else kernel(*arguments, **when_eager)
-
-    return call
-
-
-def differentiable_op(
-    name: str,
-    kernel: Callable[..., Any],
-    fake: Callable[..., Any],
-    save: Callable[[Any, tuple[Any, ...], Any], None],
-    backward: Callable[[Any, Tensor], tuple[Tensor | None, ...]],
-    recheck: Callable[..., object] | None = None,
-) -> Callable[..., Tensor]:
-    """A kernel with a gradient, whose first argument is a tensor.
-
-    Of several results only the first is returned; the others are for `save(ctx, arguments, results)`.
-    `backward(ctx, grad)` gives the gradients of as many leading arguments as have one.
-    `recheck(*arguments)` guards the registered op, which an exported program calls with whatever it is given.
-    """
-
-    @wraps(kernel)
-    def rechecked_kernel(*arguments: Any) -> Any:
-        if recheck is not None:
-            recheck(*arguments)
-        return kernel(*arguments)
-
-    registered = _register(name, rechecked_kernel, fake)
-
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        if not isinstance(output, Tensor):
-            ctx.mark_non_differentiable(*output[1:])
-        ctx.no_gradients = tuple([None] * len(a) if _is_tensor_list(a) else None for a in inputs)
-        ctx.is_eager = False
-        save(ctx, inputs, output)
-
-    def registered_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Any, ...]:
-        gradients = backward(ctx, grad)
-        # The dispatcher leaves out last arguments that have their default.
-        return gradients + ctx.no_gradients[len(gradients) : len(ctx.needs_input_grad)]
-
-    registered.register_autograd(registered_backward, setup_context=setup_context)
-    no_gradients = (None,) * (len(kernel.__annotations__) - 1)
-
-    def eager_forward(ctx: Any, *arguments: Any) -> Tensor:
-        results = kernel(*arguments)
-        ctx.is_eager = True
-        save(ctx, arguments, results)
-        return _first(results)
-
-    def eager_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        gradients = backward(ctx, grad)
-        return gradients + no_gradients[len(gradients) :]
-
-    methods = {"forward": staticmethod(eager_forward), "backward": staticmethod(eager_backward)}
-    function: Any = type(name, (torch.autograd.Function,), methods)
-    # `Function.apply` only adds the handling of `torch.func`, which never reaches a kernel.
-    apply = super(torch.autograd.Function, function).apply
-
-    def call(*arguments: Any) -> Tensor:
-        if _needs_dispatcher(arguments):
-            return _first(registered(*arguments))
-        return apply(*arguments) if torch.is_grad_enabled() else _first(kernel(*arguments))
-
-    return call
-
-
-def _first(results: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return results if isinstance(results, Tensor) else results[0]
-
-
-def _is_tensor_list(argument: object) -> bool:
-    return isinstance(argument, list) and isinstance(argument[0], Tensor)
+def differentiate(reference: Callable[[Call], Tensor], step: Backward[Call]) -> Gradients:
+    """The gradients by way of the reference. They can be differentiated again, and batched."""
+    create_graph = torch.is_grad_enabled()
+    with torch.enable_grad():
+        # Fresh aliases give partial derivatives, even where one argument was computed from another.
+        inputs = {name: (given := getattr(step.call, name)).view_as(given) for name in step.needs}
+        out = reference(step.call._replace(**inputs))
+    gradients = torch.autograd.grad(out, list(inputs.values()), step.grad, create_graph=create_graph)
+    return dict(zip(inputs, gradients, strict=True))

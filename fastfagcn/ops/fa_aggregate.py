@@ -1,28 +1,40 @@
 """FAGCN's signed edge weights and their aggregation, in one pass."""
 
-import weakref
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import accumulator_dtype, check_matrix, check_number, check_probability, check_scalar
-from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels import gather
-from fastfagcn.ops.dispatch import (
-    backward_needs_reference,
-    differentiable_op,
-    is_last_backward,
-    needs_gradient,
-    plain_op,
+from fastfagcn.checks import (
+    accumulator_dtype,
+    check_dense,
+    check_matrix,
+    check_number,
+    check_probability,
+    check_scalar,
 )
+from fastfagcn.graph.graph import Graph
+from fastfagcn.kernels.backends import kernels_of
+from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, new_terms, walk_incoming
+from fastfagcn.kernels.native import new_tensor, run_on
+from fastfagcn.ops.dispatch import (
+    Backward,
+    Gradients,
+    define_op,
+    differentiate,
+    kernels_can_take,
+    needs_gradient,
+)
+from fastfagcn.ops.graph_handle import AnyLayout, resolved
 from fastfagcn.ops.operands import (
     backend_for,
-    checked_gate,
+    check_features,
+    check_graph,
+    check_like_sums,
+    check_replay,
     draw_seed,
     explicit_edges,
-    graph_operands,
-    recheck_operands,
+    widened_like_sums,
 )
 from fastfagcn.reference import sparse as reference
 
@@ -63,119 +75,242 @@ def fa_aggregate(
     """
     gate, bias = checked_gate(x, graph, gate, bias)
     check_probability("dropout", dropout)
-    eps_tensor = None
     if isinstance(eps, Tensor):
         check_scalar("eps", eps, eps.device if eps.dim() == 0 and eps.is_cpu else x.device)
-        eps_tensor, eps = eps.to(x.device, gate.dtype), 0.0
     else:
         check_number("eps", eps)
     if x0 is not None:
         if isinstance(x0, Tensor) and x0.dtype is not x.dtype and torch.is_autocast_enabled(x.device.type):
             x0 = x0.to(x.dtype)
-        check_matrix("x0", x0, graph.num_targets, x.shape[1], like=x)
-    if eps_tensor is None and eps == 0:
-        x0 = None
-    elif x0 is None:
+        _check_residual(x, graph, x0)
+    elif isinstance(eps, Tensor) or eps != 0:
         raise ValueError("x0 is needed unless eps is the number 0")
-
-    backend = backend_for(backend, x)
-    weights, arrays, sizes = graph_operands(graph, x, backend)
-    seed = draw_seed(dropout, x.device)
-    if backend == "reference":
-        edge_index, weights = explicit_edges(weights, seed, arrays, dropout, x.dtype)
-        eps = eps if eps_tensor is None else eps_tensor
-        return reference.fa_aggregate(x, edge_index, weights, graph.num_targets, gate, bias, x0, eps)
-    tensors = (x, gate, bias, x0, eps_tensor, weights)
-    for_training = needs_gradient(tensors)
-    return _aggregate(*tensors, seed, arrays, sizes, float(eps), float(dropout), for_training, backend)
+    return aggregate_checked(x, graph, gate, bias, x0, eps, dropout, backend)
 
 
-def _recheck(*arguments: Any) -> None:
-    x, gate, bias, x0, eps_tensor, weights, _, arrays, *_, backend = arguments
-    recheck_operands(x, arrays, backend, gate=gate, bias=bias, eps=eps_tensor, edge_weight=weights)
-    check_matrix("gate", gate, 2, x.shape[1])
-    if x0 is not None:
-        check_matrix("x0", x0, arrays[0].shape[0] - 1, x.shape[1], like=x)
+def checked_gate(x: Tensor, graph: Graph, gate: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Check these arguments, and return the gate and the bias in the dtype of the sums."""
+    check_graph(graph)
+    check_features("x", x, graph)
+    gate, bias = widened_like_sums(gate, x), None if bias is None else widened_like_sums(bias, x)
+    _check_gate(x, graph, gate, bias)
+    return gate, bias
 
 
-def forward_shapes(x: Tensor, targets: int, for_training: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """What the forward kernel returns, without values, for every op that calls it."""
-    (sources, width), dtype = x.shape, accumulator_dtype(x.dtype)
-    out, slopes = x.new_empty(targets, width), x.new_empty(targets if for_training else 0, width)
-    return out, slopes, x.new_empty((targets, 2), dtype=dtype), x.new_empty((sources, 2), dtype=dtype)
-
-
-def backward_shapes(x: Tensor, gate: Tensor, x0_rows: int, weights: int) -> tuple[Tensor, ...]:
-    """The same for the backward kernel. A gradient that is not asked for has no rows."""
-    width = x.shape[1]
-    return (
-        x.new_empty(x.shape),
-        x.new_empty(x0_rows, width),
-        gate.new_empty(2 * width + 2),
-        gate.new_empty(weights),
-    )
-
-
-def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
-    x, arrays, for_training = arguments[0], arguments[7], arguments[11]
-    return forward_shapes(x, arrays[0].shape[0] - 1, for_training)
-
-
-def _fake_backward(grad: Tensor, x: Tensor, gate: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    arrays, _, _, _, for_x0, for_weights, _ = others[-7:]
-    return backward_shapes(x, gate, grad.shape[0] if for_x0 else 0, arrays[1].shape[0] if for_weights else 0)
-
-
-def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
-    x, gate, bias, x0, eps_tensor, weights, seed, *ctx.options, _, ctx.backend = arguments
-    ctx.own_slopes = weakref.ref(results[1])
-    trains_eps = eps_tensor is not None and eps_tensor.requires_grad
-    ctx.save_for_backward(x, gate, bias, x0 if trains_eps else None, eps_tensor, weights, seed, *results[1:])
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, gate, bias, x0, eps_tensor, *others = saved = ctx.saved_tensors
-    if torch.is_grad_enabled() or backward_needs_reference(grad):
-        return _differentiable_backward(ctx, grad, saved)
-    for_x, for_gate, for_bias, for_x0, for_eps, for_weights = ctx.needs_input_grad[:6]
-    arguments = grad, x, gate, x0, eps_tensor, *others, *ctx.options, for_x0, for_weights, ctx.backend
-    # Another tensor, which a saved-tensor hook may give back, is not ours to overwrite.
-    spent = is_last_backward(ctx) and others[2] is ctx.own_slopes()
-    grad_x, grad_x0, parameters, grad_weights = _backward_kernel(*arguments, spends_slopes=spent)
-    width = x.shape[1]
-    # The parameters lie in one row: gate, bias, eps. One strided view each is the cheapest way to cut it.
-    return (
-        grad_x if for_x else None,
-        parameters.as_strided((2, width), (width, 1)) if for_gate else None,
-        parameters.as_strided(bias.shape, (1,) * bias.dim(), 2 * width) if for_bias else None,
-        grad_x0 if for_x0 else None,
-        parameters.as_strided(eps_tensor.shape, (1,) * eps_tensor.dim(), 2 * width + 1) if for_eps else None,
-        grad_weights if for_weights else None,
-    )
-
-
-def _differentiable_backward(ctx: Any, grad: Tensor, saved: tuple[Any, ...]) -> tuple[Tensor | None, ...]:
-    """The same gradients through the reference, for `create_graph=True` and batches of gradients."""
-    x, gate, bias, x0, eps_tensor, weights, seed = saved[:7]
-    arrays, _, eps, dropout = ctx.options
-    needed, create_graph = ctx.needs_input_grad, torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh aliases give partial derivatives, even where one input was computed from another.
-        inputs = {i: t.view_as(t) for i, t in ((0, x), (1, gate), (2, bias), (5, weights)) if needed[i]}
-        edge_index, factors = explicit_edges(inputs.get(5, weights), seed, arrays, dropout, x.dtype)
-        out = reference.fa_aggregate(
-            inputs.get(0, x), edge_index, factors, grad.shape[0], inputs.get(1, gate), inputs.get(2, bias)
+def _check_gate(x: Tensor, graph: Graph | AnyLayout, gate: Tensor, bias: Tensor | None) -> None:
+    if graph.num_targets > graph.num_nodes:
+        raise ValueError(
+            f"graph has {graph.num_targets} targets, but only {graph.num_nodes} nodes have features"
         )
-    values = (
-        torch.autograd.grad(out, list(inputs.values()), grad, create_graph=create_graph) if inputs else ()
+    check_dense("gate", gate)
+    if gate.shape != (2, x.shape[-1]):
+        raise ValueError(f"gate must have shape (2, {x.shape[-1]}) to match x, got {tuple(gate.shape)}")
+    check_like_sums("gate", gate, x)
+    if bias is not None:
+        check_scalar("bias", bias, x.device)
+        check_like_sums("bias", bias, x)
+
+
+def _check_residual(x: Tensor, graph: Graph | AnyLayout, x0: Tensor) -> None:
+    check_matrix("x0", x0, graph.num_targets, x.shape[-1], like=x)
+
+
+def aggregate_checked(
+    x: Tensor,
+    graph: Graph,
+    gate: Tensor,
+    bias: Tensor | None,
+    x0: Tensor | None,
+    eps: float | Tensor,
+    dropout: float,
+    backend: str | None,
+) -> Tensor:
+    """`fa_aggregate` for a caller that has checked the arguments, and cast the gate and the bias."""
+    eps_tensor = None
+    if isinstance(eps, Tensor):
+        eps_tensor, eps = eps.to(x.device, gate.dtype), 0.0
+    elif eps == 0:
+        x0 = None
+    backend, (layout, weights) = backend_for(backend, x), graph.operands(x)
+    trained = x, gate, bias, x0, eps_tensor, weights
+    seed, for_training = draw_seed(dropout, x.device), needs_gradient(*trained)
+    return _op(_Call(*trained, layout, seed, float(dropout), float(eps), for_training, backend))
+
+
+class _Call(NamedTuple):
+    x: Tensor
+    gate: Tensor
+    bias: Tensor | None
+    x0: Tensor | None
+    eps_tensor: Tensor | None  # takes the place of `eps`
+    weights: Tensor | None
+    graph: AnyLayout
+    seed: Tensor | None
+    dropout: float
+    eps: float
+    for_training: bool
+    backend: str
+
+
+class _Results(NamedTuple):
+    """The output, and what the backward pass needs. docs/kernels.md has the formulas."""
+
+    out: Tensor
+    slopes: Tensor | None
+    target_terms: Tensor
+    source_terms: Tensor
+
+
+def _check_replay(call: _Call) -> None:
+    check_features("x", call.x, call.graph)
+    _check_gate(call.x, call.graph, call.gate, call.bias)
+    if call.x0 is not None:
+        _check_residual(call.x, call.graph, call.x0)
+    if call.eps_tensor is not None:
+        check_like_sums("eps", call.eps_tensor, call.x)
+    check_replay(call, call.x, call.weights)
+
+
+def _reference(call: _Call) -> Tensor:
+    edge_index, weights = explicit_edges(call, call.weights, call.x)
+    eps = call.eps if call.eps_tensor is None else call.eps_tensor
+    return reference.fa_aggregate(
+        call.x, edge_index, weights, call.graph.num_targets, call.gate, call.bias, call.x0, eps
     )
-    gradients = dict(zip(inputs, values, strict=True))
-    if needed[3]:
-        gradients[3] = grad * (eps if eps_tensor is None else eps_tensor.reshape(()))
-    if needed[4]:
-        gradients[4] = (grad.to(gate.dtype) * x0).sum().reshape(eps_tensor.shape)
-    return tuple(gradients.get(i) for i in range(6))
 
 
-_backward_kernel = plain_op("fa_aggregate_backward", gather.fa_aggregate_backward, _fake_backward)
-_aggregate = differentiable_op("fa_aggregate", gather.fa_aggregate, _fake_forward, _save, _backward, _recheck)
+def _new_results(call: _Call) -> _Results:
+    x, targets = call.x, call.graph.num_targets
+    sources, width = x.shape
+    return _Results(
+        out=new_tensor((targets, width), x.dtype, x.device),
+        slopes=new_tensor((targets, width), KEPT_DTYPES[x.dtype], x.device) if call.for_training else None,
+        target_terms=new_terms(x, targets),
+        source_terms=new_terms(x, sources),
+    )
+
+
+def _forward(call: _Call) -> _Results:
+    results = _new_results(call)
+    walk = walk_incoming(
+        resolved(call.graph),
+        call.x,
+        row_terms=results.target_terms,
+        column_terms=results.source_terms,
+        weights=call.weights,
+        seed=call.seed,
+        dropout=call.dropout,
+    )
+    gather = Aggregate(
+        walk,
+        out=results.out,
+        slopes=results.slopes,
+        gate=call.gate.contiguous(),
+        bias=call.bias,
+        x0=None if call.x0 is None else call.x0.contiguous(),
+        eps_tensor=call.eps_tensor,
+        eps=call.eps,
+    )
+    run_on(call.x.device, kernels_of(call.backend).aggregate, gather)
+    return results
+
+
+def _unread(call: _Call) -> tuple[str, ...]:
+    trains_eps = call.eps_tensor is not None and call.eps_tensor.requires_grad
+    return ("out",) if trains_eps else ("out", "x0")
+
+
+def _backward(step: Backward[_Call]) -> Gradients:
+    call, results, grad, needs = step
+    if torch.is_grad_enabled() or not kernels_can_take(grad):
+        if "x0" in needs and call.x0 is None:  # It was not saved, and its gradient does not depend on it.
+            call = call._replace(x0=call.x.new_zeros(grad.shape, requires_grad=True))
+        return differentiate(_reference, step._replace(call=call))
+    if results.slopes is None:
+        raise RuntimeError(
+            "fa_aggregate was traced with no input requiring a gradient, so it cannot be trained"
+        )
+    kept = results.slopes, results.target_terms, results.source_terms
+    found = _gradients_op(_GradientsCall(call, grad, *kept, "x0" in needs, "weights" in needs))
+    gradients = {"x": found.x, "x0": found.x0, "weights": found.weights}
+    start = 0
+    for name, parameter in (("gate", call.gate), ("bias", call.bias), ("eps_tensor", call.eps_tensor)):
+        end = start + (1 if parameter is None else parameter.numel())
+        if name in needs and parameter is not None:
+            gradients[name] = found.parameters[start:end].view(parameter.shape)
+        start = end
+    return gradients
+
+
+class _GradientsCall(NamedTuple):
+    call: _Call
+    grad: Tensor
+    slopes: Tensor
+    target_terms: Tensor
+    source_terms: Tensor
+    for_x0: bool
+    for_weights: bool
+
+
+class _Gradients(NamedTuple):
+    x: Tensor
+    x0: Tensor | None
+    parameters: Tensor  # of the gate, the bias and eps, in one row
+    weights: Tensor | None
+
+
+def _new_gradients(step: _GradientsCall) -> _Gradients:
+    x, weights, dtype = step.call.x, step.call.weights, accumulator_dtype(step.call.x.dtype)
+    return _Gradients(
+        x=new_tensor(x.shape, x.dtype, x.device),
+        x0=new_tensor(step.grad.shape, x.dtype, x.device) if step.for_x0 else None,
+        parameters=new_tensor((2 * x.shape[-1] + 2,), dtype, x.device),
+        weights=new_tensor(weights.shape, dtype, x.device)
+        if step.for_weights and weights is not None
+        else None,
+    )
+
+
+def _gradients(step: _GradientsCall) -> _Gradients:
+    call, gradients = step.call, _new_gradients(step)
+    kernels, x = kernels_of(call.backend), call.x.contiguous()
+    walk = walk_incoming(
+        resolved(call.graph).transposed(),
+        step.grad,
+        row_terms=step.source_terms,
+        column_terms=step.target_terms,
+        weights=call.weights,
+        seed=call.seed,
+        dropout=call.dropout,
+    )
+    gather = Aggregate(
+        walk,
+        backward=True,
+        out=gradients.x,
+        slopes=step.slopes.contiguous(),
+        gate=call.gate.contiguous(),
+        x0=None if call.x0 is None else call.x0.contiguous(),
+        eps_tensor=call.eps_tensor,
+        eps=call.eps,
+        x=x,
+        grad_x0=gradients.x0,
+        grad_parameters=gradients.parameters,
+    )
+    run_on(x.device, kernels.aggregate, gather)
+    if gradients.weights is not None:
+        if call.seed is not None:  # The kernel leaves dropped edges unwritten.
+            gradients.weights.zero_()
+        run_on(x.device, kernels.edge_dot, EdgeDot(walk._replace(weights=None), x, gradients.weights))
+    return gradients
+
+
+_gradients_op = define_op("fa_aggregate_backward", _gradients, fake=_new_gradients)
+_op = define_op(
+    "fa_aggregate",
+    _forward,
+    fake=_new_results,
+    reference=_reference,
+    backward=_backward,
+    unread=_unread,
+    check=_check_replay,
+)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import checked_gate
+from fastfagcn.ops.fa_aggregate import checked_gate
 from fastfagcn.ops.sparse_products import edge_dot
 
 

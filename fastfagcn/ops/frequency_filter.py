@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import check_count, check_number, check_scalar
+from fastfagcn.checks import accumulator_dtype, check_count, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import backend_for, check_features, graph_operands
-from fastfagcn.ops.sparse_products import shifted_spmm
+from fastfagcn.ops.operands import backend_for, check_features, check_graph
+from fastfagcn.ops.sparse_products import Spmm, spmm_op
 
 
 def frequency_filter(
@@ -27,6 +27,7 @@ def frequency_filter(
     >>> frequency_filter(torch.tensor([[1.0], [3.0]]), graph, 1.0, "high").tolist()
     [[-2.0], [2.0]]
     """
+    check_graph(graph)
     check_features("x", x, graph)
     if kind not in ("low", "high"):
         raise ValueError(f"kind must be 'low' or 'high', got {kind!r}")
@@ -37,8 +38,7 @@ def frequency_filter(
         check_scalar("eps", eps, x.device)
     else:
         check_number("eps", eps)
-    backend = backend_for(backend, x)
-    weights, arrays, sizes = graph_operands(graph, x, backend)
+    backend, (layout, weights) = backend_for(backend, x), graph.operands(x)
     # eps·I − Ā is −(Ā − eps·I), so each step adds a multiple of x, and the sign is settled at the end.
     shift = eps if kind == "low" else -eps
     is_square = graph.num_targets == graph.num_nodes
@@ -46,9 +46,10 @@ def frequency_filter(
     for _ in range(order):
         # Even a slice of everything would cost the backward pass two more passes over memory.
         own = x if is_square else x[: graph.num_targets]
-        x = shifted_spmm(x, weights, None, arrays, sizes, False, 0.0, backend, fused)
+        x = spmm_op(Spmm(x, weights, layout, backend, shift=fused))
         if isinstance(shift, Tensor):
-            x = torch.addcmul(x, own, shift.reshape(()))
+            # As a matrix, the shift widens the product, so that its gradient cannot overflow float16.
+            x = torch.addcmul(x, own, shift.reshape(1, 1).to(accumulator_dtype(x.dtype))).to(x.dtype)
         elif not is_square:
             x = x.add_(own, alpha=shift)
     return x.neg_() if kind == "high" and order % 2 else x

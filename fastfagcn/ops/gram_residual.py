@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype, check_matrix
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import check_features
+from fastfagcn.ops.operands import check_features, check_graph
 from fastfagcn.ops.pairwise_matmul import autocast_matrix, check_finite, check_link, pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, spmm
 from fastfagcn.ops.unlinked_product import sum_over_rows, unlinked_product
@@ -70,6 +70,7 @@ def _entries(weights: Tensor, graph: Graph) -> Tensor:
 
 
 def _check_embedding(u: Tensor, graph: Graph) -> None:
+    check_graph(graph)
     check_features("u", u, graph)
     if graph.num_targets != graph.num_nodes:
         raise ValueError(

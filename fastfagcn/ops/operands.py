@@ -1,22 +1,28 @@
-"""What the sparse ops share: checking features against a graph, and the graph's flat form."""
+"""What the sparse ops share: checking features against a graph, and a graph's part in an op's arguments."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import (
-    MAX_WIDTH,
-    accumulator_dtype,
-    check_dense,
-    check_device,
-    check_matrix,
-    check_scalar,
-)
-from fastfagcn.graph.adjacency import list_edges
+from fastfagcn.checks import MAX_WIDTH, accumulator_dtype, check_device, check_matrix
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
-from fastfagcn.kernels.interface import PATTERN_ARRAYS
-from fastfagcn.ops.dispatch import PLAIN_TYPES, needs_reference
+from fastfagcn.ops.graph_handle import AnyLayout
 from fastfagcn.reference.dropout import dropout_factors
+
+
+class SparseCall(Protocol):
+    """The fields that the calls of all sparse ops have."""
+
+    @property
+    def graph(self) -> AnyLayout: ...
+    @property
+    def seed(self) -> Tensor | None: ...
+    @property
+    def dropout(self) -> float: ...
+    @property
+    def backend(self) -> str: ...
 
 
 def check_graph(graph: object) -> None:
@@ -26,66 +32,43 @@ def check_graph(graph: object) -> None:
         )
 
 
-def check_features(name: str, x: Tensor, graph: Graph, *, of_targets: bool = False) -> None:
+def check_features(name: str, x: Tensor, graph: Graph | AnyLayout, *, of_targets: bool = False) -> None:
     """Require one row for each node, or for each target, on the graph's device."""
-    check_graph(graph)
     check_matrix(name, x, graph.num_targets if of_targets else graph.num_nodes)
     if x.device != graph.device:
         raise ValueError(f"{name} is on {x.device}, but graph is on {graph.device}: use graph.to(device)")
-    if x.shape[1] > MAX_WIDTH:
-        raise ValueError(f"{name} has {x.shape[1]:,} channels, but at most {MAX_WIDTH:,} are supported")
+    if x.shape[-1] > MAX_WIDTH:
+        raise ValueError(f"{name} has {x.shape[-1]:,} channels, but at most {MAX_WIDTH:,} are supported")
 
 
-def checked_gate(x: Tensor, graph: Graph, gate: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Check the arguments of a gated op, and return the gate and the bias in the accumulator's dtype."""
-    check_features("x", x, graph)
-    if graph.num_targets > graph.num_nodes:
-        raise ValueError(
-            f"graph has {graph.num_targets} targets, but only {graph.num_nodes} nodes have features"
-        )
-    check_dense("gate", gate)
-    if gate.shape != (2, x.shape[1]):
-        raise ValueError(f"gate must have shape (2, {x.shape[1]}) to match x, got {tuple(gate.shape)}")
-    check_device("gate", gate, x.device)
-    if bias is not None:
-        check_scalar("bias", bias, x.device)
-        bias = _as_accumulator("bias", bias, x)
-    return _as_accumulator("gate", gate, x), bias
-
-
-def _as_accumulator(name: str, parameter: Tensor, x: Tensor) -> Tensor:
+def widened_like_sums(parameter: Tensor, x: Tensor) -> Tensor:
+    """A parameter in the dtype of x's sums, if it may be cast to that. If not, `check_like_sums` says so."""
     dtype = accumulator_dtype(x.dtype)
-    if parameter.dtype is dtype:
+    if not isinstance(parameter, Tensor) or parameter.dtype is dtype:
         return parameter
-    if parameter.dtype is not x.dtype and not (
-        torch.is_autocast_enabled(x.device.type) and parameter.is_floating_point()
-    ):
+    is_autocast = parameter.is_floating_point() and torch.is_autocast_enabled(x.device.type)
+    return parameter.to(dtype) if parameter.dtype is x.dtype or is_autocast else parameter
+
+
+def check_like_sums(name: str, parameter: Tensor, x: Tensor) -> None:
+    check_device(name, parameter, x.device)
+    if parameter.dtype is not (dtype := accumulator_dtype(x.dtype)):
         allowed = dtype if x.dtype is dtype else f"{x.dtype} or {dtype}"
-        raise TypeError(f"{name} must have dtype {allowed} to match x, got {parameter.dtype}")
-    return parameter.to(dtype)
+        raise TypeError(f"{name} must have dtype {allowed} to match the features, got {parameter.dtype}")
 
 
-def recheck_operands(x: Tensor, arrays: list[Tensor], backend: str, **sums: Tensor | None) -> None:
-    """Require the graph and the backend to suit x, and each of `sums` to be in the accumulator's dtype."""
-    check_matrix("x", x)
-    check_device("graph", arrays[0], x.device)
-    choose_backend(backend, x.device)
-    for name, tensor in sums.items():
-        if tensor is not None:
-            check_device(name, tensor, x.device)
-            if tensor.dtype is not accumulator_dtype(x.dtype):
-                raise TypeError(f"x has dtype {x.dtype}, but {name} was traced in {tensor.dtype}")
+def check_replay(call: SparseCall, x: Tensor, weights: Tensor | None) -> None:
+    """Require what was derived from the features while tracing to suit the features `x` of this run."""
+    choose_backend(call.backend, x.device)
+    if call.seed is not None:
+        check_device("the dropout seed", call.seed, x.device)
+    if weights is not None:
+        check_like_sums("edge_weight", weights, x)
 
 
 def backend_for(backend: str | None, x: Tensor) -> str:
     backend = choose_backend(backend, x.device)
-    return "reference" if needs_reference() or x.shape[1] == 0 else backend
-
-
-def graph_operands(graph: Graph, x: Tensor, backend: str) -> tuple[Tensor | None, list[Tensor], list[int]]:
-    """The weights and flat form for a gather of `x`. An eager kernel call counts towards tuning the graph."""
-    counted = backend != "reference" and not torch.compiler.is_compiling() and type(x) in PLAIN_TYPES
-    return graph.operands(accumulator_dtype(x.dtype), x.shape[1] * x.element_size() if counted else 0)
+    return "reference" if x.shape[-1] == 0 else backend
 
 
 def draw_seed(dropout: float, device: torch.device) -> Tensor | None:
@@ -93,16 +76,10 @@ def draw_seed(dropout: float, device: torch.device) -> Tensor | None:
     return torch.randint(2**62, (1,), device=device) if dropout > 0 else None
 
 
-def explicit_edges(
-    weights: Tensor | None, seed: Tensor | None, arrays: list[Tensor], dropout: float, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The flat form as the reference takes it: `edge_index`, and each edge's whole weight."""
-    edge_index = list_edges(*arrays[:3])
-    dtype = accumulator_dtype(dtype)
-    factors = torch.ones_like(edge_index[0], dtype=dtype)
-    if len(arrays) > PATTERN_ARRAYS:
-        target_scale, source_scale = arrays[PATTERN_ARRAYS:]
-        factors = (target_scale[edge_index[1]] * source_scale[edge_index[0]]).to(dtype)
-    if seed is not None:
-        factors = factors * dropout_factors(edge_index.shape[1], seed, dropout, dtype)
+def explicit_edges(call: SparseCall, weights: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
+    """A call's graph as the reference takes it: `edge_index`, and each edge's whole weight."""
+    dtype = accumulator_dtype(x.dtype)
+    edge_index, factors = call.graph.list_weighted_edges(dtype)
+    if call.seed is not None:
+        factors = factors * dropout_factors(edge_index.shape[1], call.seed, call.dropout, dtype)
     return edge_index, factors if weights is None else factors * weights

@@ -3,7 +3,7 @@
 import math
 from importlib import import_module
 from types import ModuleType
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from fastfagcn.checks import check_matrix, check_number
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.backends import DEVICE_TYPES, choose_backend
 from fastfagcn.kernels.pairwise_tiling import triton_can_run
-from fastfagcn.ops.dispatch import backward_needs_reference, differentiable_op, needs_reference, plain_op
+from fastfagcn.ops.dispatch import Backward, Gradients, define_op, differentiate, kernels_can_take
 from fastfagcn.ops.unlinked_product import is_autocast, unlinked_product
 from fastfagcn.reference import pairwise_matmul as reference
 
@@ -54,11 +54,11 @@ def pairwise_matmul(
 
     if link is None and backend != "reference":
         return unlinked_product(q, k, v, shift=shift)
-    if backend == "reference" or needs_reference():
+    if backend == "reference" or link is None:
         return reference.pairwise_matmul(q, k, v, link, shift)
     if q.shape[1] == 0:  # Every score is the shift. One channel of zeros says the same.
         q, k, is_symmetric = functional.pad(q, (0, 1)), functional.pad(k, (0, 1)), False
-    return _pairwise(q, None if is_symmetric else k, v, link, float(shift), backend == "triton")
+    return _op(_Call(q, None if is_symmetric else k, v, link, float(shift), backend == "triton"))
 
 
 def autocast_matrix(name: str, matrix: Tensor) -> Tensor:
@@ -80,52 +80,82 @@ def check_finite(name: str, value: float) -> None:
         raise ValueError(f"{name} must be finite, got {value}")
 
 
-def _kernels(q: Tensor, v: Tensor, prefer_triton: bool) -> ModuleType:
+class _Call(NamedTuple):
+    q: Tensor
+    k: Tensor | None  # None means q
+    v: Tensor
+    link: str
+    shift: float
+    prefer_triton: bool
+
+    @property
+    def is_empty(self) -> bool:
+        return len(self.q) == 0 or self.v.numel() == 0
+
+
+def _kernels(call: _Call) -> ModuleType:
+    q, v = call.q, call.v
     is_faster = _HAS_TRITON and q.is_cuda and max(q.shape[1], v.shape[1]) <= _WIDEST_FOR_TRITON
-    if (prefer_triton or is_faster) and triton_can_run(q, v):
+    if (call.prefer_triton or is_faster) and triton_can_run(q, v):
         return import_module("fastfagcn.kernels.pairwise_launch")  # Importing Triton takes a while.
     return pairwise_tiles
 
 
-def _forward(q: Tensor, k: Tensor | None, v: Tensor, link: str, shift: float, prefer_triton: bool) -> Tensor:
-    if len(q) == 0 or v.numel() == 0:
-        return _fake_forward(q, k, v).zero_()
-    return _kernels(q, v, prefer_triton).forward(q, k, v, link, shift)
+def _reference(call: _Call) -> Tensor:
+    return reference.pairwise_matmul(
+        call.q, call.q if call.k is None else call.k, call.v, call.link, call.shift
+    )
 
 
-def _gradients(
-    grad: Tensor, q: Tensor, k: Tensor | None, v: Tensor, link: str, shift: float, prefer_triton: bool,
-    needs: list[bool],
-) -> list[Tensor]:  # fmt: skip
-    if len(q) == 0 or v.numel() == 0:
-        return [gradient.zero_() for gradient in _fake_gradients(grad, q, k, v, needs)]
-    return _kernels(q, v, prefer_triton).backward(grad, q, k, v, link, shift, needs)
+def _zero_result(call: _Call) -> Tensor:
+    return call.v.new_zeros((call.q.shape[0], call.v.shape[1]))
 
 
-def _fake_forward(q: Tensor, k: Tensor | None, v: Tensor, *_: Any) -> Tensor:
-    return v.new_empty((q.shape[0], v.shape[1]))
+def _forward(call: _Call) -> Tensor:
+    if call.is_empty:
+        return _zero_result(call)
+    return _kernels(call).forward(call.q, call.k, call.v, call.link, call.shift)
 
 
-def _fake_gradients(grad: Tensor, q: Tensor, k: Any, v: Tensor, *options: Any) -> list[Tensor]:
-    return [v.new_empty(x.shape) for x, needed in zip((q, k, v), options[-1], strict=True) if needed]
+def _backward(step: Backward[_Call]) -> Gradients:
+    if torch.is_grad_enabled() or not kernels_can_take(step.grad):
+        return differentiate(_reference, step)
+    wanted = (name in step.needs for name in _Gradients._fields)
+    return _gradients_op(_GradientsCall(step.call, step.grad, *wanted))._asdict()
 
 
-def _save(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
-    ctx.save_for_backward(*arguments[:3])
-    ctx.options = arguments[3:]
+class _GradientsCall(NamedTuple):
+    call: _Call
+    grad: Tensor
+    for_q: bool
+    for_k: bool
+    for_v: bool
+
+    @property
+    def wanted(self) -> list[bool]:
+        return [self.for_q, self.for_k, self.for_v]
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v = ctx.saved_tensors
-    link, shift, prefer_triton = ctx.options
-    needs = list(ctx.needs_input_grad[:3])
-    if torch.is_grad_enabled() or backward_needs_reference(grad):
-        found = reference.gradients(grad, q, k, v, link, shift, needs)
-    else:
-        found = _pairwise_backward(grad, q, k, v, link, shift, prefer_triton, needs)
-    gradients = iter(found)
-    return tuple(next(gradients) if needed else None for needed in needs)
+class _Gradients(NamedTuple):
+    q: Tensor | None
+    k: Tensor | None
+    v: Tensor | None
 
 
-_pairwise = differentiable_op("pairwise_matmul", _forward, _fake_forward, _save, _backward)
-_pairwise_backward = plain_op("pairwise_matmul_backward", _gradients, _fake_gradients)
+def _zero_gradients(step: _GradientsCall) -> _Gradients:
+    inputs = zip((step.call.q, step.call.k, step.call.v), step.wanted, strict=True)
+    return _Gradients(*(x.new_zeros(x.shape) if wanted and x is not None else None for x, wanted in inputs))
+
+
+def _gradients(step: _GradientsCall) -> _Gradients:
+    call = step.call
+    if call.is_empty:
+        return _zero_gradients(step)
+    found = iter(
+        _kernels(call).backward(step.grad, call.q, call.k, call.v, call.link, call.shift, step.wanted)
+    )
+    return _Gradients(*(next(found) if wanted else None for wanted in step.wanted))
+
+
+_gradients_op = define_op("pairwise_matmul_backward", _gradients, fake=_zero_gradients)
+_op = define_op("pairwise_matmul", _forward, fake=_zero_result, reference=_reference, backward=_backward)

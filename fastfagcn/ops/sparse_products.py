@@ -1,22 +1,24 @@
 """Sparse-times-dense products and per-edge dot products. Each is the other's gradient, to any order."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_matrix, check_probability
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels import gather
-from fastfagcn.ops.dispatch import backward_needs_reference, differentiable_op
+from fastfagcn.kernels.backends import kernels_of
+from fastfagcn.kernels.interface import Aggregate, EdgeDot, new_terms, walk_incoming
+from fastfagcn.kernels.native import new_tensor, run_on
+from fastfagcn.ops.dispatch import Backward, Gradients, define_op, kernels_can_take
+from fastfagcn.ops.graph_handle import AnyLayout, resolved
 from fastfagcn.ops.operands import (
     backend_for,
     check_features,
     check_graph,
+    check_replay,
     draw_seed,
     explicit_edges,
-    graph_operands,
-    recheck_operands,
 )
 from fastfagcn.reference import sparse as reference
 
@@ -33,12 +35,12 @@ def spmm(
     >>> spmm(torch.tensor([[1.0], [10.0]]), graph).tolist()
     [[0.0], [32.0]]
     """
+    check_graph(graph)
     check_features("x", x, graph, of_targets=transpose)
     check_probability("dropout", dropout)
-    backend = backend_for(backend, x)
-    weights, arrays, sizes = graph_operands(graph, x, backend)
+    backend, (layout, weights) = backend_for(backend, x), graph.operands(x)
     seed = draw_seed(dropout, x.device)
-    return shifted_spmm(x, weights, seed, arrays, sizes, bool(transpose), float(dropout), backend, 0.0)
+    return spmm_op(Spmm(x, weights, layout, backend, seed, float(dropout), bool(transpose)))
 
 
 def edge_dot(left: Tensor, right: Tensor, graph: Graph, *, backend: str | None = None) -> Tensor:
@@ -51,9 +53,9 @@ def edge_dot(left: Tensor, right: Tensor, graph: Graph, *, backend: str | None =
     >>> edge_dot(x, x, graph).tolist()
     [11.0]
     """
-    check_features("right", right, graph)
-    check_matrix("left", left, graph.num_targets, right.shape[1], like=right)
-    return _edge_dot(left, right, None, *graph.pattern(), 0.0, backend_for(backend, right))
+    check_graph(graph)
+    _check_factors(left, right, graph)
+    return _edge_dot_op(_EdgeDot(left, right, graph.pattern(), backend_for(backend, right)))
 
 
 def row_sums(graph: Graph, *, dtype: torch.dtype = torch.float32, backend: str | None = None) -> Tensor:
@@ -70,100 +72,134 @@ def row_sums(graph: Graph, *, dtype: torch.dtype = torch.float32, backend: str |
     ).squeeze(1)
 
 
-def _num_rows(arrays: list[Tensor], transpose: bool) -> int:
-    return arrays[4 if transpose else 0].shape[0] - 1
+class Spmm(NamedTuple):
+    """(A + shift · I) x, or the same with the transpose. Only a square graph takes a shift."""
+
+    x: Tensor
+    weights: Tensor | None
+    graph: AnyLayout
+    backend: str
+    seed: Tensor | None = None
+    dropout: float = 0.0
+    transpose: bool = False
+    shift: float = 0.0
+
+    @property
+    def num_rows(self) -> int:
+        return self.graph.num_nodes if self.transpose else self.graph.num_targets
 
 
-def shifted_spmm(
-    x: Tensor,
-    weights: Tensor | None,
-    seed: Tensor | None,
-    arrays: list[Tensor],
-    sizes: list[int],
-    transpose: bool,
-    dropout: float,
-    backend: str,
-    shift: float,
-) -> Tensor:
-    """`spmm` plus shift · x, on checked operands."""
-    if backend != "reference":
-        return _spmm_kernel(x, weights, seed, arrays, sizes, transpose, dropout, backend, shift)
-    edge_index, factors = explicit_edges(weights, seed, arrays, dropout, x.dtype)
-    edge_index = edge_index.flip(0) if transpose else edge_index
-    out = reference.spmm(x, edge_index, factors, _num_rows(arrays, transpose))
-    return (out.add(x, alpha=shift) if shift else out).to(x.dtype)
+def _check_spmm(call: Spmm) -> None:
+    check_features("x", call.x, call.graph, of_targets=call.transpose)
+    check_replay(call, call.x, call.weights)
 
 
-def _edge_dot(
-    left: Tensor,
-    right: Tensor,
-    seed: Tensor | None,
-    arrays: list[Tensor],
-    sizes: list[int],
-    dropout: float,
-    backend: str,
-) -> Tensor:
-    """With a seed, times the dropout factors. `arrays` has no scales, since trained weights are final."""
-    if backend != "reference":
-        return _edge_dot_kernel(left, right, seed, arrays, sizes, dropout, backend)
-    edge_index, factors = explicit_edges(None, seed, arrays, dropout, left.dtype)
-    return factors * reference.edge_dot(left, right, edge_index)
+def _spmm_reference(call: Spmm) -> Tensor:
+    edge_index, weights = explicit_edges(call, call.weights, call.x)
+    out = reference.spmm(call.x, edge_index.flip(0) if call.transpose else edge_index, weights, call.num_rows)
+    return (out.add(call.x, alpha=call.shift) if call.shift else out).to(call.x.dtype)
 
 
-def _recheck_spmm(x: Tensor, *others: Any) -> None:
-    weights, _, arrays, _, _, _, backend = others[:7]
-    recheck_operands(x, arrays, backend, edge_weight=weights)
+def _new_product(call: Spmm) -> Tensor:
+    return new_tensor((call.num_rows, call.x.shape[-1]), call.x.dtype, call.x.device)
 
 
-def _fake_spmm(x: Tensor, *others: Any) -> Tensor:
-    _, _, arrays, _, transpose = others[:5]
-    return x.new_empty(_num_rows(arrays, transpose), x.shape[1])
-
-
-def _save_spmm(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
-    x, weights, seed, *ctx.options = arguments
-    ctx.save_for_backward(x if weights is not None and weights.requires_grad else None, weights, seed)
-
-
-def _spmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    x, weights, seed = ctx.saved_tensors
-    arrays, sizes, transpose, dropout, backend, shift = ctx.options
-    backend = "reference" if backward_needs_reference(grad) else backend
-    grad_x = grad_weights = None
-    if ctx.needs_input_grad[0]:
-        grad_x = shifted_spmm(grad, weights, seed, arrays, sizes, not transpose, dropout, backend, shift)
-    if ctx.needs_input_grad[1]:
-        left, right = (x, grad) if transpose else (grad, x)
-        grad_weights = _edge_dot(left, right, seed, arrays, sizes, dropout, backend)
-    return grad_x, grad_weights
-
-
-def _recheck_edge_dot(left: Tensor, right: Tensor, *others: Any) -> None:
-    _, arrays, *_, backend = others
-    recheck_operands(right, arrays, backend)
-    check_matrix("left", left, like=right)
-
-
-def _fake_edge_dot(left: Tensor, right: Tensor, seed: Tensor | None, arrays: list[Tensor], *_: Any) -> Tensor:
-    return left.new_empty(arrays[1].shape[0], dtype=accumulator_dtype(left.dtype))
-
-
-def _save_edge_dot(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
-    left, right, seed, *ctx.options = arguments
-    ctx.save_for_backward(left, right, seed)
-
-
-def _edge_dot_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    left, right, seed = ctx.saved_tensors
-    arrays, sizes, dropout, backend = ctx.options
-    backend = "reference" if backward_needs_reference(grad) else backend
-    return tuple(
-        shifted_spmm(other, grad, seed, arrays, sizes, transpose, dropout, backend, 0.0) if needed else None
-        for other, transpose, needed in zip((right, left), (False, True), ctx.needs_input_grad, strict=False)
+def _spmm(call: Spmm) -> Tensor:
+    graph, x, out = resolved(call.graph), call.x, _new_product(call)
+    graph, is_scaled = graph.transposed() if call.transpose else graph, graph.target_scale is not None
+    walk = walk_incoming(
+        graph,
+        x,
+        row_terms=new_terms(x, graph.num_targets) if is_scaled else None,
+        column_terms=new_terms(x, graph.num_nodes) if is_scaled else None,
+        weights=call.weights,
+        seed=call.seed,
+        dropout=call.dropout,
     )
+    gather = Aggregate(walk, out, x0=walk.gathered if call.shift else None, eps=call.shift)
+    run_on(x.device, kernels_of(call.backend).aggregate, gather)
+    return out
 
 
-_spmm_kernel = differentiable_op("spmm", gather.spmm, _fake_spmm, _save_spmm, _spmm_backward, _recheck_spmm)
-_edge_dot_kernel = differentiable_op(
-    "edge_dot", gather.edge_dot, _fake_edge_dot, _save_edge_dot, _edge_dot_backward, _recheck_edge_dot
+def _spmm_unread(call: Spmm) -> tuple[str, ...]:
+    return () if call.weights is not None and call.weights.requires_grad else ("x",)
+
+
+def _spmm_backward(step: Backward[Spmm]) -> Gradients:
+    call, _, grad, needs = step
+    backend = call.backend if kernels_can_take(grad) else "reference"
+    gradients: Gradients = {}
+    if "x" in needs:
+        gradients["x"] = spmm_op(call._replace(x=grad, transpose=not call.transpose, backend=backend))
+    if "weights" in needs:  # Trained weights are final, so the graph has no scales.
+        left, right = (call.x, grad) if call.transpose else (grad, call.x)
+        gradients["weights"] = _edge_dot_op(
+            _EdgeDot(left, right, call.graph, backend, call.seed, call.dropout)
+        )
+    return gradients
+
+
+class _EdgeDot(NamedTuple):
+    """Each edge's product, times its dropout factor. The graph has no scales."""
+
+    left: Tensor
+    right: Tensor
+    graph: AnyLayout
+    backend: str
+    seed: Tensor | None = None
+    dropout: float = 0.0
+
+
+def _check_factors(left: Tensor, right: Tensor, graph: Graph | AnyLayout) -> None:
+    check_features("right", right, graph)
+    check_matrix("left", left, graph.num_targets, right.shape[-1], like=right)
+
+
+def _check_edge_dot(call: _EdgeDot) -> None:
+    _check_factors(call.left, call.right, call.graph)
+    check_replay(call, call.right, None)
+
+
+def _edge_dot_reference(call: _EdgeDot) -> Tensor:
+    edge_index, factors = explicit_edges(call, None, call.right)
+    return factors * reference.edge_dot(call.left, call.right, edge_index)
+
+
+def _new_dots(call: _EdgeDot) -> Tensor:
+    return new_tensor((call.graph.num_edges,), accumulator_dtype(call.right.dtype), call.right.device)
+
+
+def _edge_dot(call: _EdgeDot) -> Tensor:
+    out = _new_dots(call)
+    if call.seed is not None:  # The kernel leaves dropped edges unwritten.
+        out.zero_()
+    walk = walk_incoming(resolved(call.graph), call.right, seed=call.seed, dropout=call.dropout)
+    run_on(out.device, kernels_of(call.backend).edge_dot, EdgeDot(walk, call.left.contiguous(), out))
+    return out
+
+
+def _edge_dot_backward(step: Backward[_EdgeDot]) -> Gradients:
+    call, _, grad, needs = step
+    backend = call.backend if kernels_can_take(grad) else "reference"
+    for_left = Spmm(call.right, grad, call.graph, backend, call.seed, call.dropout)
+    products = {"left": for_left, "right": for_left._replace(x=call.left, transpose=True)}
+    return {name: spmm_op(products[name]) for name in needs}
+
+
+spmm_op = define_op(
+    "spmm",
+    _spmm,
+    fake=_new_product,
+    reference=_spmm_reference,
+    backward=_spmm_backward,
+    unread=_spmm_unread,
+    check=_check_spmm,
+)
+_edge_dot_op = define_op(
+    "edge_dot",
+    _edge_dot,
+    fake=_new_dots,
+    reference=_edge_dot_reference,
+    backward=_edge_dot_backward,
+    check=_check_edge_dot,
 )

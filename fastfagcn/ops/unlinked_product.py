@@ -5,29 +5,30 @@ two products is the other's gradient, which keeps that true in the backward pass
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastfagcn._compat import in_transform
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.native import new_tensor
-from fastfagcn.ops.dispatch import backward_needs_reference, differentiable_op, needs_reference
+from fastfagcn.ops.dispatch import Backward, Gradients, define_op, kernels_can_take
 
 
 def unlinked_product(q: Tensor, k: Tensor, v: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> Tensor:
     """scale · (QKᵀ + shift) V, in v's dtype. Sums over all rows could overflow 16-bit floats."""
     dtype = accumulator_dtype(v.dtype)
-    out = _times_small(q.to(dtype), scale * sum_over_rows(k.to(dtype), v.to(dtype)), needs_reference())
+    out = _times_small(q.to(dtype), scale * sum_over_rows(k.to(dtype), v.to(dtype)), in_transform())
     return (out + scale * shift * v.sum(dim=0, dtype=dtype) if shift else out).to(v.dtype)
 
 
 def sum_over_rows(left: Tensor, right: Tensor, is_plain: bool = False) -> Tensor:
     """leftᵀ right. `is_plain` asks for nothing but torch's own operations."""
-    if is_plain or left.shape[0] <= pairwise_tiles.LONGEST_SUM or needs_reference():
+    if is_plain or left.shape[0] <= pairwise_tiles.LONGEST_SUM or in_transform():
         return _sum_blocks(left, right)
-    return _sum_over_rows_op(left, right)
+    return _sum_over_rows_op(_Factors(left, right))
 
 
 def is_autocast(device: torch.device) -> bool:
@@ -43,7 +44,7 @@ def _times_small(tall: Tensor, small: Tensor, is_plain: bool) -> Tensor:
         if tall.shape[0] <= pairwise_tiles.LONGEST_SUM:
             return tall @ small
         if not is_plain:
-            return _times_small_op(tall, small)
+            return _times_small_op(_Factors(tall, small))
         blocks, rest = _row_blocks(tall)  # so that torch's own gradient of `small` goes block by block
         products = torch.bmm(blocks, small.expand(blocks.shape[0], -1, -1))
         return torch.cat([products.reshape(tall.shape[0] - rest.shape[0], small.shape[1]), rest @ small])
@@ -64,43 +65,47 @@ def _row_blocks(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return blocks, matrix[count * length :]
 
 
-def _multiply(tall: Tensor, small: Tensor) -> Tensor:
-    return torch.mm(tall, small, out=new_tensor((tall.shape[0], small.shape[1]), tall.dtype, tall.device))
+class _Factors(NamedTuple):
+    left: Tensor
+    right: Tensor
 
 
-def _save(ctx: Any, arguments: tuple[Any, ...], _: Tensor) -> None:
-    ctx.save_for_backward(*arguments)
+def _sum_forward(call: _Factors) -> Tensor:
+    return _sum_blocks(call.left, call.right)
 
 
-def _sum_over_rows_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (left, right), (for_left, for_right) = ctx.saved_tensors, ctx.needs_input_grad
-    is_plain = backward_needs_reference(grad)
-    return (
-        _times_small(right, grad.T, is_plain) if for_left else None,
-        _times_small(left, grad, is_plain) if for_right else None,
-    )
+def _sum_backward(step: Backward[_Factors]) -> Gradients:
+    (left, right), _, grad, needs = step
+    is_plain = not kernels_can_take(grad)
+    return {
+        "left": _times_small(right, grad.T, is_plain) if "left" in needs else None,
+        "right": _times_small(left, grad, is_plain) if "right" in needs else None,
+    }
 
 
-def _times_small_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (tall, small), (for_tall, for_small) = ctx.saved_tensors, ctx.needs_input_grad
-    is_plain = backward_needs_reference(grad)
-    return (
-        _times_small(grad, small.T, is_plain) if for_tall else None,
-        sum_over_rows(tall, grad, is_plain) if for_small else None,
-    )
+def _new_product(call: _Factors) -> Tensor:
+    return new_tensor((call.left.shape[0], call.right.shape[1]), call.left.dtype, call.left.device)
 
 
-_sum_over_rows_op = differentiable_op(
+def _times_small_forward(call: _Factors) -> Tensor:
+    return torch.mm(call.left, call.right, out=_new_product(call))
+
+
+def _times_small_backward(step: Backward[_Factors]) -> Gradients:
+    (tall, small), _, grad, needs = step
+    is_plain = not kernels_can_take(grad)
+    return {
+        "left": _times_small(grad, small.T, is_plain) if "left" in needs else None,
+        "right": sum_over_rows(tall, grad, is_plain) if "right" in needs else None,
+    }
+
+
+_sum_over_rows_op = define_op(
     "pairwise_sum_over_rows",
-    _sum_blocks,
-    lambda a, b: a.new_empty(a.shape[1], b.shape[1]),
-    _save,
-    _sum_over_rows_backward,
+    _sum_forward,
+    fake=lambda call: call.left.new_empty(call.left.shape[1], call.right.shape[1]),
+    backward=_sum_backward,
 )
-_times_small_op = differentiable_op(
-    "pairwise_times_small",
-    _multiply,
-    lambda a, b: a.new_empty(a.shape[0], b.shape[1]),
-    _save,
-    _times_small_backward,
+_times_small_op = define_op(
+    "pairwise_times_small", _times_small_forward, fake=_new_product, backward=_times_small_backward
 )

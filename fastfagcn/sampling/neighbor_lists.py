@@ -9,12 +9,13 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import check_count, check_dense, check_edge_index
+from fastfagcn.checks import check_count, check_dense, checked_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import MAX_SIZE, Structure, ordinary_tensors
 from fastfagcn.host_memory import host_memory
+from fastfagcn.kernels.layout import Csr
 from fastfagcn.kernels.native import extension
-from fastfagcn.kernels.sort_edges import SortedEdges
+from fastfagcn.kernels.sort_edges import SortedEdges, new_csr
 from fastfagcn.sampling.scratch import HOST, scratch_tensor
 
 _BLOCK_EDGES = 1 << 18
@@ -54,7 +55,7 @@ class NeighborLists:
     """The graph made undirected, with no duplicates or loops. Methods take nodes from `checked_ids`."""
 
     def __init__(self, edge_index: Tensor, num_nodes: int) -> None:
-        check_edge_index(edge_index)
+        edge_index = checked_edge_index(edge_index)
         check_count("num_nodes", num_nodes)
         if num_nodes > MAX_SIZE:
             raise ValueError(f"num_nodes is {num_nodes:,}, but a sampler holds at most {MAX_SIZE:,} nodes")
@@ -111,11 +112,9 @@ class NeighborLists:
 def _graph_of_rows(offsets: Tensor, sources: Tensor, num_nodes: int) -> Graph:
     """From CSR with no repeats. Transposing twice sorts it, much sooner than `Graph` sorts an edge list."""
     with ordinary_tensors():
-        outgoing, incoming = (
-            (sources.new_empty(count), torch.empty_like(sources), torch.empty_like(sources))
-            for count in (num_nodes + 1, len(offsets))
-        )
-        longest_outgoing = extension.transpose((offsets, sources, None), outgoing)
+        outgoing, incoming = (new_csr(rows, len(sources), HOST) for rows in (num_nodes, len(offsets) - 1))
+        no_ids = sources.new_empty(0)  # The edges are numbered in their order.
+        longest_outgoing = extension.transpose(Csr(offsets, sources, no_ids), outgoing)
         longest_incoming = extension.transpose(outgoing, incoming)
         edges = SortedEdges(incoming, outgoing, longest_incoming, longest_outgoing, False, False)
         return Graph.of_structure(Structure(edges))

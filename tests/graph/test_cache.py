@@ -1,5 +1,7 @@
 import gc
+import multiprocessing
 import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,10 +87,10 @@ def test_a_graph_outlives_its_tensor_until_the_next_miss_unless_it_is_large(monk
     graphs, pairs = GraphCache(), edges(0).t().contiguous()
     kept = find(graphs, pairs.t())
     assert find(graphs, edges(1)) is find(graphs, edges(1))
+    monkeypatch.setattr(cache, "_MAX_ORPHAN_BYTES", 1000)
     last = edges(2)
     find(graphs, last)
     assert graphs.info().entries == 2 and find(graphs, pairs.t()) is kept
-    monkeypatch.setattr(cache, "_MAX_ORPHAN_BYTES", 1000)
     del last
     assert graphs.info().entries == 1
 
@@ -143,3 +145,21 @@ def test_memory_is_flat_over_10_000_graphs(device):
     (early_bytes, early_blocks), (late_bytes, late_blocks) = held_after(500), held_after(9500)
     assert ff.graph_cache.info()[1:3] == (10_000, 1)
     assert late_bytes < early_bytes + 4096 and late_blocks < early_blocks + 1000
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_a_thread_of_its_parent():
+    holding, finished = threading.Event(), threading.Event()
+
+    def hold():
+        with ff.graph_cache._lock:
+            holding.set()
+            finished.wait()
+
+    threading.Thread(target=hold).start()
+    holding.wait()
+    child = multiprocessing.get_context("fork").Process(target=ff.graph_cache.info, daemon=True)
+    child.start()
+    finished.set()
+    child.join(20)
+    assert child.exitcode == 0

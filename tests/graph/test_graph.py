@@ -170,8 +170,8 @@ def test_index_out_of_range(device, sort, edge):
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
-        ({"edge_index": EDGES.float()}, TypeError, "edge_index must be int64 or int32"),
-        ({"edge_index": EDGES.bool()}, TypeError, "edge_index must be int64 or int32"),
+        ({"edge_index": EDGES.float()}, TypeError, "edge_index must be int64, int32"),
+        ({"edge_index": EDGES.bool()}, TypeError, "edge_index must be int64, int32"),
         ({"edge_index": EDGES.tolist()}, TypeError, "edge_index must be a tensor"),
         ({"edge_index": EDGES.to_sparse()}, TypeError, "edge_index must be a dense"),
         ({"edge_index": EDGES.t()}, ValueError, "edge_index must have shape .* transpose"),
@@ -247,3 +247,31 @@ def test_scales_are_copied():
     graph = ff.Graph(EDGES, 3, self_loops=False).with_scales(scale, scale)
     scale.zero_()
     assert ff.row_sums(graph).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.int16, torch.int8, torch.uint8])
+def test_narrow_integers_are_read_like_wide_ones(dtype):
+    edge_index, x = random_edges(120, 500)[0], torch.randn(300, 4)
+    assert torch.equal(ff.Graph(edge_index.to(dtype), 300).edge_index, ff.Graph(edge_index, 300).edge_index)
+    for model in (ff.FAGCN(4, 4, 2).eval(), ff.SATA(4, 4, 2).eval()):
+        assert torch.equal(model(x, edge_index.to(dtype)), model(x, edge_index))
+    assert (
+        len({ff.NeighborSampler(edges, 300).num_edges for edges in (edge_index, edge_index.to(dtype))}) == 1
+    )
+
+
+def test_it_moves_with_the_data_object_that_holds_it():
+    from torch_geometric.data import Data
+
+    data = Data(graph=ff.Graph(EDGES, 3), words=ff.SparseFeatures(torch.eye(3).to_sparse()))
+    assert data.graph.cpu() is data.graph
+    moved = data.to("meta", non_blocking=True)
+    assert moved.graph.device.type == moved.words.device.type == "meta"
+
+
+@pytest.mark.gpu
+def test_it_follows_the_data_object_to_a_gpu_and_back():
+    from torch_geometric.data import Data
+
+    data = Data(graph=ff.Graph(EDGES, 3))
+    assert data.cuda().graph.device.type == "cuda" and data.cpu().graph.device.type == "cpu"

@@ -36,3 +36,12 @@ def test_a_reused_graph_tunes_itself_and_no_bit_changes(device, directed, monkey
     assert graph.incoming.work.numel() == graph.outgoing.work.numel() == 4 * NODES
     assert torch.equal(outs[0], outs[-1])
     assert torch.equal(*(torch.autograd.grad(out.square().sum(), x)[0] for out in (outs[0], outs[-1])))
+
+
+@pytest.mark.parametrize(("edges", "searches"), [(1, 0), (2 * NODES, 0), (6 * NODES, 1)])
+def test_no_order_is_sought_where_few_edges_share_a_row(edges, searches, monkeypatch):
+    sought = []
+    monkeypatch.setattr("fastfagcn.graph.structure.cache_bytes", lambda device: 0)
+    monkeypatch.setattr("fastfagcn.graph.structure.community_order", sought.append)
+    ff.Graph(torch.randint(NODES, (2, edges)), NODES).tune(4)
+    assert len(sought) == searches

@@ -51,7 +51,7 @@ def test_twenty_graphs_do_not_recompile_and_nothing_breaks_the_graph(device, dyn
         with torch.compiler.set_stance("default" if call < compilations else "fail_on_recompile"):
             assert_all_match(training_step(model, *case), training_step(theirs, *case))
     nodes = counter.graphs[-1].graph.nodes  # both layers are fused, in one piece
-    assert sum("handle_fa_aggregate" in str(node.target) for node in nodes) == 2
+    assert sum("fa_aggregate_by_handle" in str(node.target) for node in nodes) == 2
 
 
 def test_inductor_keeps_each_pending_graph_apart(device):

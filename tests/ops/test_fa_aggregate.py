@@ -5,8 +5,7 @@ from hypothesis import strategies as st
 
 import fastfagcn as ff
 from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype
-from fastfagcn.graph.schedule import set_visiting_order
-from tests.graphs import AWKWARD, edge_lists, random_edges, star, with_hubs
+from tests.graphs import AWKWARD, edge_lists, random_edges, star, visit_in_order, with_hubs
 from tests.tolerance import assert_matches
 
 NAMES = ("x", "gate", "bias", "x0", "eps", "weights")
@@ -153,7 +152,8 @@ def test_no_targets_give_gradients_of_zero(target, monkeypatch):
     def poisoned(shape, dtype, device):
         return torch.full(shape, torch.nan, dtype=dtype, device=device)
 
-    monkeypatch.setattr("fastfagcn.kernels.gather.new_tensor", poisoned)
+    for module in ("ops.fa_aggregate", "kernels.interface"):
+        monkeypatch.setattr(f"fastfagcn.{module}.new_tensor", poisoned)
     check(ff.Graph(torch.zeros(2, 0, dtype=torch.long), 50, num_targets=0), target)
 
 
@@ -227,9 +227,7 @@ def test_threads_and_visiting_order_change_no_bit(target, width):
     grad = torch.randn_like(inputs["x0"])
     first = results(graph, inputs, grad, 0.3, target.backend)
     order = torch.randperm(nodes, device=target.device)
-    graph._structure._set_directions(
-        *(set_visiting_order(side, order, True) for side in (graph.incoming, graph.outgoing))
-    )
+    visit_in_order(graph, order)
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 2)
     try:
@@ -262,3 +260,30 @@ def test_the_gate_is_accurate_at_every_size(target, scale):
     x = torch.stack([torch.linspace(-scale, scale, 500), torch.ones(500)], 1).to(target.device)
     gates = ff.fa_aggregate(x, graph, x.new_tensor([[1, 0], [0, 0]]), backend=target.backend)[:, 1]
     torch.testing.assert_close(gates.double(), x[:, 0].double().tanh(), rtol=4e-6, atol=0)
+
+
+@pytest.mark.parametrize("width", [3, 8, 16, 272])
+def test_sums_past_the_range_of_float16_leave_the_gradients_finite(target, width):
+    """The gate is nearly 0, so the output is small while the sum of its slopes is 70,000."""
+    graph = ff.Graph(*star(7), self_loops=False, normalize=False).to(target.device)
+    x = torch.full((8, width), 1e4, device=target.device)
+    inputs = {"x": x, "gate": x.new_full((2, width), 2**-7 / 1e4 / width), "bias": None, "x0": None, "eps": 0}
+    grad, found = torch.zeros_like(x).index_fill_(0, x.new_zeros(1).long(), 2**-14), []
+    for dtype, backend in ((torch.float16, target.backend), (torch.float64, "reference")):
+        leaves = {"x": x.to(dtype), "gate": inputs["gate"].to(accumulator_dtype(dtype), copy=True)}
+        out = layer(graph, 0.0, backend, **inputs | {k: v.requires_grad_() for k, v in leaves.items()})
+        found.append(torch.autograd.grad(out, leaves["gate"], grad.to(dtype))[0])
+    assert_matches(*found, torch.float16)
+
+
+@pytest.mark.parametrize("width", [8, 272, 273])
+def test_a_float16_gradient_is_rounded_only_once_it_is_complete(target, width):
+    """Node 1 sends 92,000 back through its value, and takes most of that away through its score."""
+    graph = ff.Graph(torch.tensor([[1], [0]]), 2, torch.tensor([200.0]), False, False).to(target.device)
+    x = torch.zeros(2, width, dtype=torch.float16, device=target.device)
+    gate = torch.zeros(2, width, device=target.device)
+    x[1, 0], gate[1, 0] = 1, -0.5
+    out = ff.fa_aggregate(x.requires_grad_(), graph, gate, gate.new_ones(1), backend=target.backend)
+    (found,) = torch.autograd.grad(out, x, torch.zeros_like(x).index_fill_(1, x.new_zeros(1).long(), 1000))
+    t = torch.tensor(0.5).tanh()
+    assert_matches(found[1, 0], 200 * 1000 * (t - 0.5 * (1 - t * t)))

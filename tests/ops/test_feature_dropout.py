@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from fastfagcn.checks import FEATURE_DTYPES
-from fastfagcn.kernels import drop_elements
 from fastfagcn.kernels.backends import INSTRUCTION_SETS
 from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.reference.dropout import dropout_factors
@@ -12,12 +11,13 @@ from tests.tolerance import assert_matches
 @pytest.mark.parametrize("dtype", FEATURE_DTYPES, ids=str)
 @pytest.mark.parametrize("instructions", INSTRUCTION_SETS)
 def test_follows_the_reference_mask(monkeypatch, instructions, dtype):
-    monkeypatch.setattr(drop_elements, "INSTRUCTION_SET", instructions)
+    monkeypatch.setattr("fastfagcn.ops.feature_dropout.INSTRUCTION_SET", instructions)
     seed = torch.tensor([2**50 + 12345])
+    monkeypatch.setattr("fastfagcn.ops.feature_dropout.draw_seed", lambda *_: seed)
     for shape in ((0, 3), (1, 1), (7, 5), (1001, 67)):
         x = torch.randn(shape).to(dtype).t()
         expected = x * dropout_factors(x.numel(), seed, 0.3, torch.float64).view(x.shape)
-        assert_matches(drop_elements.drop_elements(x, seed, 0.3), expected)
+        assert_matches(feature_dropout(x, 0.3), expected)
 
 
 def test_gradients_use_the_same_mask():

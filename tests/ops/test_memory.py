@@ -1,3 +1,4 @@
+import sys
 import weakref
 
 import pytest
@@ -6,6 +7,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import fastfagcn as ff
 from fastfagcn.graph.schedule import MAX_CHUNKS
+from fastfagcn.ops.graph_handle import TracedGraph
 from tests.graphs import random_edges
 
 WIDTH = 64
@@ -24,9 +26,7 @@ def peak_bytes(function, device):
 
 
 @pytest.mark.parametrize(("nodes", "edges"), [(50_000, 100_000), (50_000, 2_000_000), (4000, 2_000_000)])
-def test_a_layer_holds_a_few_feature_matrices_whatever_the_edges(device, nodes, edges, monkeypatch):
-    # The profiler sees only what torch allocates.
-    monkeypatch.setattr("fastfagcn.kernels.recycling.SMALLEST_BYTES", 2**62)
+def test_a_layer_holds_a_few_feature_matrices_whatever_the_edges(device, nodes, edges):
     graph = ff.Graph(*random_edges(nodes, edges)).to(device)
     x, x0, grad = (torch.randn(nodes, WIDTH, device=device, requires_grad=True) for _ in range(3))
     gate = torch.randn(2, WIDTH, device=device, requires_grad=True)
@@ -38,8 +38,7 @@ def test_a_layer_holds_a_few_feature_matrices_whatever_the_edges(device, nodes, 
         return ff.fa_aggregate(x, graph, gate, x0=x0, eps=0.3, dropout=0.5)
 
     training = peak_bytes(lambda: torch.autograd.grad(forward(), (x, x0, gate), grad), device)
-    matrices = 3 if device == "cpu" else 4
-    assert matrices * x.nbytes <= training <= (matrices + 1) * x.nbytes + workspace
+    assert 4 * x.nbytes <= training <= 5 * x.nbytes + workspace
     assert x.nbytes <= peak_bytes(torch.no_grad()(forward), device) <= 2 * x.nbytes + workspace
 
 
@@ -50,3 +49,35 @@ def test_a_call_keeps_neither_the_graph_nor_the_features(device):
     watched = [weakref.ref(tensor) for tensor in (x, *graph.incoming[:3], *graph.outgoing[:3])]
     del graph, x
     assert not any(reference() is not None for reference in watched)
+
+
+def test_large_results_and_gradients_are_ordinary_tensors():
+    graph, x = ff.Graph(*random_edges(20_000, 50_000)), torch.randn(20_000, WIDTH, requires_grad=True)
+    out = ff.fa_aggregate(x, graph, torch.randn(2, WIDTH))
+    results = [out.detach(), *torch.autograd.grad(out, x, x.detach()), ff.spmm(x.detach(), graph)]
+    expected, larger = [result.clone() for result in results], torch.ones(40_000, WIDTH)
+    while results:
+        grown, _ = results.pop(), expected.pop()
+        assert torch.equal(torch.add(larger, 1, out=grown.resize_(0)), larger + 1)
+        assert all(map(torch.equal, results, expected))
+
+
+def test_freeing_runs_no_python_in_which_ctrl_c_would_be_lost(monkeypatch):
+    monkeypatch.setattr("fastfagcn.graph.cache._MAX_ORPHAN_BYTES", 0)
+    ff.release_memory()
+    edge_index, x = random_edges(20_000, 50_000)[0], torch.randn(20_000, WIDTH, requires_grad=True)
+    out = ff.fa_aggregate(x, TracedGraph(edge_index, 20_000, True, True, False), torch.randn(2, WIDTH))
+    assert ff.graph_cache.info().entries == 1
+    called = []
+    sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+    del edge_index, out
+    sys.setprofile(None)
+    assert called == [] and ff.graph_cache.info().entries == 0
+
+
+def test_release_memory_frees_the_cached_graphs():
+    edge_index, x = random_edges(20, 50)[0], torch.ones(20, 4)
+    ff.FAConv(4)(x, x, edge_index)
+    assert ff.graph_cache.info().nbytes > 0
+    ff.release_memory()
+    assert ff.graph_cache.info().nbytes == 0

@@ -7,18 +7,14 @@ from torch.utils._pytree import tree_map_only
 
 import fastfagcn as ff
 from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.ops.graph_handle import TracedGraph
 from tests.graphs import with_hubs
 
+OPS_ON_A_GRAPH = ["edge_dot", "fa_aggregate", "fa_aggregate_backward", "spmm"]
 OPS = [
-    "edge_dot",
-    "fa_aggregate",
-    "fa_aggregate_backward",
-    "feature_dropout",
-    "graph_handle",
-    "handle_edge_index",
-    "handle_fa_aggregate",
-    "handle_fa_aggregate_backward",
-    "spmm",
+    *OPS_ON_A_GRAPH,
+    *(f"{name}_by_handle" for name in OPS_ON_A_GRAPH),
+    *("feature_dropout", "find_graph", "list_edges"),
 ]
 
 
@@ -41,19 +37,18 @@ def record_calls(device, everything):
         torch.randn(size, dtype=dtype, device=device, requires_grad=True)
         for size in ((nodes, 5), (nodes, 5), (2, 5), 1, 1, edge_index.shape[1])
     )
-    graph = ff.Graph(edge_index, nodes, self_loops=not everything)
+    prepared = ff.Graph(edge_index, nodes, self_loops=not everything)
     dropout = 0.5 * everything
-    conv = ff.FAConv(5, float(everything), dropout, normalize=not everything).to(device, dtype)
     with Recorder() as recorder:
-        if everything:
-            graph = graph.with_weights(weights)
-        outs = [
-            ff.fa_aggregate(x, graph, gate, *((bias, x0, eps, dropout) if everything else ())),
-            ff.spmm(x, graph, transpose=everything, dropout=dropout),
-            ff.edge_dot(x, x0, graph),
-            feature_dropout(x.cpu(), 0.5).to(device),
-            conv(x, x0, edge_index, weights if everything else None, True)[0],
-        ]
+        outs = [feature_dropout(x.cpu(), 0.5).to(device)]
+        for graph in (prepared, TracedGraph(edge_index, nodes, not everything, True, False)):
+            graph = graph.with_weights(weights) if everything else graph
+            outs += [
+                ff.fa_aggregate(x, graph, gate, *((bias, x0, eps, dropout) if everything else ())),
+                ff.spmm(x, graph, transpose=everything, dropout=dropout),
+                ff.edge_dot(x, x0, graph),
+                graph.edge_index,
+            ]
         sum(out.sum() for out in outs).backward()
     return recorder.calls
 
@@ -72,7 +67,7 @@ def test_every_sparse_op_is_listed():
 @pytest.mark.parametrize("name", OPS)
 def test_opcheck(device, name, everything):
     op, arguments = record_calls(device, everything)[name]
-    trains = not name.endswith("backward")
+    trains = "backward" not in name
     arguments = tree_map_only(
         torch.Tensor, lambda t: t.detach().requires_grad_(trains and t.requires_grad), arguments
     )

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fastfagcn as ff
+from fastfagcn.ops.graph_handle import TracedGraph
 from tests.graphs import AWKWARD, both_ways, random_edges, with_hubs
 from tests.tolerance import assert_matches
 from tests.wrapped import Wrapped
@@ -118,8 +119,8 @@ def test_the_last_backward_pass_agrees_with_those_that_keep_the_graph(case):
 
 @pytest.mark.parametrize(
     "pack",
-    [torch.clone, torch.detach, lambda t: torch.stack([t, t], -1)[..., 0]],
-    ids=["copy", "alias", "strided"],
+    [lambda t: t, torch.clone, torch.detach, lambda t: torch.stack([t, t], -1)[..., 0]],
+    ids=["same", "copy", "alias", "strided"],
 )
 def test_what_a_saved_tensor_hook_holds_is_only_read(case, pack):
     graph, x, gate = case
@@ -137,15 +138,30 @@ def test_what_a_saved_tensor_hook_holds_is_only_read(case, pack):
     assert torch.equal(found, expected) and all(torch.equal(*pair) for pair in held)
 
 
-def test_a_backward_pass_that_failed_is_not_repeated_on_spent_memory():
-    x = torch.randn(4, 8, requires_grad=True)
-    out = ff.fa_aggregate(x, ff.Graph(*random_edges(4, 9)), torch.randn(2, 8))
-    failing = out.grad_fn.register_hook(lambda *_: 1 / 0)
-    with pytest.raises(ZeroDivisionError):
-        out.backward(x.detach())
-    failing.remove()
-    with pytest.raises(RuntimeError, match=r"inplace operation|second time"):
-        out.backward(x.detach())
+def test_saved_tensors_never_change(case):
+    graph, x, gate = case
+    out = ff.fa_aggregate(x, graph, gate)
+    saved = [(tensor, tensor.clone()) for tensor in out.grad_fn.saved_tensors if tensor is not None]
+    out.sum().backward()
+    assert len(saved) == 5 and all(torch.equal(*pair) for pair in saved)
+
+
+def test_a_traced_graph_gives_what_a_graph_does_to_the_second_derivative():
+    edge_index, nodes = AWKWARD["hubs"]
+    x, gate, scalar = (torch.randn(size).double().requires_grad_() for size in ((nodes, 4), (2, 4), 1))
+    runs = []
+    for graph in (TracedGraph(edge_index, nodes, True, True, False), ff.Graph(edge_index, nodes)):
+        out = all_ops(x, graph, gate, scalar)
+        (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        runs.append([out, *with_gradients(first, x, gate, scalar), graph.weights(torch.float64)])
+    assert_all_match(*runs)
+
+
+def test_a_float32_eps_gets_a_finite_gradient_from_float16_features():
+    graph, x = ff.Graph(*random_edges(50, 100)), torch.full((50, 8), 30.0, dtype=torch.float16)
+    eps = torch.tensor(0.5, requires_grad=True)
+    for out in (ff.frequency_filter(x, graph, eps), ff.fa_aggregate(x, graph, x[:2], x0=x, eps=eps)):
+        assert torch.autograd.grad(out, eps, x)[0] == 50 * 8 * 900
 
 
 @pytest.mark.parametrize(

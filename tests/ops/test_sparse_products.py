@@ -140,18 +140,6 @@ def test_high_pass_on_graphs_without_scales(target, weights, num_targets):
     )
 
 
-def test_a_program_exported_without_the_shift_still_trains():
-    graph = ff.Graph(*AWKWARD["directed"])
-    weights, arrays, sizes = graph.operands(torch.float32)
-    ff.spmm(torch.ones(graph.num_nodes, 1), graph)  # registers the op
-    check_against(
-        lambda x: torch.ops.fastfagcn.spmm(x, weights, None, arrays, sizes, False, 0.0, "cpu"),
-        lambda x: dense(graph) @ x,
-        [torch.randn(graph.num_nodes, 3)],
-        torch.float32,
-    )
-
-
 @pytest.mark.parametrize("dropout", [0.1, 0.5, 0.9])
 def test_dropout_is_unbiased_and_independent(dropout):
     count = 200_000
