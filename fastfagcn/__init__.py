@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
-    "FAConv": "nn.fa_conv",
+    "FAConv": "nn.pyg.fa_conv",
     "FAGCN": "nn.fagcn",
     "Graph": "graph.graph",
     "GraphPart": "distributed.graph_part",
@@ -20,9 +20,9 @@ _HOMES = {
     "SATA": "nn.sata",
     "SampledFAGCN": "sampling.sampler",
     "Settings": "training.settings",
-    "SignedAttentionExplainer": "nn.fa_conv_explainer",
+    "SignedAttentionExplainer": "nn.pyg.explainer",
     "SparseFeatures": "nn.features",
-    "accelerate": "nn.accelerate",
+    "accelerate": "nn.pyg.accelerate",
     "available_backends": "kernels.backends",
     "edge_dot": "ops.sparse_products",
     "explain": "training.explain",
@@ -51,11 +51,11 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.graph.cache import release_memory as release_memory
     from fastfagcn.graph.graph import Graph as Graph
     from fastfagcn.kernels.backends import available_backends as available_backends
-    from fastfagcn.nn.accelerate import accelerate as accelerate
-    from fastfagcn.nn.fa_conv import FAConv as FAConv
-    from fastfagcn.nn.fa_conv_explainer import SignedAttentionExplainer as SignedAttentionExplainer
     from fastfagcn.nn.fagcn import FAGCN as FAGCN
     from fastfagcn.nn.features import SparseFeatures as SparseFeatures
+    from fastfagcn.nn.pyg.accelerate import accelerate as accelerate
+    from fastfagcn.nn.pyg.explainer import SignedAttentionExplainer as SignedAttentionExplainer
+    from fastfagcn.nn.pyg.fa_conv import FAConv as FAConv
     from fastfagcn.nn.sata import SATA as SATA
     from fastfagcn.ops.fa_aggregate import fa_aggregate as fa_aggregate
     from fastfagcn.ops.fa_coefficients import fa_coefficients as fa_coefficients

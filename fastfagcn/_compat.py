@@ -5,15 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
 
 
 def in_transform() -> bool:
-    """Whether `torch.func`, forward-mode AD or `torch.jit.trace` is active. They need torch's own ops."""
+    """Whether a tool that needs torch's own ops is active: `torch.func`, forward AD, `jit.trace` or ONNX."""
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()
+        or (
+            torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+        )  # the first test is the cheap one
     )
 
 
@@ -40,3 +46,64 @@ def raw_stream(device_index: int) -> int:
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T by oneDNN, which on AMD processors is faster than the library behind `torch.mm`."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+
+
+def count_writes(tensor: Tensor) -> int:
+    """How often torch has changed `tensor` in place. An inference tensor keeps no count, and gives 0."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def stored_coo_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a COO matrix as they are stored, even if it is not coalesced."""
+    return matrix._indices(), matrix._values()
+
+
+# What parameters turn into while a program is exported or its shapes are worked out.
+TRACING_TENSORS = (FakeTensor, FunctionalTensor)
+
+# The hooks that run when any module is called.
+GLOBAL_CALL_HOOKS = (
+    torch_module._global_forward_pre_hooks,
+    torch_module._global_forward_hooks,
+    torch_module._global_backward_pre_hooks,
+    torch_module._global_backward_hooks,
+)
+
+# A module's attributes that are empty or None while calling it runs nothing but its `forward`.
+FORWARD_PRE_HOOKS = "_forward_pre_hooks"
+CALL_WRAPPERS = ("_forward_hooks", "_backward_pre_hooks", "_backward_hooks", "_compiled_call_impl")
+
+# The methods of PyG's `MessagePassing` that can have hooks, and the attributes that hold those.
+MESSAGE_PASSING_STEPS = ("propagate", "message", "aggregate", "message_and_aggregate", "edge_update")
+MESSAGE_PASSING_HOOKS = tuple(
+    f"_{step}_{moment}_hooks" for step in MESSAGE_PASSING_STEPS for moment in ("forward_pre", "forward")
+)
+
+# Where PyG's layers keep the graph of `cached=True`, by the argument's type. `reset_parameters` clears both.
+CACHED_TENSOR = "_cached_edge_index"
+CACHED_SPARSE_TENSOR = "_cached_adj_t"
+
+
+def take_attention(layer: Any) -> Tensor | None:
+    """Remove and return the attention that the `message` of PyG's `FAConv` has left on the layer."""
+    alpha, layer._alpha = layer._alpha, None
+    return alpha
+
+
+class GeneralPropagate:
+    """A mix-in that lets PyG's general `propagate` stand in for the one that it generates for each layer."""
+
+    flow: str
+
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        """Generate nothing."""
+
+    def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+        # The generated method reads a pair as (senders, receivers), whatever the flow.
+        if self.flow == "target_to_source":
+            kwargs = {
+                name: value[::-1] if isinstance(value, tuple) else value for name, value in kwargs.items()
+            }
+        if isinstance(edge_index, Tensor) and edge_index.is_sparse:
+            edge_index = edge_index.to_sparse_csr()  # PyG marks a COO matrix in place, which autograd refuses
+        return super()._collect(args, edge_index, size, kwargs)  # type: ignore[misc]

@@ -60,12 +60,26 @@ def assert_like_pyg(layers, *arguments, **options):
     assert_all_match(ours, theirs)
 
 
+def assert_unfused(conv, reason):
+    path = conv.which_path(features())
+    assert not path.fused and reason in path.reason
+
+
 def unfuse(conv):
     conv.register_message_forward_hook(lambda *_: None)
     return conv
 
 
 both_paths = pytest.mark.parametrize("path", [lambda conv: conv, unfuse], ids=["fused", "unfused"])
+
+
+class Parent(torch.nn.Module):
+    def __init__(self, conv):
+        super().__init__()
+        self.conv = conv
+
+    def forward(self, x, edge_index):
+        return self.conv(x, x, edge_index)
 
 
 class Stack(torch.nn.Module):

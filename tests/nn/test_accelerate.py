@@ -1,4 +1,5 @@
 import copy
+import functools
 import os
 import pickle
 import subprocess
@@ -63,6 +64,13 @@ def test_a_lone_layer_that_is_lazy_cached_or_was_explained():
         assert_matches(layer(*case), expected)
     set_masks(conv, torch.zeros(30), case[2], apply_sigmoid=False)
     assert_matches(conv(*case), expected.new_tensor(0.1) * case[1] + own_messages(conv, *case))
+
+
+def test_a_layer_whose_forward_is_wrapped_is_left_alone_with_a_warning():
+    conv = PyGFAConv(WIDTH)
+    conv.forward = functools.partial(conv.forward)
+    with pytest.warns(UserWarning, match="forward has been replaced"):
+        assert type(ff.accelerate(conv)) is PyGFAConv
 
 
 def own_messages(conv, x, _, edge_index):

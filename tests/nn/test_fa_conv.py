@@ -3,6 +3,8 @@
 import copy
 import inspect
 import pickle
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -77,6 +79,35 @@ def test_awkward_graphs(device, name, loops, path):
     ours, theirs = twins(device=device, add_self_loops=loops)
     x, x_0 = (features(nodes, WIDTH, device=device) for _ in range(2))
     assert_like_pyg((path(ours), theirs), x, x_0, edge_index.to(device), attention=True)
+
+
+@both_paths
+@pytest.mark.parametrize("options", [{}, {"cached": True}, {"flow": FLOWS[1]}, {"add_self_loops": False}])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_narrow_index_types(path, options, dtype):
+    (ours, theirs), edge_index = twins(**options), small_case()[2]
+    x = features(300, WIDTH)  # more nodes than 8 bits can number
+    expected = results(theirs, x, x, edge_index)
+    for _ in range(2):
+        assert_all_match(results(path(ours), x, x, edge_index.to(dtype)), expected)
+
+
+def test_a_call_passes_through_few_python_functions():
+    conv, case, calls = twins(dtype=torch.float32)[0], small_case(torch.float32), []
+    package = str(Path(ff.__file__).parent)
+
+    def record(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(package):
+            calls.append(frame.f_code.co_qualname)
+
+    conv(*case)
+    previous = sys.getprofile()
+    sys.setprofile(record)
+    try:
+        conv(*case)
+    finally:
+        sys.setprofile(previous)
+    assert "FAConv.forward" in calls and len(calls) <= 40, calls
 
 
 def test_signatures_and_repr():

@@ -14,6 +14,7 @@ import fastfagcn as ff
 from tests.fa_conv_cases import (
     NODES,
     WIDTH,
+    Parent,
     assert_all_match,
     assert_like_pyg,
     features,
@@ -111,7 +112,7 @@ def test_other_forms_with_a_batch_and_a_trained_eps(form):
     assert_all_match(results(compiled(conv), x, x_0, edge_index), results(conv, x, x_0, edge_index))
 
 
-@pytest.mark.filterwarnings("ignore:FAConv")
+@pytest.mark.filterwarnings("ignore:a layer with cached")
 @pytest.mark.parametrize("eager_first", [False, True])
 def test_cached_keeps_the_first_graph(eager_first):
     (ours, theirs), (x, x_0, edge_index) = twins(cached=True), small_case()
@@ -167,6 +168,25 @@ def test_export_with_returned_attention():
     model = torch.export.export(ours, small_case(), flag, dynamic_shapes=shapes).module()
     x, edge_index = graph_of_size(20)
     torch.testing.assert_close(model(x, -x, edge_index, **flag), theirs(x, -x, edge_index, **flag))
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
+def test_an_onnx_model_serves_other_graphs():
+    ours, theirs = (Parent(conv).eval() for conv in twins(dtype=torch.float32, cached=True))
+    x, _, edge_index = small_case(torch.float32)
+    shapes = ({0: Dim.DYNAMIC}, {1: Dim.DYNAMIC})
+    program = torch.onnx.export(ours, (x.detach(), edge_index), dynamic_shapes=shapes, verbose=False)
+    x, edge_index = graph_of_size(20)
+    (out,) = program(x.detach().float(), edge_index)
+    assert_matches(out, theirs(x.float(), edge_index))
+    assert ours.conv.which_path(x).fused and ours.conv._cached_edge_index is None
+
+
+def test_a_hook_added_to_a_scorer_before_compiling_is_called():
+    layers = twins()
+    for conv in layers:
+        conv.att_r.register_forward_hook(lambda _, inputs, output: -output)
+    assert_like_pyg((compiled(layers[0]), layers[1]), *small_case())
 
 
 def test_a_handle_copied_by_a_saved_tensor_hook_is_never_mistaken():

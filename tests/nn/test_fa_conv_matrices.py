@@ -211,7 +211,7 @@ def test_sparse_tensor_errors_and_compilation():
     matrix = SparseTensor.from_edge_index(edge_index, sparse_sizes=(NODES, NODES))
     with pytest.raises(ValueError, match="set_value"):
         twins()[0](x, x_0, matrix.fill_value(1.0))
-    with pytest.raises(ValueError, match="edge_weight or a SparseTensor that has values"):
+    with pytest.raises(ValueError, match="edge_weight is needed with normalize=False"):
         twins(normalize=False)[0](x, x_0, matrix)
     ours, theirs = twins()
     assert_matches(torch.compile(ours, backend="aot_eager")(x, x_0, matrix), theirs(x, x_0, matrix))

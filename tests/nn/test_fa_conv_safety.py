@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from torch_geometric.utils import degree, k_hop_subgraph, remove_self_loops
 
 import fastfagcn as ff
+from fastfagcn.checks import MAX_WIDTH
 from tests.fa_conv_cases import (
     NODES,
     WIDTH,
@@ -89,7 +90,7 @@ def test_a_kept_graph_survives_copying_and_loading(device, duplicate):
 
 
 @both_paths
-@pytest.mark.filterwarnings("ignore:FAConv")
+@pytest.mark.filterwarnings("ignore:a layer with cached")
 @pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize("loops", [True, False])
 def test_editing_a_returned_index_changes_nothing(path, cached, loops):
@@ -213,8 +214,8 @@ BAD_ARGUMENTS = [
     ({"flow": "target_to_source"}, {"edge_index": torch.tensor([[0], [6]])}, IndexError, r"\[1\] holds 6"),
     ({"add_self_loops": False}, {"edge_index": torch.tensor([[-2], [0]])}, IndexError, r"\[0\] holds -2"),
     ({}, {"edge_index": torch.tensor([[2**32], [0]])}, IndexError, "holds 4294967296"),
-    ({}, {"edge_index": EDGES.bool()}, TypeError, "edge_index must be int64 or int32, got torch.bool"),
-    ({}, {"edge_index": EDGES.float()}, TypeError, "edge_index must be int64 or int32, got torch.float32"),
+    ({}, {"edge_index": EDGES.bool()}, TypeError, "edge_index must .* got torch.bool"),
+    ({}, {"edge_index": EDGES.float()}, TypeError, "edge_index must .* got torch.float32"),
     ({}, {"edge_index": EDGES.t()}, ValueError, r"edge_index must have shape \(2, E\), got \(3, 2\)"),
     ({}, {"edge_index": EDGES[0]}, ValueError, r"edge_index must have shape \(2, E\), got \(3,\)"),
     (
@@ -252,6 +253,12 @@ BAD_ARGUMENTS = [
     ({}, {"x": torch.ones(6, WIDTH, device="meta")}, ValueError, "x is on meta, but the layer is on cpu"),
     ({}, {"x": (torch.ones(6, WIDTH),) * 2}, TypeError, "does not support bipartite input"),
     ({"eps": "0.1"}, {}, TypeError, "eps must be a number"),
+    ({"eps": torch.ones(2)}, {}, ValueError, "eps must have one element"),
+    ({"eps": torch.ones(1, device="meta")}, {}, ValueError, "eps is on meta"),
+    ({}, {"x_0": torch.ones(6, WIDTH, device="meta")}, ValueError, "x_0 is on meta"),
+    ({}, {"x_0": torch.ones(6, WIDTH).to_sparse()}, TypeError, "x_0 must be a dense tensor"),
+    ({}, {"x": torch.ones(6, WIDTH).to_sparse()}, TypeError, "x must be a dense tensor"),
+    ({}, {"edge_index": torch.tensor([[-1], [0]], dtype=torch.int8)}, IndexError, "holds -1"),
 ]
 
 
@@ -264,6 +271,36 @@ def test_bad_arguments_are_named_and_leave_nothing_behind(path, cached, options,
     with pytest.raises(error, match=message):
         conv(**good | changes)
     assert conv._cached_edge_index is None and conv._alpha is None
+
+
+@pytest.mark.parametrize("scorer", ["att_l", "att_r"])
+@pytest.mark.parametrize(
+    ("weight", "error", "message"),
+    [
+        (torch.ones(1, WIDTH - 1), ValueError, "3 channels"),
+        (torch.ones(2, WIDTH), ValueError, r"scorer of shape \(2, 4\)"),
+        (torch.ones(1, WIDTH, device="meta"), ValueError, "the layer is on meta"),
+        (torch.ones(1, WIDTH).double(), TypeError, "the layer has torch.float64"),
+    ],
+)
+def test_each_scorer_is_checked_before_a_kernel_reads_it(scorer, weight, error, message):
+    conv = ff.FAConv(WIDTH)
+    getattr(conv, scorer).weight = torch.nn.Parameter(weight)
+    with pytest.raises(error, match=message):
+        conv(*small_case(torch.float32))
+
+
+def test_a_dropout_assigned_later_is_checked():
+    conv = twins()[0]
+    conv.dropout = 1.5
+    with pytest.raises(ValueError, match="dropout must be between 0 and 1"):
+        conv(*small_case())
+
+
+def test_features_too_wide_for_the_kernels_are_not_fused():
+    layers, x = twins(MAX_WIDTH + 1), features(3, MAX_WIDTH + 1).detach()
+    assert "at most" in layers[0].which_path(x).reason
+    assert_matches(*(conv(x, x, EDGES) for conv in layers))
 
 
 def test_deepcopy_after_a_call_that_failed_half_way():

@@ -16,8 +16,10 @@ import fastfagcn as ff
 from tests.fa_conv_cases import (
     NODES,
     WIDTH,
+    Parent,
     assert_all_match,
     assert_like_pyg,
+    assert_unfused,
     features,
     gradients,
     small_case,
@@ -29,11 +31,6 @@ from tests.graphs import random_edges
 from tests.tolerance import assert_matches
 
 NODE_REGRESSION = {"mode": "regression", "task_level": "node"}
-
-
-def assert_unfused(conv, reason):
-    path = conv.which_path(features())
-    assert not path.fused and reason in path.reason
 
 
 def test_the_default_is_fused_and_a_backend_can_be_chosen(device):
@@ -112,25 +109,6 @@ def test_subclasses_are_fused_unless_they_override_a_step():
         assert torch.equal(conv(constant, x_0, edge_index), 0.1 * x_0)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda conv: conv.att_l.register_forward_hook(lambda _, inputs, output: -output),
-        lambda conv: torch.nn.utils.parametrize.register_parametrization(
-            conv.att_r, "weight", torch.nn.Tanh()
-        ),
-        lambda conv: setattr(conv, "att_l", torch.nn.Sequential(torch.nn.Linear(WIDTH, 1)).double()),
-    ],
-)
-def test_changed_scorers_are_called(change):
-    layers = twins()
-    for conv in layers:
-        torch.manual_seed(2)
-        change(conv)
-    assert_unfused(layers[0], "att_l or att_r")
-    assert_like_pyg(layers, *small_case())
-
-
 def test_double_backward(device):
     (x, x_0, edge_index), runs = small_case(device=device), []
     for conv in twins(device=device):
@@ -173,15 +151,6 @@ def test_jit_trace_serves_other_graphs():
     traced = torch.jit.trace(ours, small_case())
     other = (features(20, WIDTH), features(20, WIDTH), random_edges(20, 70)[0])
     assert_matches(traced(*other), theirs(*other))
-
-
-class Parent(torch.nn.Module):
-    def __init__(self, conv):
-        super().__init__()
-        self.conv = conv
-
-    def forward(self, x, edge_index):
-        return self.conv(x, x, edge_index)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

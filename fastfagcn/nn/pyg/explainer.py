@@ -8,6 +8,7 @@ from torch_geometric.explain import Explanation
 from torch_geometric.explain.algorithm import ExplainerAlgorithm
 from torch_geometric.explain.config import ExplanationType, ModelTaskLevel
 from torch_geometric.nn import FAConv as PyGFAConv
+from torch_geometric.utils import get_num_hops, k_hop_subgraph
 
 
 class SignedAttentionExplainer(ExplainerAlgorithm):
@@ -44,9 +45,12 @@ class SignedAttentionExplainer(ExplainerAlgorithm):
             )
         alphas = _attention_by_layer(model, x, edge_index, kwargs)
         strongest = alphas.gather(0, alphas.abs().argmax(0, keepdim=True)).squeeze(0)
-        if self.model_config.task_level == ModelTaskLevel.node:
-            _, reaches_index = self._get_hard_masks(model, index, edge_index, num_nodes=x.shape[0])
-            strongest = self._post_process_mask(strongest, reaches_index, apply_sigmoid=False)
+        if self.model_config.task_level == ModelTaskLevel.node and index is not None:
+            flow = next(module.flow for module in model.modules() if isinstance(module, PyGFAConv))
+            *_, reaches_index = k_hop_subgraph(
+                index, get_num_hops(model), edge_index, num_nodes=x.shape[0], flow=flow
+            )
+            strongest = strongest.where(reaches_index, 0)
         return Explanation(edge_mask=strongest.abs(), edge_sign=strongest.sign())
 
     def supports(self) -> bool:
@@ -62,7 +66,7 @@ def _attention_by_layer(
     alphas = []
 
     def record(conv: PyGFAConv, args: tuple[Any, ...], keywords: dict[str, Any], _: Any) -> None:
-        features = args[0] if args else keywords["x"]
+        features, *_ = args or [keywords["x"]]
         if features.dim() != 2 or features.shape[0] != x.shape[0]:
             raise ValueError(
                 f"every FAConv must see the {x.shape[0]} nodes of x, got shape {tuple(features.shape)}"

@@ -1,0 +1,1 @@
+"""Drop-in replacements for PyG's layers, and what they share."""
