@@ -101,7 +101,7 @@ class DropIn(GeneralPropagate, MessagePassing):
             "use torch.compile or torch.export, or call fastfagcn.accelerate on the original again",
             stacklevel=2,
         )
-        twin = self.pyg_class.__new__(self.pyg_class)
+        twin = object.__new__(self.pyg_class)
         MessagePassing.__init__(twin)  # generates PyG's scriptable methods, and draws no weights
         vars(twin).update(vars(self), inspector=twin.inspector)
         for attribute in (CACHED_TENSOR, CACHED_SPARSE_TENSOR):

@@ -23,4 +23,6 @@ def read_edges(argument: Any, edge_weight: Tensor | None, conventions: Conventio
         raise ValueError(
             "flow='target_to_source' needs edge_index as (2, E): reverse a sparse matrix or Graph yourself"
         )
-    return (GraphEdges if isinstance(argument, Graph) else MatrixEdges)(argument, edge_weight, conventions)
+    if isinstance(argument, Graph):
+        return GraphEdges(argument, edge_weight, conventions)
+    return MatrixEdges(argument, edge_weight, conventions)
