@@ -61,6 +61,10 @@ def stored_coo_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
 # What parameters turn into while a program is exported or its shapes are worked out.
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 
+# A module's dictionaries of submodules and of parameters. `module.name` takes 2 µs, which small graphs feel.
+SUBMODULES = "_modules"
+PARAMETERS = "_parameters"
+
 # The hooks that run when any module is called.
 GLOBAL_CALL_HOOKS = (
     torch_module._global_forward_pre_hooks,

@@ -132,6 +132,13 @@ def test_tracing_tensors():
     assert probe.answers() and set(probe.answers()) <= set(_compat.TRACING_TENSORS)
 
 
+def test_submodules_and_parameters():
+    layer = pyg.FAConv(2)
+    assert getattr(layer, _compat.SUBMODULES) == dict(layer.named_children())
+    parameters = getattr(layer.att_l, _compat.PARAMETERS)
+    assert parameters["weight"] is layer.att_l.weight and parameters["bias"] is None
+
+
 def hook_registrars(owner, prefix):
     """Every public way to hook a call, so that a new one cannot go unnoticed."""
     names = [name for name in dir(owner) if re.fullmatch(prefix + r"\w*(forward|backward)\w*_hook", name)]
@@ -224,16 +231,23 @@ def private(names):
     return {name for name in names if re.fullmatch(r"_[A-Za-z]\w*", name)}
 
 
+def is_attribute_of_self(node):
+    return isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
+
+
 def test_no_other_module_uses_a_private_name():
     samples = (torch.ones(1), pyg.FAConv(2), pyg.Linear(-1, 1), GNNExplainer())
     theirs = {name for sample in samples for name in dir(sample)}
     named_tuple_methods = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
-    ours, reached, spelled = {"_compat", "_native", *named_tuple_methods}, set(), set()
+    ours, reached, spelled, uninherited = {"_compat", "_native", *named_tuple_methods}, set(), set(), set()
     for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_compat.py"}:
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Attribute):
-                reached.add(node.attr)
-                if isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
+            if isinstance(node, ast.ClassDef) and not node.bases:  # so every attribute of `self` is its own
+                uninherited.update(child for child in ast.walk(node) if is_attribute_of_self(child))
+            elif isinstance(node, ast.Attribute):
+                if node not in uninherited:
+                    reached.add(node.attr)
+                if is_attribute_of_self(node) and isinstance(node.ctx, ast.Store):
                     ours.add(node.attr)
             elif isinstance(node, ast.alias):
                 reached.update(node.name.split("."))

@@ -9,7 +9,7 @@ from torch_geometric.nn import FAConv as PyGFAConv
 from torch_geometric.typing import SparseTensor
 
 from fastfagcn import checks
-from fastfagcn._compat import take_attention
+from fastfagcn._compat import SUBMODULES, take_attention
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.pyg.drop_in import DropIn, UnfusedGraph
 from fastfagcn.nn.pyg.edges import Conventions, Edges
@@ -123,7 +123,8 @@ class FAConv(DropIn, PyGFAConv):
         dropout = self.dropout if self.training else 0.0
         if not 0 <= dropout <= 1:
             checks.check_probability("dropout", dropout)
-        x, gate = x.to(dtype), gate.to(checks.accumulator_dtype(dtype))
+        if x.dtype is not dtype or gate.dtype is not dtype or dtype.itemsize < 4:  # even idle casts take time
+            x, gate = x.to(dtype), gate.to(checks.accumulator_dtype(dtype))
         out = aggregate_checked(x, graph, gate, None, x_0, self.eps, dropout, self.backend)
         return out, fa_coefficients(x, graph, gate, backend=self.backend).unsqueeze(1) if with_alpha else None
 
@@ -153,7 +154,8 @@ class FAConv(DropIn, PyGFAConv):
     def _checked_gate(self, x: Tensor) -> Tensor:
         """The scorers' weights as the ops take them, checked against `x`. Lazy ones are made now."""
         weights = []
-        for scorer in (self.att_l, self.att_r):
+        for name in _SCORERS:
+            scorer = getattr(self, SUBMODULES)[name]
             weight = scorer.weight
             if type(weight) is torch.nn.UninitializedParameter:
                 scorer.initialize_parameters(scorer, (x,))

@@ -74,7 +74,7 @@ def overrides_a_step(layer: MessagePassing) -> bool:
 def first_changed_module(layer: MessagePassing, names: tuple[str, ...]) -> str | None:
     """The first of these submodules whose call may be more than a plain sum, or a product with its weight."""
     for name in names:
-        module = getattr(layer, name)
+        module = getattr(layer, _compat.SUBMODULES).get(name)
         cls = type(module)
         if cls not in _STOCK_MODULES or any(_compat.GLOBAL_CALL_HOOKS):
             return name
@@ -86,8 +86,10 @@ def first_changed_module(layer: MessagePassing, names: tuple[str, ...]) -> str |
                 return name
         own_hooks = 0
         if cls is Linear:
-            weight = module.weight
-            if type(weight) not in _PLAIN_WEIGHTS or module.bias is not None or "__call__" in cls.__dict__:
+            parameters = getattr(module, _compat.PARAMETERS)
+            weight = module.__dict__.get("weight", parameters.get("weight"))
+            has_bias = "bias" not in parameters or parameters["bias"] is not None
+            if type(weight) not in _PLAIN_WEIGHTS or has_bias or "__call__" in cls.__dict__:
                 return name
             if type(weight) is UninitializedParameter:
                 own_hooks = 1  # it makes the weight at the first call
