@@ -8,6 +8,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from statistics import mode
@@ -20,7 +21,7 @@ import pyarrow.csv
 
 from fastfagcn.data.errors import DataError, reading, shown
 from fastfagcn.data.formulas import unescape
-from fastfagcn.data.table import Table, column_name, first, is_blank
+from fastfagcn.data.table import Table, column_name, first, is_blank, matches
 from fastfagcn.data.text_file import MAX_LINE_BYTES, line_at, read_text_bytes
 
 # In order of preference: a comma may be a decimal mark, and a space part of a name.
@@ -50,6 +51,12 @@ def usual_width(widths: Sequence[int]) -> int:
 def looks_tabular(rows: Sequence[Row]) -> bool:
     widths = [row.width for row in rows if not row.is_comment]
     return usual_width(widths) > 1 and 2 * sum(width > 1 for width in widths) >= len(widths)
+
+
+def comment_rows(cells: pa.ChunkedArray) -> np.ndarray:
+    """The rows whose cell begins a comment. The pattern is slow, so it sees only the cells that may."""
+    marked = pc.or_(pc.starts_with(cells, "#"), pc.starts_with(cells, "%"))
+    return np.flatnonzero(marked)[matches(cells.filter(marked), COMMENT)]
 
 
 class DelimitedFile:
@@ -84,7 +91,8 @@ class DelimitedFile:
         """The table that starts on `line`, without blank rows. Further columns must be empty."""
         widths = [row.width for row in self.first_rows(delimiter) if row.line >= line and not row.is_comment]
         columns, lines = self._read_rows(delimiter, line, max(len(names), usual_width(widths)), len(names))
-        columns = [_clean(column, still_quoted=self._is_aligned(delimiter)) for column in columns]
+        clean = partial(_clean, still_quoted=self._is_aligned(delimiter))
+        columns = [pa.chunked_array(map(clean, column.chunks), column.type) for column in columns]
         for width, column in enumerate(columns[len(names) :], len(names) + 1):
             if (row := first(~is_blank(column))) is not None:
                 raise self._width_error(lines[row], width, len(names))
@@ -140,22 +148,24 @@ class DelimitedFile:
         options = pa.csv.ParseOptions(
             delimiter=delimiter,
             quote_char=False if self._is_aligned(delimiter) else '"',
-            newlines_in_values=True,
+            newlines_in_values=b'"' in self._content,
             ignore_empty_lines=False,
             invalid_row_handler=mend,
         )
         columns = _insert_rows(self._parse(line, width, options), mended).columns
         # Each row takes one line, and one more for each line break in its quoted cells.
-        spans = np.ones(len(columns[0]), np.int64)
+        spans = np.broadcast_to(1, len(columns[0]))
         if b'"' in self._content:
             newline = "\n" if b"\n" in self._content else "\r"
-            spans += sum(np.asarray(pc.count_substring(column, newline)) for column in columns)
+            spans = spans + sum(np.asarray(pc.count_substring(column, newline)) for column in columns)
         for fault in faults:
             line += spans[: fault.number - 1].sum()
             if _END_MARK in fault.text:
                 raise self._quote_error(line)
             raise self._width_error(line, fault.actual_columns, needed, fault.text)
-        lines = line + np.cumsum(spans) - spans
+        lines = np.cumsum(spans)
+        lines -= spans
+        lines += line
         if columns[0][-1].as_py() != _END_MARK:
             raise self._quote_error(lines[-1])
         return [column[:-1] for column in columns], lines[:-1]
@@ -163,11 +173,13 @@ class DelimitedFile:
     def _parse(self, line: int, width: int, options: pa.csv.ParseOptions) -> pa.Table:
         start = len("".join(self.first_lines[: line - 1]).encode())
         body = memoryview(self._content)[start:]
+        text = _single_spaced(body) if self._is_aligned(options.delimiter) else body
+        ending = b"" if self._content.endswith(b"\n") else b"\n"
+        ending += f"{_END_MARK}{options.delimiter * (width - 1)}\n".encode()
         # A copy in Arrow's own memory, because its threads can outlive the interpreter.
-        copy = pa.BufferOutputStream()
-        copy.write(_single_spaced(body) if self._is_aligned(options.delimiter) else body)
-        copy.write(b"" if self._content.endswith(b"\n") else b"\n")
-        copy.write(f"{_END_MARK}{options.delimiter * (width - 1)}\n".encode())
+        # The system's allocator gives it back as soon as it is freed.
+        copy = pa.allocate_buffer(len(text) + len(ending), pa.system_memory_pool())
+        pa.FixedSizeBufferWriter(copy).writelines([text, ending])
         names = list(map(str, range(width)))
         # Only the serial reader numbers the rows that it rejects. A block must hold any line.
         serial = pa.csv.ReadOptions(column_names=names, use_threads=False, block_size=2 * MAX_LINE_BYTES)
@@ -176,7 +188,7 @@ class DelimitedFile:
         )
         with reading(self.path):
             try:
-                return pa.csv.read_csv(copy.getvalue(), serial, options, as_text)
+                return pa.csv.read_csv(copy, serial, options, as_text)
             except pa.ArrowInvalid as error:
                 if "straddl" not in str(error):
                     raise
@@ -223,4 +235,6 @@ def _clean(cells: pa.Array, *, still_quoted: bool = False) -> pa.Array:
         # The parser sees no quotes in `a, "b"`, because of the space before them.
         quoted = r'^"([^"]*)"$' if still_quoted else r'^\s+"([^"]*)"\s*$'
         trimmed = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, quoted, r"\1"))
-    return unescape(trimmed) if pc.any(pc.starts_with(trimmed, "'")).as_py() else trimmed
+    if pc.any(pc.starts_with(trimmed, "'")).as_py():
+        trimmed = unescape(trimmed)
+    return cells if trimmed.equals(cells) else trimmed  # Most cells are clean, and need not be held twice.

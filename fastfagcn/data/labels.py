@@ -4,12 +4,10 @@ import re
 import unicodedata
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from fastfagcn.data.dataset import UNLABELLED, Split
 from fastfagcn.data.errors import DataError, shown
-from fastfagcn.data.table import Table
+from fastfagcn.data.table import Table, encode, first
 
 _MISSING = {"", "?", "#n/a", "<na>", "n/a", "nan", "null"}
 _PARTS = {
@@ -18,15 +16,16 @@ _PARTS = {
     **dict.fromkeys(("test", "testing"), 2),
     **dict.fromkeys((*_MISSING, "na", "none"), -1),
 }
+_UNKNOWN_PART = -2
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?", re.ASCII)
 
 
 def read_labels(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
     """Each row's class, or -1, and the classes' names in numeric or else alphabetical order."""
-    codes, cells = _distinct(table, column)
+    codes, cells = encode(table.text(column))
     # Parquet marks a missing label as null, so text such as "N/A" is a class there.
     missing = _MISSING if table.delimiter else {"", "nan"}
-    names = ["" if cell.casefold() in missing else _spelling(cell) for cell in cells]
+    names = ["" if cell.casefold() in missing else _spelling(cell) for cell in cells.to_pylist()]
     classes = set(names) - {""}
 
     def error(name: str, problem: str) -> DataError:
@@ -66,18 +65,11 @@ def read_labels(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
 
 def read_split(table: Table, column: int) -> list[Split]:
     """The split that the column describes, or none if it is empty."""
-    codes, cells = _distinct(table, column)
-    for code, cell in enumerate(cells):
-        if cell.casefold() not in _PARTS:
-            row = int((codes == code).argmax())
-            raise table.error(row, column, f"{shown(cell)} is not train, val, test or empty")
-    parts = np.array([_PARTS[cell.casefold()] for cell in cells], np.int64)[codes]
+    codes, cells = encode(table.text(column))
+    parts = np.array([_PARTS.get(cell.casefold(), _UNKNOWN_PART) for cell in cells.to_pylist()], int)[codes]
+    if (row := first(parts == _UNKNOWN_PART)) is not None:
+        raise table.error(row, column, f"{shown(cells[codes[row]])} is not train, val, test or empty")
     return [Split(*(np.flatnonzero(parts == part) for part in range(3)))] if (parts >= 0).any() else []
-
-
-def _distinct(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
-    coded: pa.DictionaryArray = pc.dictionary_encode(table.text(column).combine_chunks())
-    return np.asarray(coded.indices), coded.dictionary.to_pylist()
 
 
 def _spelling(cell: str) -> str:

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 
 from fastfagcn.data.alignment import find_columns
 from fastfagcn.data.dataset import Dataset, Split
-from fastfagcn.data.delimited import COMMENT, DELIMITERS, DelimitedFile, Row, looks_tabular, usual_width
+from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, comment_rows, looks_tabular, usual_width
 from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import node_ids, stored_ids
 from fastfagcn.data.labels import read_labels, read_split
 from fastfagcn.data.numeric import read_features
-from fastfagcn.data.table import Table, column_name, first, is_parquet, matches, name_key, read_parquet
+from fastfagcn.data.table import Table, column_name, first, is_parquet, name_key, read_parquet
 
 ID_KEYS = ("id", "nodeid", "node")
 
@@ -98,7 +98,7 @@ def _read_text(file: DelimitedFile, id_keys: Sequence[str]) -> Table:
     if len(table.names) == 1:
         return table
     # In a padded file a comment has as many cells as a node, but only the first is filled.
-    comments = np.flatnonzero(matches(table.columns[0], COMMENT))
+    comments = comment_rows(table.columns[0])
     return table.without(comments[table.take(comments).blank_rows(range(1, len(table.names)))])
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastfagcn.data.errors import DataError, shown
-from fastfagcn.data.table import Table, first, matches
+from fastfagcn.data.table import Table, encode, first, matches
 
 _GROUP_SEPARATORS = " '’\u00a0\u202f"
 # 1,234 and 1.234 each mean a little over one in one convention, and over a thousand in the other.
@@ -81,8 +81,7 @@ def _number_texts(table: Table, column: int) -> pa.ChunkedArray:
 
 def _localised_numbers(table: Table, column: int, marks: set[str]) -> np.ndarray:
     """Numbers with either decimal mark and thousands separators, and booleans; NaN for anything else."""
-    coded = pc.dictionary_encode(_number_texts(table, column).combine_chunks())
-    cells, codes = coded.dictionary, np.asarray(coded.indices)
+    codes, cells = encode(_number_texts(table, column))
     fits = {mark: matches(cells, grammar) for mark, grammar in _GRAMMARS.items()}
     ambiguous = matches(cells, _AMBIGUOUS)
     if len(marks) != 1:

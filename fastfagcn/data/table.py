@@ -91,6 +91,12 @@ def matches(texts: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(texts, pattern), dtype=bool)
 
 
+def encode(values: pa.ChunkedArray) -> tuple[np.ndarray, pa.Array]:
+    """Each value's position among the distinct values, and those in order of appearance."""
+    coded = values.dictionary_encode().combine_chunks()
+    return np.asarray(coded.indices), coded.dictionary
+
+
 def first(mask: np.ndarray) -> int | None:
     return int(mask.argmax()) if mask.any() else None
 

@@ -1,11 +1,13 @@
 """Edge lists beyond the rows that decide their layout, and beyond one of the parser's blocks."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastfagcn.data import DataError
+from fastfagcn.data import DataError, load_dataset
+from fastfagcn.data.writing import write_table
 from tests.data.compare import named_edges
 
 INTEGERS = st.integers(0, 12).map(str) | st.integers(0, 99_999).map(str) | st.just("99999999")
@@ -102,3 +104,30 @@ def test_quotes_may_first_appear_far_down_between_spaces(load):
 def test_line_breaks_in_quoted_cells_are_counted(load, newline):
     with pytest.raises(DataError, match="line 4: has 1 cell"):
         load('source,target,note\n1,2,"a\nb"\n3\n4,5,c\n'.replace("\n", newline))
+
+
+@pytest.mark.parametrize("odd", ["007", "+7", "0x7", "-0", "9" * 20])
+def test_one_id_far_down_that_is_no_plain_integer_makes_all_text(load, short_line_limit, odd):
+    dataset = load("source,target\n" + "7,0\n3,7\n" * 3000 + f"0,{odd}\n")
+    assert dataset.ids.tolist() == ["7", "0", "3", odd]
+    assert dataset.edge_index[:, -3:].tolist() == [[0, 2, 1], [1, 0, 3]]
+
+
+@pytest.mark.parametrize("prefix", ["", "user"])
+def test_the_first_unknown_id_in_the_file_is_named(load, prefix):
+    edges = f"source,target\n{prefix}1,{prefix}2\n{prefix}2,{prefix}9\n{prefix}8,{prefix}1\n"
+    with pytest.raises(DataError, match=f"line 3, column 'target': the id '{prefix}9'"):
+        load(edges, f"id\n{prefix}1\n{prefix}2\n")
+
+
+@pytest.mark.parametrize("ids", [[], [2, 0], [5, -3], [2**50, 7]])
+def test_integer_ids_are_numbered_in_order(tmp_path, ids):
+    write_table(pd.DataFrame({"source": ids, "target": ids[::-1]}, dtype=int), tmp_path / "edges.parquet")
+    dataset = load_dataset(tmp_path / "edges.parquet")
+    assert dataset.edge_index.tolist() == ([[1, 0], [0, 1]] if ids else [[], []])
+    assert named_edges(dataset) == [(str(a), str(b)) for a, b in zip(ids, ids[::-1], strict=True)]
+
+
+def test_ids_of_19_digits_keep_the_order_that_saved_runs_rely_on(load):
+    dataset = load("source,target\n" + "5,3\n" * 200 + f"{2**62},1\n")
+    assert dataset.ids.tolist() == ["5", "3", str(2**62), "1"]
