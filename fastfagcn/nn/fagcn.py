@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 from fastfagcn.checks import check_count, check_number, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
-from fastfagcn.nn.model_graph import prepared_once
+from fastfagcn.nn.model_graph import check_prepared, prepared_once
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
 from fastfagcn.ops.feature_dropout import feature_dropout
@@ -106,12 +106,7 @@ class FAGCN(nn.Module):
     def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
         if not isinstance(graph, Graph):
             return prepared_once(Graph.undirected, graph, num_nodes)
-        if not graph.is_simple_undirected:
-            raise ValueError(
-                "graph was made with other conventions than FAGCN's: use model.prepare(edge_index, num_nodes)"
-            )
-        if graph.num_nodes != num_nodes:
-            raise ValueError(f"x has {num_nodes} rows, but graph has {graph.num_nodes} nodes")
+        check_prepared(graph, num_nodes, "FAGCN", graph.is_simple_undirected)
         return graph
 
     def extra_repr(self) -> str:

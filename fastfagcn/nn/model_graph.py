@@ -1,4 +1,4 @@
-"""The graph of a model that was called with a bare `edge_index`."""
+"""The graph that a model is called with: a bare `edge_index`, or one that it has prepared."""
 
 from collections.abc import Callable, Hashable
 
@@ -19,3 +19,12 @@ def prepared_once(build: Callable[..., Graph], edge_index: Tensor, *options: Has
     if in_transform():  # the cache cannot copy tensors inside a transform
         return build(edge_index, *options)
     return graph_cache.find((plain_edge_index(edge_index),), build, *options).graph
+
+
+def check_prepared(graph: Graph, num_nodes: int, model: str, has_conventions: bool) -> None:
+    if not has_conventions:
+        raise ValueError(
+            f"graph was made with other conventions than {model}'s: use model.prepare(edge_index, num_nodes)"
+        )
+    if graph.num_nodes != num_nodes:
+        raise ValueError(f"x has {num_nodes} rows, but graph has {graph.num_nodes} nodes")

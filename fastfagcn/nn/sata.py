@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from fastfagcn.checks import accumulator_dtype, check_count, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
-from fastfagcn.nn.model_graph import prepared_once
-from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, check_prepared, prepare_graph, strongest_pairs
+from fastfagcn.nn.model_graph import check_prepared, prepared_once
+from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, prepare_graph, strongest_pairs
 from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.ops.pairwise_matmul import check_finite, pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm
@@ -194,7 +194,7 @@ class SATA(nn.Module):
     def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
         if not isinstance(graph, Graph):
             return prepared_once(prepare_graph, graph, num_nodes, self.direction)
-        check_prepared(graph, num_nodes, self.direction)
+        check_prepared(graph, num_nodes, "SATA", getattr(graph, "sata_direction", None) == self.direction)
         return graph
 
     def _start(self, x: Tensor | SparseFeatures, dropout: float) -> tuple[Tensor, Tensor]:

@@ -47,15 +47,6 @@ def prepare_graph(edge_index: Tensor, num_nodes: int, direction: str) -> Graph:
     return graph
 
 
-def check_prepared(graph: Graph, num_nodes: int, direction: str) -> None:
-    if getattr(graph, "sata_direction", None) != direction:
-        raise ValueError(
-            "graph was made with other conventions than SATA's: use model.prepare(edge_index, num_nodes)"
-        )
-    if graph.num_nodes != num_nodes:
-        raise ValueError(f"x has {num_nodes} rows, but graph has {graph.num_nodes} nodes")
-
-
 def strongest_pairs(points: Tensor, graph: Graph, shift: float, count: int) -> tuple[Tensor, Tensor]:
     """Up to `count` pairs that are neither edges nor loops, with the largest positive p_i·p_j + shift."""
     pairs = torch.empty((2, 0), dtype=torch.int64, device=points.device)

@@ -42,20 +42,24 @@ class FullGraphEngine:
         self.graph_for(model)
 
     def train_epoch(self, optimizer: Optimizer) -> Tensor:
-        logits = self._forward(self._model.train()).index_select(0, self._nodes["train"])
-        loss = mean_loss(logits, self._labels["train"])
-        del logits
+        loss = self._loss(self._logits_of("train"), self._labels["train"])
         optimizer.backward(loss)
         optimizer.step()
         return loss.detach()
 
+    @torch.no_grad()
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
-        logits = self.logits(self._model).index_select(0, self._nodes[part])
-        return loss_and_score(logits, self._labels[part], self._metric)
+        return loss_and_score(self._logits_of(part), self._labels[part], self._metric)
 
+    @torch.no_grad()
     def logits(self, model: nn.Module) -> Tensor:
-        with torch.no_grad():
-            return self._forward(model.eval())
+        return self._forward(model.eval())
+
+    def _logits_of(self, part: str) -> Tensor:
+        return self._forward(self._model.train(part == "train")).index_select(0, self._nodes[part])
+
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return mean_loss(logits, labels)
 
     def _forward(self, model: nn.Module) -> Tensor:
         with autocast(self._settings, self._device):

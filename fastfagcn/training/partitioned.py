@@ -1,34 +1,26 @@
 """The engine that divides the whole graph among the ranks."""
 
-from typing import Any, Literal, NamedTuple
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastfagcn.data import Dataset, Split
 from fastfagcn.distributed.graph_part import GraphPart
 from fastfagcn.distributed.model import PartitionedFAGCN
-from fastfagcn.sampling.model_input import as_tensor, model_input
+from fastfagcn.sampling.model_input import as_tensor
 from fastfagcn.training.features import FeatureScaling
+from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.metrics import loss_and_hits, loss_and_score, mean_loss
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
 from fastfagcn.training.task import features_of
 
 
-class _LocalSplit(NamedTuple):
-    """This rank's rows in one part of a split, their labels, and the size of that part on all ranks."""
-
-    rows: Tensor
-    labels: Tensor
-    total: int
-
-
-class PartitionedEngine:
-    """Like `FullGraphEngine`, but keeps only this rank's rows of the data. See `engines.Engine`."""
-
-    capturable = False
+class PartitionedEngine(FullGraphEngine):
+    """Holds only this rank's rows of the data, and sums its figures with those of the other ranks."""
 
     def __init__(
         self, dataset: Dataset, settings: Settings, scaling: FeatureScaling, device: torch.device
@@ -36,10 +28,10 @@ class PartitionedEngine:
         x = features_of(dataset)
         self.part = GraphPart.undirected(as_tensor(dataset.edge_index), dataset.num_nodes, device=device)
         nodes = self.part.nodes.numpy()
-        self.x = model_input(scaling(x[nodes]), device)
-        self._y: Any = None if dataset.y is None else dataset.y[nodes]
-        self._settings, self._device = settings, device
-        graph = self.part.graph
+        own = replace(dataset, x=x[nodes], y=None if dataset.y is None else dataset.y[nodes])
+        super().__init__(own, settings, scaling, device)
+        self.capturable = False
+        self._graph = graph = self.part.graph
         self._sizes = self.part.peers.gather_numbers([graph.num_targets, graph.num_edges, graph.num_nodes])
 
     def describe(self) -> str:
@@ -54,40 +46,32 @@ class PartitionedEngine:
         )
 
     def start(self, model: Any, split: Split, metric: str) -> None:
-        self._model, self._metric = PartitionedFAGCN(model, self.part), metric
+        self._whole_split = split
         row_of = np.full(self.part.num_nodes, -1)
         row_of[self.part.nodes.numpy()] = np.arange(len(self.part.nodes))
-        self._splits = {}
-        for name, nodes in split._asdict().items():
-            rows = row_of[nodes]
-            rows = np.sort(rows[rows >= 0])
-            labels = as_tensor(self._y[rows]).to(self._device)
-            self._splits[name] = _LocalSplit(as_tensor(rows).to(self._device), labels, len(nodes))
+        own_split = Split(*(np.sort(rows[rows >= 0]) for rows in map(row_of.take, split)))
+        super().start(PartitionedFAGCN(model, self.part), own_split, metric)
 
     def train_epoch(self, optimizer: Optimizer) -> Tensor:
-        rows, labels, total = self._splits["train"]
-        logits = self._forward(self._model.train()).index_select(0, rows)
-        # A rank with no training node still goes backward, since the others' gradients pass through its rows.
-        loss = mean_loss(logits, labels) * (len(rows) / total) if len(rows) else logits.float().sum()
-        del logits
-        optimizer.backward(loss)
-        optimizer.step()
-        return self.part.peers.sum(loss.detach())
+        return self.part.peers.sum(super().train_epoch(optimizer))
 
     @torch.no_grad()
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
-        (rows, labels, total), peers = self._splits[part], self.part.peers
-        logits = self._forward(self._model.eval()).index_select(0, rows).float()
+        logits, labels, peers = self._logits_of(part).float(), self._labels[part], self.part.peers
         if self._metric != "accuracy":
             # ROC AUC cannot be summed over the ranks. It has two classes, so all logits are cheap to gather.
             logits, labels = (torch.cat(list(peers.gather_rows(own))) for own in (logits, labels))
             return peers.broadcast(loss_and_score(logits, labels, self._metric))
-        return peers.sum(loss_and_hits(logits, labels)) / total
+        return peers.sum(loss_and_hits(logits, labels)) / len(getattr(self._whole_split, part))
 
-    @torch.no_grad()
     def logits(self, model: Any) -> Tensor:
-        return self.part.collect(self._forward(PartitionedFAGCN(model, self.part).eval()))
+        return self.part.collect(super().logits(PartitionedFAGCN(model, self.part)))
 
-    def _forward(self, model: PartitionedFAGCN) -> Tensor:
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        # A rank with no training node still goes backward, since the others' gradients pass through its rows.
+        share = len(labels) / len(self._whole_split.train)
+        return mean_loss(logits, labels) * share if share else logits.float().sum()
+
+    def _forward(self, model: nn.Module) -> Tensor:
         with autocast(self._settings, self._device):
             return model(self.x)
