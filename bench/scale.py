@@ -42,9 +42,9 @@ from bench.options import add_device_and_data
 from bench.timing import synchronized_clock, time_once
 from fastfagcn.data import Dataset, Split, load_dataset, save_dataset
 from fastfagcn.data.generate import skewed_edges
-from fastfagcn.training.features import as_tensor
+from fastfagcn.host_memory import format_bytes
+from fastfagcn.sampling.model_input import as_tensor
 from fastfagcn.training.full_graph import FullGraphEngine
-from fastfagcn.training.memory import format_bytes
 from fastfagcn.training.metrics import mean_loss
 from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.task import split_of_run

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fastfagcn.checks import check_count
 from fastfagcn.graph.graph import Graph
+from fastfagcn.graph.movable import Device, Movable
 from fastfagcn.nn.fagcn import FAGCN
 from fastfagcn.nn.features import SparseFeatures
 from fastfagcn.sampling.neighbor_lists import NeighborLists, checked_nodes
@@ -19,7 +20,7 @@ _HOP_STRIDE = 0x9E3779B97F4A7C15
 
 
 @dataclass(frozen=True, eq=False)
-class MiniBatch:
+class MiniBatch(Movable):
     """Some nodes to classify, the seeds, with all that a model reads to do so.
 
     Attributes:
@@ -39,10 +40,10 @@ class MiniBatch:
     def seeds(self) -> Tensor:
         return self.nodes[: self.graphs[-1].num_targets]
 
-    def to(self, device: torch.device | str) -> MiniBatch:
-        x = None if self.x is None else self.x.to(device)
+    def to(self, device: Device, non_blocking: bool = False) -> MiniBatch:
+        x = None if self.x is None else self.x.to(device, non_blocking=non_blocking)
         graphs = tuple(graph.to(device) for graph in self.graphs)
-        return replace(self, nodes=self.nodes.to(device), graphs=graphs, x=x)
+        return replace(self, nodes=self.nodes.to(device, non_blocking=non_blocking), graphs=graphs, x=x)
 
 
 class NeighborSampler:
@@ -53,7 +54,7 @@ class NeighborSampler:
     sum over a sample is the sum over all neighbours.
 
     Args:
-        edge_index: int64 or int32, shape (2, E). It is read a block at a time, and may be memory-mapped.
+        edge_index: as for `Graph`. It is read a block at a time, and may be memory-mapped.
         num_nodes: the number of nodes.
 
     >>> sampler = NeighborSampler(torch.tensor([[0, 0, 0, 0], [1, 2, 3, 4]]), 5)

@@ -46,6 +46,9 @@ def check_conventions(device):
         check_layers(name, ff.GraphPart.undirected(*graph, device=device), ff.Graph.undirected(*graph))
         for options in ({}, {"self_loops": False}, {"normalize": False}):
             check_layers(name, ff.GraphPart(*graph, device=device, **options), ff.Graph(*graph, **options))
+    edge_index, nodes = random_edges(300, 1000)  # The product of two ids overflows int16.
+    for build, whole in ((ff.GraphPart, ff.Graph), (ff.GraphPart.undirected, ff.Graph.undirected)):
+        check_layers("int16", build(edge_index.short(), nodes, device=device), whole(edge_index, nodes))
     graph = community_edges(20_000, 200_000, community_size=100, directed=True, dtype=torch.int32), 20_000
     part = ff.GraphPart(*graph, device=device)
     assert (part.nodes.diff() < 0).any(), "the communities should have reordered the nodes"
@@ -160,7 +163,7 @@ def check_refusals():
         ff.GraphPart(edge_index, 10)
     with pytest.raises(ValueError, match="num_nodes must be at most"):
         ff.GraphPart(edge_index, 2**31)
-    with pytest.raises(TypeError, match="edge_index must be int64 or int32"):
+    with pytest.raises(TypeError, match="edge_index must be int64, int32"):
         ff.GraphPart(edge_index.float(), nodes)
 
     part, model, x = ff.GraphPart.undirected(edge_index, nodes), ff.FAGCN(4, 8, 2), torch.randn(nodes, 4)

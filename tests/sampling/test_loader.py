@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from scipy import sparse
+from torch_geometric.data import Data
 
 import fastfagcn as ff
 from fastfagcn.sampling import feature_rows
@@ -123,3 +124,16 @@ def test_a_jobs_error_reaches_the_caller():
 def test_bad_arguments_are_refused_at_once(options, error, message):
     with pytest.raises(error, match=message):
         loader_of(**options)
+
+
+def test_a_batch_moves_inside_pygs_data(device):
+    sampler, x = ff.NeighborSampler(torch.tensor([[0, 1, 2], [1, 2, 3]]), 4), torch.randn(4, 8)
+    [batch] = ff.NeighborLoader(sampler, x, torch.arange(4), batch_size=4, fanout=[2])
+    moved = Data(sample=batch).to(device, non_blocking=True)
+    assert moved.sample is not batch
+    assert {part.device.type for part in (moved.sample.nodes, moved.sample.x, *moved.sample.graphs)} == {
+        torch.device(device).type
+    }
+    on_device = moved.sample
+    back = moved.cpu().sample
+    assert back is not on_device and back.x.equal(x[batch.nodes]) and back.nodes.equal(batch.nodes)

@@ -154,7 +154,7 @@ def test_the_sampler_keeps_nothing_of_its_arguments():
         (torch.tensor([[2**32], [1]]), 4, IndexError, "edge_index holds 4294967296"),
         (torch.tensor([[0], [0]]), 0, IndexError, "edge_index holds 0"),
         (torch.zeros(3, 2, dtype=torch.long), 4, ValueError, "transpose"),
-        (torch.zeros(2, 1), 4, TypeError, "int64 or int32"),
+        (torch.zeros(2, 1), 4, TypeError, "int64, int32"),
         (torch.tensor([[0], [1]]), 2**31, ValueError, "at most"),
     ],
 )
