@@ -201,8 +201,6 @@ def measure(request, benchmark, case, peer, device):
         request.node.stash[MEASUREMENT] = found
 
     yield run
-    # Our idle blocks would count against the next contender's cap.
-    ff.release_memory()
     # A small tensor placed in one of a peer's huge freed blocks would keep all of it from the next peer.
     if device == "cuda" and torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > SPARE_GPU_BYTES:
         torch.cuda.empty_cache()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import pytest
 import torch
@@ -122,11 +123,8 @@ def _scatter_layer(edges: SortedEdges, inputs: Inputs, dropout: float) -> Layer:
     return Layer(forward, (inputs.gate,))
 
 
-def _dgl_layer(edges: SortedEdges, inputs: Inputs, dropout: float) -> Layer:
+def dgl_graph(edges: SortedEdges) -> Any:
     dgl = pytest.importorskip("dgl")
-    x, weights = inputs.x, edges.weights[:, None]
-    if x.dtype != torch.float32:
-        pytest.skip("DGL is measured in float32 only")
     try:
         graph = dgl.graph((edges.sources, edges.targets), num_nodes=edges.num_nodes)
         graph.create_formats_()
@@ -134,6 +132,15 @@ def _dgl_layer(edges: SortedEdges, inputs: Inputs, dropout: float) -> Layer:
         if "is not enabled" not in str(error):
             raise
         pytest.skip("this DGL was built without CUDA")
+    return graph
+
+
+def _dgl_layer(edges: SortedEdges, inputs: Inputs, dropout: float) -> Layer:
+    dgl = pytest.importorskip("dgl")
+    x, weights = inputs.x, edges.weights[:, None]
+    if x.dtype != torch.float32:
+        pytest.skip("DGL is measured in float32 only")
+    graph = dgl_graph(edges)
 
     def forward() -> Tensor:
         of_targets, of_sources = node_scores(x, inputs.gate)[:, :, None]

@@ -10,7 +10,6 @@ from pathlib import Path
 import psutil
 import torch
 
-import fastfagcn as ff
 from fastfagcn.host_memory import machine_memory
 from fastfagcn.training import memory
 
@@ -30,7 +29,6 @@ def peak_bytes(call: Callable[[], object], device: str) -> int | None:
         call()
         return None
     # Freed pages that are still held would be used again without showing in the resident size.
-    ff.release_memory()
     _GLIBC.malloc_trim(0)
     _CLEAR_REFS.write_text("5")
     before = _resident_peak()

@@ -77,7 +77,7 @@ FF_INLINE Item item_at(const Adjacency& adjacency, int64_t index) {
 
 // A side with no nodes has a null table, and the backward pass still reads the other.
 FF_INLINE bool fills_terms(const Aggregate& call) {
-  return !call.backward && (call.row_terms || call.column_terms);
+  return (!call.backward || call.has_given_scores) && (call.row_terms || call.column_terms);
 }
 
 // Dropout is a hash of the edge's id, so both directions agree with no stored mask.
@@ -89,6 +89,8 @@ struct Dropout {
       : low(seed ? uint32_t(*seed) : 0),
         high(seed ? uint32_t(*seed >> 32) : 0),
         threshold(uint32_t(probability * 2147483648.0)) {}
+
+  FF_INLINE explicit Dropout(const Walk& walk) : Dropout(walk.seed, walk.dropout) { low += walk.first_id; }
 
   // `Ids` is uint32_t or a vector of them.
   template <class Ids>

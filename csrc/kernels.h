@@ -9,6 +9,9 @@ namespace fastfagcn {
 // The type of the features. Scores, weights and sums are double for kFloat64 and float otherwise.
 enum class Dtype : int { kFloat32, kFloat64, kBFloat16, kFloat16 };
 
+// The function of an edge's score that weighs it. csrc/gates.h defines them.
+enum class GateKind : int { kNone, kTanh, kSigmoid, kRelu, kSoftmax };
+
 // A run of one row's edges or, in `Adjacency::hubs`, the run of chunks that make up a row.
 struct alignas(16) Item {
   int32_t row, begin, end, unused;
@@ -32,6 +35,13 @@ struct alignas(2 * sizeof(A)) NodeTerm {
   A score, scale;
 };
 
+// What the softmax needs from an edge's target: its largest exponent, and 1 / its denominator. In the
+// backward pass that inverse is part of the target's scale, and `factor` is D times it.
+template <class A>
+struct alignas(2 * sizeof(A)) SoftmaxTerm {
+  A peak, factor;
+};
+
 // Where a call runs.
 struct Executor {
   int threads;  // CPU
@@ -39,44 +49,63 @@ struct Executor {
   void* stream;
 };
 
-// Shared by all calls: which edges to walk, and what each of them weighs.
+// Shared by all calls: which edges to walk, and what each of them weighs. Every matrix has the shape
+// (batch, nodes, heads, width) and every table of terms (batch, nodes, heads). A batch has only one head.
 struct Walk {
   Adjacency adjacency;
   const double *row_scale, *column_scale;  // both or neither
+  bool backward;                           // the rows are then the sources, and the columns the targets
   Dtype dtype;
-  int32_t width;
-  const void* gathered;  // (columns, width)
-  void* row_terms;       // NodeTerm for each row and column; null where there is no gate and no scale
+  int32_t batch, heads, width;
+  const void* gathered;  // a matrix of the columns
+  GateKind gate_kind;
+  double negative_slope;
+  void* row_terms;  // NodeTerm for each row and column; null where there is no gate and no scale
   void* column_terms;
-  const void* weights;  // by edge id, or null
-  const int64_t* seed;  // null without dropout
+  void* softmax_terms;      // for each target, under the softmax only
+  const void* edge_scores;  // (edge id, heads), or null
+  const void* weights;      // by edge id, or null
+  const int64_t* seed;      // null without dropout
   double dropout;
-  int tile_bytes;  // GPU: how much of each row one pass gathers
-  bool streamed;   // whether to keep out of the cache: on a GPU the gathered rows, on a CPU the results
+  uint32_t first_id = 0;  // Dropout numbers (slice, edge id, head) in order. This is the first slice's start.
+  int tile_bytes;         // GPU: how much of each row one pass gathers
+  bool streamed;  // whether to keep out of the cache: on a GPU the gathered rows, on a CPU the results
   Executor executor;
 };
 
-// With t = tanh(row score + column score), or 1 without a gate, and w the edge's whole weight:
-//   forward    out = eps x0 + sum w t gathered       slopes = sum w (1 - t^2) gathered
+// With t the gate of (row score + column score + edge score), t' its slope, and w the edge's whole weight:
+//   forward    out = eps x0 + sum w t gathered       slopes = sum w t' gathered
 //   backward   the same two sums over the transposed graph, with the output's gradient gathered.
-// The forward pass fills the node terms; the backward pass reads them and `slopes`.
+// docs/kernels.md derives the gradients from these.
 struct Aggregate : Walk {
-  bool backward;
+  void* out;      // backward: the gradient of x
+  void* slopes;   // in float for float16 features; forward: null when no gradient will be needed
+  const void* x;  // backward: what the forward pass gathered
+
+  // Scores that are products of the features with a gate. The forward pass fills the node terms with them.
   const void *gate, *bias;  // (2, width) and (1), or null
   const void* x0;           // backward: given only when eps needs a gradient
   const void* eps_tensor;   // replaces `eps` when given
   double eps;
-  void* out;     // backward: the gradient of x
-  void* slopes;  // in float for float16 features; forward: null when no gradient will be needed
-  const void* x;
   void* grad_x0;          // or null
   void* grad_parameters;  // gate (2 width), bias (1), eps (1)
+
+  // Scores that are given instead, as (nodes, heads). Both passes fill the terms with them.
+  const void *row_scores, *column_scores;
+  void *grad_row_scores, *grad_column_scores;
+  const void *saved_out, *saved_softmax_terms;  // of the softmax's forward pass
+
+  // A side with no nodes has null tables, so the pointers cannot tell.
+  bool has_given_scores;
 };
 
-// out[edge id] = w t (left[row] . gathered[column]). Dropped edges are left unwritten.
+// With d = left[row] . gathered[column], for each edge id:
+//   out = sum over the batch and the heads of w t d,  or with `of_slopes`, for each head  out = t' (w d - D).
+// It is zeroed beforehand if there is dropout, since a dropped edge may be left unwritten.
 struct EdgeDot : Walk {
   const void* left;
   void* out;
+  bool of_slopes;
 };
 
 // out = x with elements dropped and the rest scaled up, for dense features on the CPU.

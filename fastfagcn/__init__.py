@@ -29,6 +29,8 @@ _HOMES = {
     "fa_aggregate": "ops.fa_aggregate",
     "fa_coefficients": "ops.fa_coefficients",
     "frequency_filter": "ops.frequency_filter",
+    "gate_coefficients": "ops.gate_coefficients",
+    "gated_aggregate": "ops.gated_aggregate",
     "gram_residual_loss": "ops.gram_residual",
     "gram_residual_matmul": "ops.gram_residual",
     "graph_cache": "graph.cache",
@@ -60,6 +62,8 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.ops.fa_aggregate import fa_aggregate as fa_aggregate
     from fastfagcn.ops.fa_coefficients import fa_coefficients as fa_coefficients
     from fastfagcn.ops.frequency_filter import frequency_filter as frequency_filter
+    from fastfagcn.ops.gate_coefficients import gate_coefficients as gate_coefficients
+    from fastfagcn.ops.gated_aggregate import gated_aggregate as gated_aggregate
     from fastfagcn.ops.gram_residual import gram_residual_loss as gram_residual_loss
     from fastfagcn.ops.gram_residual import gram_residual_matmul as gram_residual_matmul
     from fastfagcn.ops.pairwise_matmul import pairwise_matmul as pairwise_matmul

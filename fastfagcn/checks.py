@@ -1,5 +1,6 @@
 """Argument checks, each raising an error that names the argument. Kernels trust what has passed them."""
 
+import math
 from numbers import Integral, Real
 
 import torch
@@ -40,25 +41,40 @@ def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
 
 
 def check_matrix(
-    name: str, tensor: Tensor, rows: int | None = None, columns: int | None = None, like: Tensor | None = None
+    name: str,
+    tensor: Tensor,
+    rows: int | None = None,
+    columns: int | None = None,
+    like: Tensor | None = None,
+    batched: bool = False,
 ) -> None:
-    """Require a dense floating-point matrix, with the given sizes and the dtype and device of `like`."""
+    """Require a dense floating-point matrix, with the given sizes and the dtype and device of `like`.
+
+    If `batched`, it may have batch dimensions in front: those of `like`, or without that any.
+    """
     check_dense(name, tensor)
     shape = tensor.shape
+    batch = (shape if like is None else like.shape)[:-2] if batched else ()
     if (
-        len(shape) != 2
-        or (rows is not None and shape[0] != rows)
-        or (columns is not None and shape[1] != columns)
+        len(shape) < 2
+        or shape[:-2] != batch
+        or (rows is not None and shape[-2] != rows)
+        or (columns is not None and shape[-1] != columns)
     ):
-        expected = f"({'n' if rows is None else rows}, {'F' if columns is None else columns})"
-        raise ValueError(f"{name} must have shape {expected}, got {tuple(shape)}")
+        sizes = (*batch, "n" if rows is None else rows, "F" if columns is None else columns)
+        raise ValueError(f"{name} must have shape ({', '.join(map(str, sizes))}), got {tuple(shape)}")
     if like is not None:
         if tensor.dtype is not like.dtype:
             raise TypeError(
                 f"{name} must have dtype {like.dtype} like the other arguments, got {tensor.dtype}"
             )
         check_device(name, tensor, like.device)
-    elif tensor.dtype not in FEATURE_DTYPES:
+    else:
+        check_floating(name, tensor)
+
+
+def check_floating(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in FEATURE_DTYPES:
         raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, got {tensor.dtype}")
 
 
@@ -87,6 +103,12 @@ def check_scalar(name: str, tensor: Tensor, device: torch.device) -> None:
 def check_number(name: str, value: object) -> None:
     if not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+
+
+def check_finite(name: str, value: float) -> None:
+    check_number(name, value)
+    if not -math.inf < value < math.inf:
+        raise ValueError(f"{name} must be finite, got {value}")
 
 
 def check_probability(name: str, p: float) -> None:

@@ -29,7 +29,7 @@ class Target(NamedTuple):
     @contextmanager
     def active(self):
         loaded = {"cpu": extension.KERNELS[self.kernels]} if self.kernels else {}
-        with patch.dict(backends.LOADED, loaded):
+        with patch.dict(backends.KERNELS, loaded):
             if self.is_slow:  # the schedule that a GPU would get
                 choose = schedule._chunk_length
                 with patch.object(

@@ -16,7 +16,8 @@ void read_adjacency(py::handle from, Adjacency& to) {
 void read_walk(py::handle from, Executor executor, Walk& to) {
   read_adjacency(FF_FIELD(from, adjacency), to.adjacency);
   FF_COPY(row_scale), FF_COPY(column_scale), FF_COPY(row_terms), FF_COPY(column_terms);
-  FF_COPY(dtype), FF_COPY(width), FF_COPY(gathered);
+  FF_COPY(backward), FF_COPY(dtype), FF_COPY(batch), FF_COPY(heads), FF_COPY(width), FF_COPY(gathered);
+  FF_COPY(gate_kind), FF_COPY(negative_slope), FF_COPY(softmax_terms), FF_COPY(edge_scores);
   FF_COPY(weights), FF_COPY(seed), FF_COPY(dropout);
   FF_COPY(tile_bytes), FF_COPY(streamed);
   to.executor = executor;
@@ -26,9 +27,12 @@ void aggregate(const Kernels& kernels, py::handle executor, py::handle from) {
   Host host(executor);
   Aggregate to;
   read_walk(FF_FIELD(from, walk), host.executor, to);
-  FF_COPY(backward), FF_COPY(out), FF_COPY(slopes), FF_COPY(gate), FF_COPY(bias);
+  FF_COPY(out), FF_COPY(slopes), FF_COPY(gate), FF_COPY(bias);
   FF_COPY(x0), FF_COPY(eps_tensor), FF_COPY(eps);
   FF_COPY(x), FF_COPY(grad_x0), FF_COPY(grad_parameters);
+  FF_COPY(row_scores), FF_COPY(column_scores), FF_COPY(grad_row_scores), FF_COPY(grad_column_scores);
+  FF_COPY(saved_out), FF_COPY(saved_softmax_terms);
+  to.has_given_scores = !FF_FIELD(from, row_scores).is_none();
   call_unlocked(kernels.aggregate, to, host);
 }
 
@@ -36,7 +40,7 @@ void edge_dot(const Kernels& kernels, py::handle executor, py::handle from) {
   Host host(executor);
   EdgeDot to;
   read_walk(FF_FIELD(from, walk), host.executor, to);
-  FF_COPY(left), FF_COPY(out);
+  FF_COPY(left), FF_COPY(out), FF_COPY(of_slopes);
   call_unlocked(kernels.edge_dot, to, host);
 }
 

@@ -3,13 +3,11 @@
 #pragma once
 #include "cpu/cache.h"
 #include "cpu/lanes.h"
-#include "cpu/tanh.h"
 
 namespace fastfagcn {
 namespace {
 
 constexpr int kBlockRows = 128;
-constexpr int kBlockEdges = 2048;  // a block takes no further row once it has this many
 constexpr int kEdgesInCache = 1 << 19;
 constexpr int kEdgeLanes = kLanes<float>;
 constexpr int kLookAhead = 64;  // edges past the last that whole vectors and prefetching may read
@@ -21,30 +19,31 @@ inline int edges_ahead(const Walk& walk, int64_t row_bytes) {
   return int(larger<int64_t>(8, smaller<int64_t>(kLookAhead, 8192 / row_bytes)));
 }
 
-template <class A>
+// A block takes no further row once it has this many edges, so that their weights stay in the cache.
+inline int block_edges(const Walk& walk) { return larger(2048 / walk.heads, 256); }
+
 class Block {
  public:
   int num_rows, num_edges;
   int32_t rows[kBlockRows + kRowsAhead];
   int32_t starts[kBlockRows + 1];  // of each row's edges, and then their end
   const int32_t *columns, *ids;
-  A *values, *slopes;  // w t and w (1 - t^2), without the row's own scale
 
-  static size_t bytes(const Adjacency& adjacency) { return capacity(adjacency) * (10 + 2 * sizeof(A)); }
+  static int64_t most_edges(const Walk& walk) {
+    return smaller<int64_t>(walk.adjacency.edges, int64_t{walk.adjacency.longest} + block_edges(walk));
+  }
+  static size_t bytes(const Walk& walk) { return capacity(walk) * 10; }
 
-  // `walk` outlives the block, and `memory` holds `bytes`.
-  Block(const Walk& walk, bool gated, bool needs_ids, char* memory)
-      : walk_(walk), gated_(gated), needs_ids_(needs_ids) {
-    const size_t size = capacity(walk.adjacency);
-    values = reinterpret_cast<A*>(memory);
-    slopes = values + size;
-    own_columns_ = reinterpret_cast<int32_t*>(slopes + size);
-    own_ids_ = own_columns_ + size;
-    survivors_ = reinterpret_cast<Survivors*>(own_ids_ + size);
+  // `walk` outlives the block, and `memory` holds `bytes`. With `drops`, dropped edges are left out.
+  Block(const Walk& walk, bool needs_ids, bool drops, char* memory)
+      : walk_(walk), needs_ids_(needs_ids), drops_(drops), full_(block_edges(walk)) {
+    own_columns_ = reinterpret_cast<int32_t*>(memory);
+    own_ids_ = own_columns_ + capacity(walk);
+    survivors_ = reinterpret_cast<Survivors*>(own_ids_ + capacity(walk));
     starts[0] = 0;
   }
 
-  // Takes items from `first` on, without their dropped edges, and returns the first one not taken.
+  // Takes items from `first` on, and returns the first one not taken.
   int64_t take(int64_t first, int64_t last) {
     const Adjacency& adjacency = walk_.adjacency;
     last = smaller(last, first + kBlockRows);
@@ -52,10 +51,8 @@ class Block {
     const int64_t next = adjacency.ordered || first < adjacency.num_chunks ? copy_items(first, last)
                                                                            : point_at_rows(first, last);
     for (int r = 0; r < kRowsAhead; ++r) rows[num_rows + r] = num_rows ? rows[num_rows - 1] + 1 + r : 0;
-    if (walk_.seed) drop_edges();
-    if (gated_ && 2 * num_edges > num_rows * W) spread_row_scores<3>();
-    else if (gated_) spread_row_scores<1>();
-    weighed_ = fetched_bytes_ = 0;
+    if (drops_) drop_edges();
+    fetched_bytes_ = 0;
     return next;
   }
 
@@ -67,41 +64,34 @@ class Block {
         prefetch(walk_.gathered, columns[e] * row_bytes + byte);
   }
 
-  // Fills `values` and `slopes` at least up to edge `end`. Done a little at a time, this arithmetic overlaps
-  // with the wait for gathered rows.
-  void weigh(int end) {
-    fetch_upcoming(end);
-    if (gated_) return weigh_gates(end);
-    const auto* terms = static_cast<const NodeTerm<A>*>(walk_.column_terms);
-    const auto* weights = static_cast<const A*>(walk_.weights);
-    int e = weighed_;
-    for (; e < end; e += W) {
-      V weight = splat(A{1});
-      if (terms)
-        weight = alternate_lanes<1>(pick<V>(terms, columns + e), pick<V>(terms, columns + e + W / 2));
-      if (weights) weight *= pick<V>(weights, ids + e);
-      store(values + e, weight);
+  // Asks for the next block's share of the edge lists, in step with the `done` edges of this one.
+  void fetch_upcoming(int done) {
+    if (listed_edges_ == 0 || done == 0) return;
+    const int64_t start = listed_end_ * int64_t{sizeof(int32_t)};
+    const int64_t end = int64_t{listed_edges_} * done / num_edges * sizeof(int32_t);
+    for (; fetched_bytes_ < end; fetched_bytes_ += 64) {
+      prefetch<Keep::kBriefly>(walk_.adjacency.neighbors, start + fetched_bytes_);
+      if (needs_ids_ || drops_) prefetch<Keep::kBriefly>(walk_.adjacency.edge_ids, start + fetched_bytes_);
     }
-    weighed_ = e;
   }
 
+ protected:
+  const Walk& walk_;
+
  private:
-  using V = Vec<A>;
-  static constexpr int W = kLanes<A>;
-  static constexpr int kWeighed = 4;  // vectors of gates at a time
-  struct Survivors {                  // of one vector of edges
+  struct Survivors {  // of one vector of edges
     uint32_t lanes, before;
   };
 
-  const Walk& walk_;
-  const bool gated_, needs_ids_;
+  const bool needs_ids_, drops_;
+  const int full_;
   int32_t *own_columns_, *own_ids_;
   Survivors* survivors_;
-  int weighed_, fetched_bytes_;
+  int fetched_bytes_;
   int listed_edges_, listed_end_;  // where the block lies in a large graph's edge lists
 
-  static size_t capacity(const Adjacency& adjacency) {
-    return size_t(ceil_div(int64_t{adjacency.longest} + kBlockEdges + kLookAhead, 64) + 1) * 64;
+  static size_t capacity(const Walk& walk) {
+    return size_t(ceil_div(most_edges(walk) + kLookAhead, 64) + 1) * 64;
   }
 
   // Rows in their own order have their edges side by side already. A hub ends the block.
@@ -115,9 +105,9 @@ class Block {
       rows[r] = row + r, starts[r + 1] = offsets[r + 1] - base;
       longest_here = larger(longest_here, offsets[r + 1] - offsets[r]);
     }
-    if (longest_here > longest || starts[taken - 1] >= kBlockEdges) {
+    if (longest_here > longest || starts[taken - 1] >= full_) {
       taken = 0;
-      while (starts[taken] < kBlockEdges && starts[taken + 1] - starts[taken] <= longest) ++taken;
+      while (starts[taken] < full_ && starts[taken + 1] - starts[taken] <= longest) ++taken;
     }
     const int count = starts[taken];
     if (base + count > adjacency.edges - kLookAhead) return copy_items(first, last);
@@ -129,16 +119,17 @@ class Block {
 
   int64_t copy_items(int64_t first, int64_t last) {
     const Adjacency adjacency = walk_.adjacency;
-    const bool with_ids = needs_ids_ || walk_.seed;
+    const bool with_ids = needs_ids_ || drops_;
     int32_t *const to_columns = own_columns_, *const to_ids = own_ids_;
+    const int64_t term_bytes = walk_.heads * (walk_.dtype == Dtype::kFloat64 ? 16 : 8);
     int taken = 0, count = 0;
-    for (const int64_t listed = adjacency.ordered ? adjacency.num_items() : 0;
-         first < last && count < kBlockEdges; ++first) {
+    for (const int64_t listed = adjacency.ordered ? adjacency.num_items() : 0; first < last && count < full_;
+         ++first) {
       if (first + 8 < listed) {
         const Item soon = adjacency.items[first + 8];
         __builtin_prefetch(adjacency.neighbors + soon.begin);
         if (with_ids) __builtin_prefetch(adjacency.edge_ids + soon.begin);
-        prefetch(walk_.row_terms, soon.row * sizeof(NodeTerm<A>));
+        prefetch(walk_.row_terms, soon.row * term_bytes);
       }
       const Item item = item_at(adjacency, first);
       if (item.row < 0) continue;
@@ -167,7 +158,7 @@ class Block {
   }
 
   void drop_edges() {
-    const Dropout dropout(walk_.seed, walk_.dropout);
+    const Dropout dropout(walk_);
     const int32_t *const from_columns = columns, *const from_ids = ids;
     int32_t *const to_columns = own_columns_, *const to_ids = needs_ids_ ? own_ids_ : nullptr;
     Survivors* const survivors = survivors_;
@@ -187,58 +178,6 @@ class Block {
           around.before + __builtin_popcount(around.lanes & ((1u << uint32_t(starts[r]) % kEdgeLanes) - 1));
     }
     use_own_edges(starts[num_rows]);
-  }
-
-  // Each edge gets its row's score, in `values`. The next row overwrites the excess, which spares branches.
-  template <int kVectors>
-  void spread_row_scores() {
-    const auto* terms = static_cast<const NodeTerm<A>*>(walk_.row_terms);
-    A* const scores = values;
-    for (int r = 0, last = num_rows; r < last; ++r) {
-      const V score = splat(terms[rows[r]].score);
-      const int end = starts[r + 1];
-      int e = starts[r];
-      do {
-        FF_UNROLLED(i, kVectors) store(scores + e + i * W, score);
-      } while (__builtin_expect((e += kVectors * W) < end, false));
-    }
-    FF_UNROLLED(i, kWeighed) store(scores + num_edges + i * W, V{});
-  }
-
-  // The next block's share of the edge lists, a little at a time.
-  void fetch_upcoming(int weighed) {
-    if (listed_edges_ == 0 || weighed <= weighed_) return;
-    const int64_t start = listed_end_ * int64_t{sizeof(int32_t)};
-    const int64_t end = int64_t{listed_edges_} * weighed / num_edges * sizeof(int32_t);
-    for (; fetched_bytes_ < end; fetched_bytes_ += 64) {
-      prefetch<Keep::kBriefly>(walk_.adjacency.neighbors, start + fetched_bytes_);
-      if (needs_ids_ || walk_.seed)
-        prefetch<Keep::kBriefly>(walk_.adjacency.edge_ids, start + fetched_bytes_);
-    }
-  }
-
-  void weigh_gates(int end) {
-    const auto* terms = static_cast<const NodeTerm<A>*>(walk_.column_terms);
-    const auto* weights = static_cast<const A*>(walk_.weights);
-    const int32_t* const from = columns;
-    A *const to_values = values, *const to_slopes = slopes;
-    int e = weighed_;
-    for (; e < end; e += kWeighed * W) {
-      V t[kWeighed], weight[kWeighed];
-      FF_UNROLLED(i, kWeighed) {
-        const V low = pick<V>(terms, from + e + i * W), high = pick<V>(terms, from + e + i * W + W / 2);
-        t[i] = load(to_values + e + i * W) + alternate_lanes<0>(low, high);
-        weight[i] = alternate_lanes<1>(low, high);
-      }
-      if (weights)
-        FF_UNROLLED(i, kWeighed) weight[i] *= pick<V>(weights, ids + e + i * W);
-      tanh_each(t);
-      FF_UNROLLED(i, kWeighed) {
-        store(to_values + e + i * W, weight[i] * t[i]);
-        store(to_slopes + e + i * W, weight[i] * (1 - t[i] * t[i]));
-      }
-    }
-    weighed_ = e;
   }
 };
 

@@ -1,8 +1,9 @@
 // One dot product for each edge.
 #pragma once
-#include "cpu/block.h"
+#include "cpu/slices.h"
 #include "cpu/threads.h"
 #include "cpu/tile.h"
+#include "cpu/weighed_block.h"
 
 namespace fastfagcn {
 namespace {
@@ -12,15 +13,15 @@ constexpr int kDottedEdges = 128;  // at a time
 // Adds one tile's share to the lanes whose sums are the products of edges `first` to `last`, of which the
 // first lies in row `r` of the block. Returns the row of the last.
 template <class T, class AnyTile>
-FF_NOINLINE int dot_edges(const AnyTile tile, const EdgeDot& call, const Block<Acc<T>>& block, int r,
-                          int first, int last, int ahead, Vec<T>* lanes) {
+FF_NOINLINE int dot_edges(const AnyTile tile, const EdgeDot& call, const Block& block, int r, int first,
+                          int last, int ahead, Vec<T>* lanes) {
   constexpr int K = AnyTile::K;
   const T *left = tile.within(call.left), *gathered = tile.within(call.gathered);
   const T* gathered_end = static_cast<const T*>(call.gathered) + tile.offset(call.adjacency.columns);
   const auto* terms = static_cast<const NodeTerm<Acc<T>>*>(call.row_terms);
   const int32_t* columns = block.columns;
   for (int e = first;; ++r) {
-    const Acc<T> scale = terms ? terms[block.rows[r]].scale : 1;
+    const Acc<T> scale = terms ? terms[int64_t{block.rows[r]} * call.heads].scale : 1;
     if (ahead) tile.fetch(left, tile.offset(block.rows[r + kRowsAhead]));
     Vec<T> own[K];
     FF_UNROLLED(k, K) own[k] = scale * tile.get(left + tile.offset(block.rows[r]), k);
@@ -35,31 +36,43 @@ FF_NOINLINE int dot_edges(const AnyTile tile, const EdgeDot& call, const Block<A
   }
 }
 
+// With `adds`, an earlier slice of the batch has written the results already.
 template <class T>
-void dot_block(const EdgeDot& call, Block<Acc<T>>& block, Vec<T>* lanes) {
+void dot_block(const EdgeDot& call, WeighedBlock<Acc<T>>& block, bool adds, Vec<T>* lanes) {
   using A = Acc<T>;
-  const int64_t row_bytes = call.width * int64_t{sizeof(T)};
-  const int ahead = edges_ahead(call, row_bytes);
+  const int ahead = edges_ahead(call, row_bytes<T>(call));
+  const int64_t heads = call.heads;
   const A survivor = A(survivor_scale(call.dropout));
   A* out = static_cast<A*>(call.out);
-  block.fetch_first_rows(ahead, row_bytes);
+  block.fetch_first_rows(ahead, row_bytes<T>(call));
   for (int first = 0, row = 0; first < block.num_edges; first += kDottedEdges) {
     const int count = smaller(kDottedEdges, block.num_edges - first), first_row = row;
-    block.weigh(first + count);
-    each_tile<T>(call.width, [&](auto tile) {
-      row = dot_edges<T>(tile, call, block, first_row, first, first + count, ahead, lanes);
-    });
-    A products[kDottedEdges];
-    for (int e = 0; e < count; e += kLanes<T>)
-      store(products + e, survivor * load(block.values + first + e) * sum_each<A>(lanes + e));
     const int32_t* ids = block.ids + first;
-    for (int e = 0; e < count; ++e) out[ids[e]] = products[e];
+    block.weigh(first + count);
+    for (int head = 0; head < heads; ++head) {
+      each_tile<T>({call.width, head, call.heads}, [&](auto tile) {
+        row = dot_edges<T>(tile, call, block, first_row, first, first + count, ahead, lanes);
+      });
+      A dots[kDottedEdges];
+      for (int e = 0; e < count; e += kLanes<T>) store(dots + e, survivor * sum_each<A>(lanes + e));
+      const int64_t slot = first * heads + head;
+      const A *values = block.values + slot, *slopes = block.slopes + slot, *bare = block.bare_slopes + slot;
+      if (call.of_slopes && call.softmax_terms)
+        for (int e = 0; e < count; ++e)
+          out[ids[e] * heads + head] = slopes[e * heads] * dots[e] - bare[e * heads];
+      else if (call.of_slopes)
+        for (int e = 0; e < count; ++e) out[ids[e] * heads + head] = slopes[e * heads] * dots[e];
+      else if (adds || head)
+        for (int e = 0; e < count; ++e) out[ids[e]] += values[e * heads] * dots[e];
+      else
+        for (int e = 0; e < count; ++e) out[ids[e]] = values[e * heads] * dots[e];
+    }
   }
 }
 
 // Rows of one or two numbers, as row sums and FAGCN's coefficients have, are quicker without vectors.
 template <class T, int kWidth>
-void dot_narrow_block(const EdgeDot& call, const Block<T>& block) {
+void dot_narrow_block(const EdgeDot& call, const Block& block) {
   const auto *left = static_cast<const T*>(call.left), *right = static_cast<const T*>(call.gathered);
   const int32_t *columns = block.columns, *ids = block.ids;
   T* out = static_cast<T*>(call.out);
@@ -77,7 +90,7 @@ void dot_narrow_block(const EdgeDot& call, const Block<T>& block) {
 template <class T>
 void edge_dot(const EdgeDot& call, Allocator& allocator) {
   const int threads = threads_for(call);
-  const size_t block_bytes = Block<Acc<T>>::bytes(call.adjacency);
+  const size_t block_bytes = WeighedBlock<Acc<T>>::bytes(call);
   Arena arena;
   const size_t blocks = arena.reserve(threads * block_bytes);
   const size_t ranges = arena.reserve(SharedItems::bytes(threads));
@@ -85,17 +98,23 @@ void edge_dot(const EdgeDot& call, Allocator& allocator) {
   const SharedItems items(call.adjacency, threads, memory + ranges);
 #pragma omp parallel num_threads(threads)
   {
-    Block<Acc<T>> block(call, call.row_terms, true, memory + blocks + omp_get_thread_num() * block_bytes);
+    EdgeDot slice = call;
+    WeighedBlock<Acc<T>> block(slice, true, memory + blocks + omp_get_thread_num() * block_bytes);
     Vec<T> lanes[kDottedEdges] = {};
-    const auto dot_items = [&](int64_t first, int64_t last) {
-      while (first < last) {
-        first = block.take(first, last);
-        if constexpr (sizeof(T) == sizeof(Acc<T>))
-          if (call.width <= 2 && !call.row_terms && !call.seed) {
-            call.width == 1 ? dot_narrow_block<T, 1>(call, block) : dot_narrow_block<T, 2>(call, block);
-            continue;
-          }
-        dot_block<T>(call, block, lanes);
+    const bool is_narrow = call.width <= 2 && call.batch == 1 && !call.row_terms && !call.seed;
+    // One thread takes all the slices of an edge, so that they are added in order.
+    const auto dot_items = [&](int64_t start, int64_t last) {
+      for (int index = 0; index < call.batch; ++index) {
+        slice = slice_of<T>(call, index);
+        for (int64_t first = start; first < last;) {
+          first = block.take(first, last);
+          if constexpr (sizeof(T) == sizeof(Acc<T>))
+            if (is_narrow) {
+              call.width == 1 ? dot_narrow_block<T, 1>(call, block) : dot_narrow_block<T, 2>(call, block);
+              continue;
+            }
+          dot_block<T>(slice, block, index > 0, lanes);
+        }
       }
     };
     items.each_run_of_chunks(dot_items);

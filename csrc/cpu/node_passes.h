@@ -1,4 +1,4 @@
-// The passes over nodes that come before and after a gather.
+// The passes over nodes that come before and after a gather whose scores are products with a gate.
 #pragma once
 #include "cpu/threads.h"
 #include "cpu/tile.h"
@@ -12,7 +12,7 @@ struct RowGradients {
   A* of[3];
 
   static size_t plane_bytes(const Aggregate& call) {
-    return call.backward ? ceil_div(call.adjacency.rows, 16) * 16 * sizeof(A) : 0;
+    return call.grad_parameters ? ceil_div(call.adjacency.rows, 16) * 16 * sizeof(A) : 0;
   }
   RowGradients(const Aggregate& call, char* memory) {
     for (int i = 0; i < 3; ++i) of[i] = reinterpret_cast<A*>(memory + i * plane_bytes(call));
@@ -53,7 +53,7 @@ void fill_node_terms(const Aggregate& call) {
   for (int64_t first = 0; first < nodes; first += kNodes) {
     if (call.gate) {
       const int count = int(smaller<int64_t>(kNodes, nodes - first));
-      each_tile<T>(call.width,
+      each_tile<T>({call.width},
                    [&](auto tile) { score_nodes<T>(tile, call, first, count, lanes[0], lanes[1]); });
       for (int node = 0; node < count; node += kLanes<T>) {
         store(scores[0] + node, sum_each<A>(lanes[0] + node) + bias);
@@ -77,7 +77,7 @@ void fill_node_terms(const Aggregate& call) {
 // Other cores wrote most of the column terms. A small table comes over sooner in order than edge by edge.
 template <class A>
 void fetch_column_terms(const Walk& walk, int threads) {
-  const int64_t bytes = walk.adjacency.columns * int64_t{sizeof(NodeTerm<A>)};
+  const int64_t bytes = walk.adjacency.columns * int64_t{sizeof(NodeTerm<A>)} * walk.heads;
   if (!walk.column_terms || threads == 1 || bytes > 1 << 19 || bytes / 16 > walk.adjacency.edges / threads)
     return;
   for (int64_t byte = 0; byte < bytes; byte += 64) static_cast<const volatile char*>(walk.column_terms)[byte];
@@ -108,7 +108,7 @@ class GateReduction {
     double bias = 0, eps = 0;
     for (int64_t first = part * part_rows_; first < end; first += kRowsAtOnce) {
       const int64_t last = smaller(first + kRowsAtOnce, end);
-      each_tile<T>(call_.width, [&](auto tile) { sum_rows(tile, gradients, first, last, sums); });
+      each_tile<T>({call_.width}, [&](auto tile) { sum_rows(tile, gradients, first, last, sums); });
       bias += total(gradients.of[0] + first, last - first);
       if (call_.x0) eps += total(gradients.of[2] + first, last - first);
     }

@@ -10,7 +10,8 @@ namespace {
 // Below this many edges and rows, waking other threads costs more than they save.
 inline int threads_for(const Walk& walk) {
   const int64_t work = (int64_t{walk.adjacency.edges} + 4 * int64_t{walk.adjacency.rows}) * (walk.width + 32);
-  return int(larger<int64_t>(1, smaller<int64_t>(walk.executor.threads, work >> 17)));
+  const double total = double(work) * walk.heads * walk.batch;
+  return int(larger(1.0, smaller<double>(walk.executor.threads, total / (1 << 17))));
 }
 
 // Rows are handed out, and the gate's gradient is summed, in parts that depend on the number of rows alone.

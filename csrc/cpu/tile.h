@@ -14,7 +14,13 @@ enum class RowFit {
   kNarrow,  // less than one vector
 };
 
-// `kVectors` vectors of every row, from one channel on. Matrices of T and of its accumulator are cut alike.
+// Where one head lies in the rows of a matrix.
+struct Head {
+  int width, index = 0, count = 1;
+};
+
+// `kVectors` vectors of every row, from one channel of a head on. Matrices of T and of its accumulator are
+// cut alike.
 template <class T, int kVectors, RowFit kFit>
 class Tile {
   static constexpr int W = kLanes<T>;
@@ -25,22 +31,23 @@ class Tile {
  public:
   static constexpr int K = kVectors;
 
-  Tile(int width, int first)
-      : width_(width),
-        first_(first),
-        last_(smaller((K - 1) * W, width - first - W)),
-        narrow_(kFit == RowFit::kNarrow ? width : 0) {}
+  Tile(Head head, int first)
+      : stride_(head.width * head.count),
+        last_(smaller((K - 1) * W, head.width - first - W)),
+        start_(head.width * head.index + first),
+        slot_(first / W),
+        narrow_(kFit == RowFit::kNarrow ? head.width : 0) {}
 
-  // The place of the tile's first vector among those of a row.
-  FF_INLINE int slot() const { return first_ / W; }
+  // The place of the tile's first vector among those of its head.
+  FF_INLINE int slot() const { return slot_; }
 
   // The tile in row 0 of a matrix, which may be absent.
   template <class E = T>
   FF_INLINE E* within(const void* matrix) const {
-    return matrix ? static_cast<E*>(const_cast<void*>(matrix)) + first_ : nullptr;
+    return matrix ? static_cast<E*>(const_cast<void*>(matrix)) + start_ : nullptr;
   }
 
-  FF_INLINE int64_t offset(int64_t row) const { return row * width_; }
+  FF_INLINE int64_t offset(int64_t row) const { return row * stride_; }
 
   // Knowing the end of the matrix can make a narrow row quicker to load.
   template <class E>
@@ -82,7 +89,8 @@ class Tile {
     V sum = left(K - 1) * right(K - 1);
     if constexpr (kFit != RowFit::kLines) {
       const auto lanes = lane_numbers<V>();
-      sum = (kFit == RowFit::kNarrow ? lanes < int(width_) : lanes >= (K - 1) * W - int(last_)) ? sum : V{};
+      sum =
+          (kFit == RowFit::kNarrow ? lanes < int(last_) + W : lanes >= (K - 1) * W - int(last_)) ? sum : V{};
     }
     FF_UNROLLED(k, K - 1) sum += left(k) * right(k);
     return sum;
@@ -97,7 +105,8 @@ class Tile {
   }
 
  private:
-  int64_t width_, first_, last_;
+  int64_t stride_, last_;
+  int start_, slot_;
   Tail<T> narrow_;
 
   template <class E>
@@ -128,20 +137,25 @@ RowFit fit_of(int width) {
 }
 
 template <class T, RowFit kFit, int K = kTileVectors, class Body>
-FF_INLINE void with_tile(int width, int first, Body& body) {
+FF_INLINE void with_tile(Head head, int first, Body& body) {
   if constexpr (K > 1)
-    if (width - first <= (K - 1) * kLanes<T>) return with_tile<T, kFit, K - 1>(width, first, body);
-  body(Tile<T, K, kFit>(width, first));
+    if (head.width - first <= (K - 1) * kLanes<T>) return with_tile<T, kFit, K - 1>(head, first, body);
+  body(Tile<T, K, kFit>(head, first));
 }
 
-// Calls `body(tile)` for the tiles of a row, in order.
+// Calls `body(tile)` for the tiles of a head, in order.
 template <class T, class Body>
-FF_INLINE void each_tile(int width, Body body) {
-  const RowFit fit = fit_of<T>(width);
-  if (fit == RowFit::kNarrow) return body(Tile<T, 1, RowFit::kNarrow>(width, 0));
-  for (int first = 0; first < width; first += kTileVectors * kLanes<T>)
-    if (fit == RowFit::kLines) with_tile<T, RowFit::kLines>(width, first, body);
-    else with_tile<T, RowFit::kRagged>(width, first, body);
+FF_INLINE void each_tile(Head head, Body body) {
+  const RowFit fit = fit_of<T>(head.width);
+  if (fit == RowFit::kNarrow) return body(Tile<T, 1, RowFit::kNarrow>(head, 0));
+  for (int first = 0; first < head.width; first += kTileVectors * kLanes<T>)
+    if (fit == RowFit::kLines) with_tile<T, RowFit::kLines>(head, first, body);
+    else with_tile<T, RowFit::kRagged>(head, first, body);
+}
+
+template <class T>
+int64_t row_bytes(const Walk& walk) {
+  return int64_t{sizeof(T)} * walk.heads * walk.width;
 }
 
 }  // namespace

@@ -7,9 +7,6 @@ namespace {
 
 constexpr int kRowsInFlight = 4;
 
-__device__ __forceinline__ float tanh_of(float z) { return tanhf(z); }
-__device__ __forceinline__ double tanh_of(double z) { return tanh(z); }
-
 __device__ __forceinline__ NodeTerm<float> load_term(const NodeTerm<float>* from) {
   const float2 term = __ldg(reinterpret_cast<const float2*>(from));
   return {term.x, term.y};
@@ -51,7 +48,7 @@ __device__ __forceinline__ Item item_or_none(const Adjacency& adjacency, int64_t
   return index < num_items ? item_at(adjacency, index) : Item{-1, 0, 0, 0};
 }
 
-// One lane's edge. `column` is negative past the item's end and for a dropped edge.
+// One lane's edge. `column` is negative past the item's end.
 struct Edge {
   int column, id;
 };
@@ -61,7 +58,6 @@ class EdgeReader {
  public:
   __device__ __forceinline__ EdgeReader(const Walk& walk, const RowLayout& layout, Item item, bool needs_ids)
       : walk_(walk),
-        dropout_(walk.seed, walk.dropout),
         step_(layout.group),
         position_(unsigned(item.begin) + layout.lane()),
         end_(item.end),
@@ -72,16 +68,14 @@ class EdgeReader {
   __device__ __forceinline__ bool warp_has_more() const { return __any_sync(kWarp, ahead_.column >= 0); }
 
   __device__ __forceinline__ Edge next() {
-    Edge edge = ahead_;
+    const Edge edge = ahead_;
     position_ += step_;
     fetch();
-    if (walk_.seed && !dropout_.keeps(unsigned(edge.id))) edge.column = -1;
     return edge;
   }
 
  private:
   const Walk& walk_;
-  const Dropout dropout_;
   unsigned step_, position_, end_;
   bool needs_ids_;
   Edge ahead_;
@@ -95,9 +89,9 @@ class EdgeReader {
 };
 
 // The lanes of this thread's group that hold a live edge, as bits in the warp.
-__device__ __forceinline__ unsigned live_lanes(const RowLayout& layout, Edge edge) {
+__device__ __forceinline__ unsigned live_lanes(const RowLayout& layout, bool is_live) {
   const unsigned own_group = kWarp >> (32 - layout.group) << (threadIdx.x & 31 & -layout.group);
-  return __ballot_sync(kWarp, edge.column >= 0) & own_group;
+  return __ballot_sync(kWarp, is_live) & own_group;
 }
 
 // Removes the next live lane from `lanes` and returns it, or -1 when none is left.

@@ -21,7 +21,13 @@ from fastfagcn.checks import (
 from fastfagcn.graph.movable import Device, Movable
 from fastfagcn.graph.structure import Structure, ordinary_tensors
 from fastfagcn.graph.undirected import merge_directions
-from fastfagcn.graph.weighting import inverse_sqrt, positions_with_loops, weighted_degrees
+from fastfagcn.graph.weighting import (
+    Normalization,
+    checked_normalization,
+    inverse_sqrt,
+    positions_with_loops,
+    weighted_degrees,
+)
 from fastfagcn.kernels.layout import Adjacency, Layout
 from fastfagcn.kernels.streams import share_between_streams
 
@@ -37,7 +43,8 @@ class Graph(Movable):
         edge_weight: shape (E,); 1 by default. A tensor that requires a gradient is kept, not copied, and is
             read and normalised anew on every call.
         self_loops: replace any given loops by one for each target, placed after the other edges.
-        normalize: divide the weight of j→i by √(d_i d_j), with d the weighted in-degree. Degree 0 gives 0.
+        normalize: divide the weight of j→i by √(d_i d_j), with d the weighted in-degree, or with "mean" by
+            d_i. Degree 0 gives 0.
         num_targets: only the first m nodes receive, so results have m rows.
         degrees: shape (n,); replaces the counted d, loops included. For a subgraph, pass the full graph's.
 
@@ -56,7 +63,8 @@ class Graph(Movable):
     _positions: Tensor | None = None
     _normalize_late = False
     self_loops = False
-    normalize = False
+    normalize: Normalization = False
+    is_bipartite = False
     is_simple_undirected = False
 
     def __init__(
@@ -65,7 +73,7 @@ class Graph(Movable):
         num_nodes: int,
         edge_weight: Tensor | None = None,
         self_loops: bool = True,
-        normalize: bool = True,
+        normalize: Normalization = True,
         *,
         num_targets: int | None = None,
         degrees: Tensor | None = None,
@@ -83,7 +91,13 @@ class Graph(Movable):
                 raise ValueError("degrees has no effect with normalize=False")
             check_vector("degrees", degrees, num_nodes, edge_index.device, "node")
             check_plain("degrees", degrees)
-        self.self_loops, self.normalize = bool(self_loops), bool(normalize)
+        self.self_loops, self.normalize = bool(self_loops), checked_normalization(normalize)
+        lacks_degrees = self.normalize is True and not self_loops and degrees is None
+        if lacks_degrees and num_targets < num_nodes and edge_index.shape[1]:
+            raise ValueError(
+                f"the nodes past num_targets={num_targets} have in-degree 0, so their edges would weigh 0: "
+                "pass the full graph's degrees=, or use Graph.bipartite, which counts a source's out-degree"
+            )
         with ordinary_tensors():
             self._structure = Structure.from_edges(
                 edge_index,
@@ -92,18 +106,14 @@ class Graph(Movable):
                 drop_loops=self.self_loops,
                 add_loops=self.self_loops,
             )
-            if edge_weight is not None:
-                self._take_weights(edge_index, edge_weight)
-            if normalize:
-                self._set_scales(degrees)
-            self._share_between_streams()
+            self._weigh(edge_index, edge_weight, degrees)
 
     @classmethod
-    def undirected(cls, edge_index: Tensor, num_nodes: int) -> Graph:
+    def undirected(cls, edge_index: Tensor, num_nodes: int, normalize: Normalization = True) -> Graph:
         """The FAGCN authors' conventions: each edge in both directions and once, no loops, normalised."""
         edge_index = plain_edge_index(edge_index)
         check_count("num_nodes", num_nodes)
-        num_nodes = int(num_nodes)
+        num_nodes, normalize = int(num_nodes), checked_normalization(normalize)
         with ordinary_tensors():
             structure = Structure.from_edges(
                 edge_index, num_nodes, num_nodes, drop_loops=True, for_many_calls=True
@@ -113,21 +123,38 @@ class Graph(Movable):
                 del structure  # before the next one is allocated
                 structure = Structure.from_edges(edge_index, num_nodes, num_nodes, for_many_calls=True)
             graph = cls.of_structure(structure)
-            graph.normalize = graph.is_simple_undirected = True
-            graph._set_scales(None)
-            graph._share_between_streams()
+            graph.normalize, graph.is_simple_undirected = normalize, True
+            graph._weigh(edge_index)
         return graph
 
     @classmethod
-    def from_entries(cls, edge_index: Tensor, values: Tensor, shape: tuple[int, int]) -> Graph:
-        """Any matrix, for `spmm`: values[e] is in row edge_index[1, e], column edge_index[0, e]."""
-        edge_index = plain_edge_index(edge_index)
-        check_vector("values", values, edge_index.shape[1], edge_index.device, "entry")
-        rows, columns = shape
+    def bipartite(
+        cls,
+        edge_index: Tensor,
+        num_sources: int,
+        num_targets: int,
+        edge_weight: Tensor | None = None,
+        normalize: Normalization = True,
+    ) -> Graph:
+        """Edges from one kind of node to another, each kind numbered from 0. No loops are added or removed.
+
+        `normalize` divides the weight of j→i by √(in-degree_i · out-degree_j), or with "mean" by the
+        in-degree. `num_nodes` of the result counts the sources.
+
+        >>> Graph.bipartite(torch.tensor([[0, 1], [2, 2]]), 2, 3, normalize="mean").edge_weight.tolist()
+        [0.5, 0.5]
+        """
+        edge_index, normalize = plain_edge_index(edge_index), checked_normalization(normalize)
+        check_count("num_sources", num_sources)
+        check_count("num_targets", num_targets)
+        if edge_weight is not None:
+            check_vector("edge_weight", edge_weight, edge_index.shape[1], edge_index.device, "edge")
         with ordinary_tensors():
-            graph = cls.of_structure(Structure.from_edges(edge_index, columns, rows, for_many_calls=True))
-            graph._take_weights(edge_index, values)
-            graph._share_between_streams()
+            graph = cls.of_structure(
+                Structure.from_edges(edge_index, int(num_sources), int(num_targets), for_many_calls=True)
+            )
+            graph.normalize, graph.is_bipartite = normalize, True
+            graph._weigh(edge_index, edge_weight)
         return graph
 
     @classmethod
@@ -136,6 +163,21 @@ class Graph(Movable):
         graph = cls.__new__(cls)
         graph._structure = structure
         return graph
+
+    def _weigh(
+        self, edge_index: Tensor, edge_weight: Tensor | None = None, degrees: Tensor | None = None
+    ) -> None:
+        """The last step of making a graph."""
+        if edge_weight is not None:
+            self._take_weights(edge_index, edge_weight)
+        if self.normalize:
+            weights = None if self._weights is None else self._aligned_weights(self._weights.detach())
+            scales = self._normalizing_scales(weights, degrees, checks=True)
+            if degrees is None and self._weights is not None and _is_followed(self._weights):
+                self._normalize_late = True
+            else:
+                self._target_scale, self._source_scale = scales
+        self._share_between_streams()
 
     def _take_weights(self, edge_index: Tensor, edge_weight: Tensor) -> None:
         self._weights = edge_weight
@@ -152,26 +194,40 @@ class Graph(Movable):
             weights if self._positions is None else torch.cat([weights, weights.new_ones(1)])[self._positions]
         )
 
-    def _weighted_degrees(self, edge_index: Tensor, weights: Tensor) -> Tensor:
-        return weighted_degrees(edge_index, weights, self.num_nodes, float(self.self_loops), self.num_targets)
+    def _normalizing_scales(
+        self, weights: Tensor | None, degrees: Tensor | None = None, checks: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The targets' and the sources' scales. With `checks`, a negative degree is an error."""
+        num_targets, extra_sources = self.num_targets, self.num_nodes - self.num_targets
 
-    def _set_scales(self, degrees: Tensor | None) -> None:
-        dtype, weights = scale_dtype(self.device), self._weights
+        def scale_of(name: str, degrees: Tensor) -> Tensor:
+            if checks and (weights is not None or name == "degrees"):
+                _check_degrees(name, degrees)
+            return inverse_sqrt(degrees.to(scale_dtype(self.device)))
+
         if degrees is not None:
-            scale = inverse_sqrt(_checked_degrees("degrees", degrees.detach().to(dtype)))
-        elif weights is not None:
-            counted = self._weighted_degrees(self.edge_index, self._aligned_weights(weights.detach()))
-            if torch.func.debug_unwrap(counted).dim() == 1:  # under vmap, values cannot be tested
-                _checked_degrees("the in-degrees from edge_weight", counted)
-            if _is_followed(weights):
-                self._normalize_late = True
-                return
-            scale = inverse_sqrt(counted)
-        else:
-            assert self._structure.degree_scale is not None
+            scale = scale_of("degrees", degrees.detach())
+        elif weights is None and not self.is_bipartite and self._structure.degree_scale is not None:
             scale = self._structure.degree_scale
-        self._source_scale = scale
-        self._target_scale = scale[: self.num_targets] if self.num_targets < self.num_nodes else scale
+        else:
+            degrees = self._degrees(self.incoming, weights)
+            if extra_sources and not self.is_bipartite:  # They have at most their own loop.
+                degrees = torch.cat([degrees, degrees.new_full((extra_sources,), self.self_loops)])
+            scale = scale_of("the in-degrees from edge_weight", degrees)
+        target_scale = scale[:num_targets] if extra_sources else scale
+        if self.normalize == "mean":
+            return target_scale.square(), torch.ones(self.num_nodes, dtype=scale.dtype, device=self.device)
+        if self.is_bipartite:
+            return scale, scale_of("the out-degrees from edge_weight", self._degrees(self.outgoing, weights))
+        return target_scale, scale
+
+    @staticmethod
+    def _degrees(side: Adjacency, weights: Tensor | None) -> Tensor:
+        return (
+            side.offsets.diff()
+            if weights is None
+            else weighted_degrees(side.list_edges()[1], weights, side.rows)
+        )
 
     def _tensors(self) -> list[Tensor]:
         """All that the graph refers to, trainable weights included."""
@@ -182,9 +238,9 @@ class Graph(Movable):
         if self.device.type == "cuda":
             share_between_streams(tensor for tensor in self._tensors() if not _is_followed(tensor))
 
-    def _with_final(self, weights: Tensor) -> Graph:
+    def _with_final(self, weights: Tensor | None) -> Graph:
         graph = Graph.of_structure(self._structure)
-        graph._weights, graph.self_loops = weights, self.self_loops
+        graph._weights, graph.self_loops, graph.is_bipartite = weights, self.self_loops, self.is_bipartite
         return graph
 
     def with_weights(self, edge_weight: Tensor) -> Graph:
@@ -202,8 +258,7 @@ class Graph(Movable):
             check_plain(name, scale)
             if scale.requires_grad:
                 raise ValueError(f"{name} gets no gradient: detach it, or use with_weights")
-        graph, dtype = Graph.of_structure(self._structure), scale_dtype(self.device)
-        graph.self_loops = self.self_loops
+        graph, dtype = self._with_final(None), scale_dtype(self.device)
         graph._target_scale = target_scale.to(dtype, copy=True).contiguous()
         graph._source_scale = source_scale.to(dtype, copy=True).contiguous()
         share_between_streams([graph._target_scale, graph._source_scale])
@@ -250,18 +305,19 @@ class Graph(Movable):
             self._structure.incoming, self._structure.outgoing, self._target_scale, self._source_scale
         )
 
-    def operands(self, x: Tensor) -> tuple[Layout, Tensor | None]:
+    def operands(self, x: Tensor, heads: int = 1) -> tuple[Layout, Tensor | None]:
         """The layout and the weights that an op takes in order to gather `x`."""
         if type(x) in PLAIN_TYPES and not torch.compiler.is_compiling():
-            self._structure.note_use(x.shape[-1] * x.itemsize)
-        weights = self._weights
+            self._structure.note_use(x.shape[-1] * heads * x.itemsize)
+        structure, weights = self._structure, self._weights
+        layout = Layout(structure.incoming, structure.outgoing, self._target_scale, self._source_scale)
         if weights is None:
-            return self.layout(), None
+            return layout, None
         dtype, has_scales = accumulator_dtype(x.dtype), self._source_scale is not None
         # The kernels give a gradient only to final weights.
         if (has_scales and weights.requires_grad) or self._normalize_late or self._positions is not None:
             return self.pattern(), self.weights(dtype)
-        return self.layout(), weights.to(self.device, dtype)
+        return layout, weights.to(self.device, dtype)
 
     def weights(self, dtype: torch.dtype) -> Tensor:
         """The final weight of each edge of `edge_index`, in `dtype`."""
@@ -269,9 +325,11 @@ class Graph(Movable):
             return self.layout().list_weighted_edges(dtype)[1]
         weights = self._aligned_weights(self._weights.to(self.device))
         if self._normalize_late:
-            sources, targets = edge_index = self.edge_index
-            scale = inverse_sqrt(self._weighted_degrees(edge_index, weights))
-            weights = weights * (scale[targets] * scale[sources])
+            (sources, targets), (target_scale, source_scale) = (
+                self.edge_index,
+                self._normalizing_scales(weights),
+            )
+            weights = weights * (target_scale[targets] * source_scale[sources])
         elif self._source_scale is not None:
             weights = weights * self.layout().list_weighted_edges(self._source_scale.dtype)[1]
         return weights.to(dtype)
@@ -338,6 +396,11 @@ class Graph(Movable):
         self._share_between_streams()
 
     def __repr__(self) -> str:
+        if self.is_bipartite:
+            sizes = (
+                f"num_sources={self.num_nodes}, num_targets={self.num_targets}, num_edges={self.num_edges}"
+            )
+            return f"Graph.bipartite({sizes}, device='{self.device}')"
         targets = f", num_targets={self.num_targets}" if self.num_targets != self.num_nodes else ""
         return (
             f"Graph(num_nodes={self.num_nodes}{targets}, num_edges={self.num_edges}, device='{self.device}')"
@@ -370,8 +433,8 @@ def _is_followed(weights: Tensor) -> bool:
     )
 
 
-def _checked_degrees(name: str, degrees: Tensor) -> Tensor:
-    if (degrees < 0).any():
+def _check_degrees(name: str, degrees: Tensor) -> None:
+    # Under vmap the degrees have a hidden dimension, and their values cannot be tested.
+    if torch.func.debug_unwrap(degrees).dim() == 1 and (degrees < 0).any():
         node = int((degrees < 0).nonzero()[0])
         raise ValueError(f"{name} must not be negative, but node {node} has {degrees[node].item():g}")
-    return degrees

@@ -13,11 +13,10 @@ from fastfagcn._compat import in_transform, outside_transforms
 from fastfagcn.graph.locality import community_order, is_local
 from fastfagcn.graph.schedule import set_visiting_order, split_hubs
 from fastfagcn.kernels.cache_use import cache_bytes
-from fastfagcn.kernels.layout import Csr
+from fastfagcn.kernels.layout import MAX_SIZE, Csr
 from fastfagcn.kernels.sort_edges import SortedEdges, sort_edges
 from fastfagcn.kernels.streams import is_capturing, share_between_streams
 
-MAX_SIZE = 2**31 - 2**10  # nodes or edges: indices are 32-bit, and kernels count a little past the end
 _USES_BEFORE_TUNING = 8  # more than the layers of a model, so that a graph seen in one step never pays
 _FEWEST_EDGES_TO_ORDER = 1 << 13
 # An order pays by having a row fetched once for several edges, and costs a scattered pass over every node.

@@ -1,9 +1,19 @@
 """PyG's conventions for edge weights, in plain differentiable torch that repeats bit for bit."""
 
+from typing import Literal
+
 import torch
 from torch import Tensor
 
 from fastfagcn.checks import scale_dtype
+
+Normalization = bool | Literal["mean"]
+
+
+def checked_normalization(normalize: Normalization) -> Normalization:
+    if isinstance(normalize, str) and normalize != "mean":
+        raise ValueError(f"normalize must be True, False or 'mean', got {normalize!r}")
+    return normalize if isinstance(normalize, str) else bool(normalize)
 
 
 def inverse_sqrt(degrees: Tensor) -> Tensor:
@@ -12,14 +22,11 @@ def inverse_sqrt(degrees: Tensor) -> Tensor:
     return degrees.masked_fill(isolated, 1).rsqrt().masked_fill(isolated, 0)
 
 
-def weighted_degrees(
-    edge_index: Tensor, weights: Tensor, num_nodes: int, unlisted: float, num_targets: int
-) -> Tensor:
-    """In-degrees. Nodes past the targets have no listed edges, and get the degree `unlisted`."""
+def weighted_degrees(ends: Tensor, weights: Tensor, num_nodes: int) -> Tensor:
+    """The sum of the weights at each node. `ends` is one row of an `edge_index`."""
     degrees = torch.zeros(num_nodes, dtype=scale_dtype(weights.device), device=weights.device)
-    degrees[num_targets:] = unlisted
     # Unlike index_add, this adds in a fixed order on a GPU; on the CPU it does so for float64.
-    return degrees.index_put((edge_index[1],), weights.to(degrees.dtype), accumulate=True)
+    return degrees.index_put((ends,), weights.to(degrees.dtype), accumulate=True)
 
 
 def positions_with_loops(edge_index: Tensor, num_targets: int) -> Tensor:

@@ -18,13 +18,24 @@ if INSTRUCTION_SET not in INSTRUCTION_SETS:
         f"FASTFAGCN_CPU must be one of {INSTRUCTION_SETS} on this processor, got {INSTRUCTION_SET!r}"
     )
 
-LOADED: dict[str, Kernels] = {"cpu": extension.KERNELS[INSTRUCTION_SET]}
+
+class _LoadedKernels(dict[str, Kernels]):
+    def __missing__(self, backend: str) -> Kernels:
+        """Only Triton can be missing. Importing it takes a while, so that waits for its first use."""
+        kernels = self[backend] = cast(Kernels, import_module("fastfagcn.kernels.triton_launch"))
+        return kernels
+
+
+KERNELS = _LoadedKernels(cpu=extension.KERNELS[INSTRUCTION_SET])
 DEVICE_TYPES = {"cpu": "cpu"}  # of each backend in this installation
 if "cuda" in extension.KERNELS and torch.version.hip is None:
-    LOADED["cuda"] = extension.KERNELS["cuda"]
+    KERNELS["cuda"] = extension.KERNELS["cuda"]
     DEVICE_TYPES["cuda"] = "cuda"
 if find_spec("triton"):
     DEVICE_TYPES["triton"] = "cuda"
+DEFAULT_BACKENDS = {
+    served: name for name, served in reversed(DEVICE_TYPES.items())
+}  # The first is the fastest.
 _TRITON_INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -41,10 +52,7 @@ def choose_backend(backend: str | None, device: torch.device) -> str:
     """The fastest backend for `device` if none is named; otherwise check that the named one can run there."""
     device_type = device.type
     if backend is None:
-        for name, served in DEVICE_TYPES.items():
-            if served == device_type:
-                return name
-        return "reference"
+        return DEFAULT_BACKENDS.get(device_type, "reference")
     if backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {BACKENDS}, got {backend!r}")
     if backend == "reference":
@@ -58,9 +66,3 @@ def choose_backend(backend: str | None, device: torch.device) -> str:
             f"backend {backend!r} needs tensors on {DEVICE_TYPES[backend]}, but they are on {device}"
         )
     return backend
-
-
-def kernels_of(backend: str) -> Kernels:
-    if backend not in LOADED:  # importing Triton takes a while
-        LOADED[backend] = cast(Kernels, import_module("fastfagcn.kernels.triton_launch"))
-    return LOADED[backend]

@@ -19,14 +19,14 @@ def cache_bytes(device: torch.device) -> int:
     )
 
 
-def cache_plan(adjacency: Adjacency, row_bytes: int, device: torch.device) -> tuple[int, bool]:
-    """`tile_bytes` and `streamed` of csrc/kernels.h.
+def cache_plan(adjacency: Adjacency, row_bytes: int, planes: int, device: torch.device) -> tuple[int, bool]:
+    """`tile_bytes` and `streamed` of csrc/kernels.h, for rows of `row_bytes` in each of `planes`.
 
     The tile fixes the order of some sums, so it must not depend on the visiting order.
     """
     if device.type == "cpu":
-        return _WIDE_TILE, adjacency.rows * row_bytes > _STREAMED_BYTES
-    size, rows = cache_bytes(device), adjacency.columns
+        return _WIDE_TILE, adjacency.rows * row_bytes * planes > _STREAMED_BYTES
+    size, rows = cache_bytes(device), adjacency.columns * planes
     # Narrow tiles pay where a tile of the whole matrix about fits the cache, and a wide one does not.
     narrow = row_bytes > _NARROW_TILE and row_bytes % 16 == 0 and size < 2 * _NARROW_TILE * rows < 3 * size
     tile = _NARROW_TILE if narrow else _WIDE_TILE

@@ -8,10 +8,11 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels.cache_use import cache_plan
 from fastfagcn.kernels.layout import Adjacency, Layout
-from fastfagcn.kernels.native import Executor, new_tensor
+from fastfagcn.kernels.native import Executor, new_tensor, run_on
 from fastfagcn.kernels.streams import keep_for_current_stream
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
+GATE_KINDS = (None, "tanh", "sigmoid", "relu", "softmax")  # in the order of csrc/kernels.h
 # The type of sums that are kept for later. They can exceed float16's range where no result does.
 KEPT_DTYPES = {dtype: torch.float32 if dtype is torch.float16 else dtype for dtype in DTYPE_CODES}
 
@@ -22,11 +23,18 @@ class Walk(NamedTuple):
     adjacency: Adjacency
     row_scale: Tensor | None
     column_scale: Tensor | None
+    backward: bool
     dtype: int
+    batch: int
+    heads: int
     width: int
     gathered: Tensor
+    gate_kind: int
+    negative_slope: float
     row_terms: Tensor | None
     column_terms: Tensor | None
+    softmax_terms: Tensor | None
+    edge_scores: Tensor | None
     weights: Tensor | None
     seed: Tensor | None
     dropout: float
@@ -45,10 +53,15 @@ class Aggregate(NamedTuple):
     x0: Tensor | None = None
     eps_tensor: Tensor | None = None
     eps: float = 0.0
-    backward: bool = False
     x: Tensor | None = None
     grad_x0: Tensor | None = None
     grad_parameters: Tensor | None = None
+    row_scores: Tensor | None = None
+    column_scores: Tensor | None = None
+    grad_row_scores: Tensor | None = None
+    grad_column_scores: Tensor | None = None
+    saved_out: Tensor | None = None
+    saved_softmax_terms: Tensor | None = None
 
 
 class EdgeDot(NamedTuple):
@@ -57,6 +70,7 @@ class EdgeDot(NamedTuple):
     walk: Walk
     left: Tensor
     out: Tensor
+    of_slopes: bool = False
 
 
 class Kernels(Protocol):
@@ -67,44 +81,70 @@ class Kernels(Protocol):
     def edge_dot(self, executor: Executor, call: EdgeDot) -> None: ...
 
 
-def new_terms(x: Tensor, nodes: int) -> Tensor:
-    """Room for a score and a scale for each node, which a forward pass on `x` fills."""
-    return new_tensor((nodes, 2), accumulator_dtype(x.dtype), x.device)
+def new_terms(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Room for two numbers, such as a score and a scale, for each entry of `shape`, in a gather of `x`."""
+    return new_tensor((*shape, 2), accumulator_dtype(x.dtype), x.device)
 
 
-def walk_incoming(
+def plan_walk(
     graph: Layout,
     gathered: Tensor,
+    weights: Tensor | None,
+    seed: Tensor | None,
+    dropout: float,
     *,
-    row_terms: Tensor | None = None,
-    column_terms: Tensor | None = None,
-    weights: Tensor | None = None,
-    seed: Tensor | None = None,
-    dropout: float = 0.0,
+    backward: bool = False,
+    heads: int | None = None,
+    gate: str | None = None,
+    negative_slope: float = 0.0,
+    target_terms: Tensor | None = None,
+    source_terms: Tensor | None = None,
+    softmax_terms: Tensor | None = None,
+    edge_scores: Tensor | None = None,
 ) -> Walk:
-    """A walk over the edges into each target. `gathered` has a row for each source."""
-    adjacency, width, device = graph.incoming, gathered.shape[-1], gathered.device
-    if weights is not None:
-        if weights.numel() != adjacency.edges:  # trained ones can be resized at any time
-            raise ValueError(
-                f"edge_weight has {weights.numel()} values, but the graph has {adjacency.edges} edges"
-            )
-        weights = weights.contiguous()
+    """A walk that gathers rows of the sources for each target, or `backward` the other way round.
+
+    `gathered` is (..., nodes, width), or if `heads` is given (nodes, heads, width).
+    """
+    row_terms, column_terms = target_terms, source_terms
+    if backward:
+        graph, row_terms, column_terms = graph.transposed(), source_terms, target_terms
+    adjacency, shape = graph.incoming, gathered.shape
+    batch, heads = (shape[:-2].numel(), 1) if heads is None else (1, heads)
+    if weights is not None and weights.numel() != adjacency.edges:  # Trained ones can be resized at any time.
+        raise ValueError(
+            f"edge_weight has {weights.numel()} values, but the graph has {adjacency.edges} edges"
+        )
     if gathered.is_cuda:
         keep_for_current_stream(graph, weights)
-    tile_bytes, streamed = cache_plan(adjacency, width * gathered.itemsize, device)
+    tile_bytes, streamed = cache_plan(
+        adjacency, shape[-1] * gathered.itemsize, batch * heads, gathered.device
+    )
     return Walk(
         adjacency=adjacency,
         row_scale=graph.target_scale,
         column_scale=graph.source_scale,
+        backward=backward,
         dtype=DTYPE_CODES[gathered.dtype],
-        width=width,
+        batch=batch,
+        heads=heads,
+        width=shape[-1],
         gathered=gathered.contiguous(),
+        gate_kind=GATE_KINDS.index(gate),
+        negative_slope=negative_slope,
         row_terms=None if row_terms is None else row_terms.contiguous(),
         column_terms=None if column_terms is None else column_terms.contiguous(),
-        weights=weights,
+        softmax_terms=softmax_terms,
+        edge_scores=None if edge_scores is None else edge_scores.contiguous(),
+        weights=None if weights is None else weights.contiguous(),
         seed=seed,
         dropout=dropout,
         tile_bytes=tile_bytes,
         streamed=streamed,
     )
+
+
+def dot_each_edge(kernels: Kernels, call: EdgeDot) -> None:
+    if call.walk.seed is not None:  # The kernels may leave dropped edges unwritten.
+        call.out.zero_()
+    run_on(call.out.device, kernels.edge_dot, call)

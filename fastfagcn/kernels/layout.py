@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+MAX_SIZE = 2**31 - 2**10  # nodes or edges: indices are 32-bit, and kernels count a little past the end
+
 
 class Csr(NamedTuple):
     """Row i is `neighbors[offsets[i]:offsets[i + 1]]`, in ascending order. All three are int32."""

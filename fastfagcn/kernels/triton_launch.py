@@ -8,15 +8,17 @@ import triton.language as tl
 from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
-from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, Walk
+from fastfagcn.kernels.interface import GATE_KINDS, KEPT_DTYPES, Aggregate, EdgeDot, Walk
 from fastfagcn.kernels.native import Executor
-from fastfagcn.kernels.triton_edges import dot_edges, gather_rows
-from fastfagcn.kernels.triton_nodes import prepare_nodes, sum_gate_gradient
+from fastfagcn.kernels.triton_edges import dot_edges, find_peaks, gather_rows
+from fastfagcn.kernels.triton_nodes import differentiate_targets, prepare_nodes, sum_gate_gradient
 
 _THREADS = 128
 # By the size of an element. Left to itself, ptxas saves registers by fetching one row at a time.
 _REGISTERS = {2: 96, 4: 64, 8: 128}
+_MORE_FOR_SOFTMAX = 32
 _NODES_PER_THREAD = 4
+_EDGES_AT_A_PEAK = 8  # that `find_peaks` reads at a time
 _MOST_PARTS = 1024
 
 
@@ -50,7 +52,7 @@ def _num_items(walk: Walk) -> int:
 
 
 def _walk_arguments(walk: Walk, shape: _Shape) -> dict[str, Any]:
-    """What both kernels that walk edges take."""
+    """What all kernels that walk edges take."""
     adjacency, num_items = walk.adjacency, _num_items(walk)
     return {
         "offsets": adjacency.offsets,
@@ -59,7 +61,12 @@ def _walk_arguments(walk: Walk, shape: _Shape) -> dict[str, Any]:
         "work": adjacency.work,
         "row_terms": walk.row_terms,
         "column_terms": walk.column_terms,
+        "row_softmax": None if walk.backward else walk.softmax_terms,
+        "column_softmax": walk.softmax_terms if walk.backward else None,
+        "edge_scores": walk.edge_scores,
         "seed": walk.seed,
+        "batch": walk.batch,
+        "edges": adjacency.edges,
         "rows": adjacency.rows,
         "columns": adjacency.columns,
         "num_items": num_items,
@@ -69,6 +76,10 @@ def _walk_arguments(walk: Walk, shape: _Shape) -> dict[str, Any]:
         "longest": adjacency.longest,
         "threshold": int(walk.dropout * 2**31) - 1,  # the largest hash that is dropped, which fits int32
         "survivor": 1 / (1 - walk.dropout) if walk.dropout < 1 else 0.0,
+        "negative_slope": walk.negative_slope,
+        "HEADS": walk.heads,
+        "BATCHED": walk.batch > 1,
+        "GATE": GATE_KINDS[walk.gate_kind],
         "WIDTH": walk.width,
         "TILE": shape.tile,
         "ROWS": shape.rows,
@@ -77,45 +88,76 @@ def _walk_arguments(walk: Walk, shape: _Shape) -> dict[str, Any]:
 
 
 def _prepare(call: Aggregate, shape: _Shape) -> Tensor:
-    """Fill the node terms in a forward pass, and return the gathered matrix with aligned rows."""
+    """Fill the node terms if the call asks for that, and return the gathered matrix with aligned rows."""
     walk, adjacency, x = call.walk, call.walk.adjacency, call.walk.gathered
+    planes, rows = walk.batch * walk.heads, shape.rows * _NODES_PER_THREAD
     is_aligned = shape.stride == walk.width and x.data_ptr() % 16 == 0
-    padded = None if is_aligned else x.new_empty(adjacency.columns, shape.stride)
-    fills_terms, rows = walk.row_terms is not None and not call.backward, shape.rows * _NODES_PER_THREAD
+    padded = None if is_aligned else x.new_empty(adjacency.columns * planes, shape.stride)
+    fills_terms = walk.row_terms is not None and (not walk.backward or call.row_scores is not None)
     if fills_terms or padded is not None:
-        terms = (walk.row_scale, walk.column_scale, walk.row_terms, walk.column_terms, call.gate, call.bias)
-        prepare_nodes[(_ceil_div(max(adjacency.rows, adjacency.columns), rows),)](
-            x, padded, *(terms if fills_terms else (None,) * len(terms)), adjacency.rows, adjacency.columns,
+        terms = walk.row_scale, walk.column_scale, walk.row_terms, walk.column_terms
+        scoring = *terms, call.gate, call.bias, call.row_scores, call.column_scores
+        prepare_nodes[(_ceil_div(max(adjacency.rows, adjacency.columns) * planes, rows),)](
+            x, padded, *(scoring if fills_terms else [None] * len(scoring)),
+            planes, adjacency.rows, adjacency.columns,
             WIDTH=walk.width, STRIDE=shape.stride, TILE=shape.tile, ROWS=rows, ACC=shape.accumulator,
+            HEADS=walk.heads, BATCHED=walk.batch > 1,
+        )  # fmt: skip
+    if call.grad_column_scores is not None:
+        count = adjacency.columns * planes
+        differentiate_targets[(_ceil_div(count, rows),)](
+            x, call.slopes, call.saved_out, call.saved_softmax_terms,
+            walk.column_terms, walk.softmax_terms, call.grad_column_scores, count,
+            WIDTH=walk.width, TILE=shape.tile, ROWS=rows, ACC=shape.accumulator,
         )  # fmt: skip
     return x if padded is None else padded
 
 
 def _gather(call: Aggregate, shape: _Shape, row_gradients: Tensor | None) -> None:
     walk, adjacency, gathered = call.walk, call.walk.adjacency, _prepare(call, shape)
-    partials = gathered.new_empty(
-        (adjacency.num_chunks, 2, shape.stride), dtype=accumulator_dtype(gathered.dtype)
-    )
-    for count, merge in ((_num_items(walk), False), (adjacency.num_hubs, True)):
-        if count:
-            gather_rows[(_ceil_div(count, shape.rows), shape.tiles)](
-                **_walk_arguments(walk, shape),
-                gathered=gathered, weights=walk.weights, gate=call.gate,
-                x0=call.x0, eps_tensor=call.eps_tensor, eps=call.eps, out=call.out, saved_slopes=call.slopes,
-                x=call.x, grad_x0=call.grad_x0, partials=partials, row_gradients=row_gradients,
-                STRIDE=shape.stride, MERGE=merge, maxnreg=_REGISTERS[gathered.itemsize],
-                EVICTION="evict_first" if walk.streamed and not merge else "",
-            )  # fmt: skip
+    planes, dtype = walk.batch * walk.heads, accumulator_dtype(gathered.dtype)
+    chunks, is_softmax = adjacency.num_chunks * planes, walk.softmax_terms is not None
+    partials = gathered.new_empty((chunks, 2, shape.stride), dtype=dtype)
+    softmax_partials = gathered.new_empty((chunks, 2), dtype=dtype) if is_softmax else None
+    # First the items, and then the hubs, which merge their chunks.
+    stages = [(_num_items(walk) * planes, False), (adjacency.num_hubs * planes, True)]
+    stages = [(count, merge) for count, merge in stages if count]
+    if is_softmax and not walk.backward:
+        narrow = shape._replace(tile=_EDGES_AT_A_PEAK, rows=_THREADS // _EDGES_AT_A_PEAK)
+        for count, merge in stages:
+            find_peaks[(_ceil_div(count, narrow.rows),)](
+                **_walk_arguments(walk, narrow), softmax_partials=softmax_partials, MERGE=merge
+            )
+    for count, merge in stages:
+        gather_rows[(_ceil_div(count, shape.rows), shape.tiles)](
+            **_walk_arguments(walk, shape),
+            gathered=gathered, weights=walk.weights, gate=call.gate,
+            x0=call.x0, eps_tensor=call.eps_tensor, eps=call.eps, out=call.out, saved_slopes=call.slopes,
+            x=call.x, grad_x0=call.grad_x0,
+            partials=partials, softmax_partials=softmax_partials, row_gradients=row_gradients,
+            STRIDE=shape.stride, MERGE=merge, EVICTION="evict_first" if walk.streamed and not merge else "",
+            maxnreg=_REGISTERS[gathered.itemsize] + _MORE_FOR_SOFTMAX * is_softmax,
+        )  # fmt: skip
 
 
 def aggregate(executor: Executor, call: Aggregate) -> None:
-    walk, grad_x, grad_parameters = call.walk, call.out, call.grad_parameters
-    shape, nodes = _shape(walk.width, call.out.dtype, walk.tile_bytes), walk.adjacency.rows
-    if grad_parameters is None:
-        return _gather(call, shape, None)
+    shape = _shape(call.walk.width, call.out.dtype, call.walk.tile_bytes)
+    if call.grad_parameters is not None:
+        _differentiate_gate(call, shape, call.grad_parameters)
+    elif call.grad_row_scores is None or shape.tiles == 1:
+        _gather(call, shape, call.grad_row_scores)
+    else:
+        of_tiles = call.grad_row_scores.new_empty(shape.tiles, *call.grad_row_scores.shape)
+        _gather(call, shape, of_tiles)
+        torch.sum(of_tiles, 0, out=call.grad_row_scores)
+
+
+def _differentiate_gate(call: Aggregate, shape: _Shape, grad_parameters: Tensor) -> None:
+    walk, grad_x, nodes = call.walk, call.out, call.walk.adjacency.rows * call.walk.batch
     # A row of several tiles is completed by the second kernel, and until then may not fit float16.
     if shape.tiles > 1 and KEPT_DTYPES[grad_x.dtype] is not grad_x.dtype:
         call = call._replace(out=torch.empty_like(grad_x, dtype=KEPT_DTYPES[grad_x.dtype]))
+    # The gradients of each node's score as a source and as a target, and its share of that of eps.
     row_gradients = grad_parameters.new_empty(2 if call.x0 is None else 3, shape.tiles, nodes)
     _gather(call, shape, row_gradients)
     rows = shape.rows * _NODES_PER_THREAD
@@ -132,5 +174,6 @@ def edge_dot(executor: Executor, call: EdgeDot) -> None:
     walk = call.walk
     shape = _shape(walk.width, call.left.dtype, walk.tile_bytes)
     dot_edges[(_ceil_div(_num_items(walk), shape.rows),)](
-        **_walk_arguments(walk, shape), gathered=walk.gathered, left=call.left, out=call.out
-    )
+        **_walk_arguments(walk, shape),
+        gathered=walk.gathered, weights=walk.weights, left=call.left, out=call.out, OF_SLOPES=call.of_slopes,
+    )  # fmt: skip

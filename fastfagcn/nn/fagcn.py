@@ -106,7 +106,7 @@ class FAGCN(nn.Module):
     def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
         if not isinstance(graph, Graph):
             return prepared_once(Graph.undirected, graph, num_nodes)
-        check_prepared(graph, num_nodes, "FAGCN", graph.is_simple_undirected)
+        check_prepared(graph, num_nodes, "FAGCN", graph.is_simple_undirected and graph.normalize is True)
         return graph
 
     def extra_repr(self) -> str:

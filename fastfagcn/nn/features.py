@@ -33,7 +33,7 @@ class SparseFeatures(Movable):
         self.shape = matrix.shape
         rows, columns = self.shape
         try:
-            self.matrix = Graph.from_entries(entries.indices().flip(0), entries.values(), (rows, columns))
+            self.matrix = Graph.bipartite(entries.indices().flip(0), columns, rows, entries.values(), False)
         except IndexError:
             raise IndexError(
                 f"the sparse features have an index outside their shape {(rows, columns)}"

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastfagcn.checks import accumulator_dtype, check_count, check_probability
+from fastfagcn.checks import accumulator_dtype, check_count, check_finite, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.nn.model_graph import check_prepared, prepared_once
 from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, prepare_graph, strongest_pairs
 from fastfagcn.ops.feature_dropout import feature_dropout
-from fastfagcn.ops.pairwise_matmul import check_finite, pairwise_matmul
+from fastfagcn.ops.pairwise_matmul import pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm
 from fastfagcn.ops.unlinked_product import unlinked_product
 

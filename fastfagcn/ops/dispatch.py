@@ -105,11 +105,12 @@ class _Op:
     def save(self, ctx: Any, call: Any, results: Any) -> None:
         """Tensors go through `save_for_backward`, where hooks and the check for later edits see them."""
         values, unread = call if isinstance(results, Tensor) else (*call, *results), self.unread(call)
-        saved = []
+        saved, ctx.others = [], []
         for name, value in zip(self.saved_names, values, strict=True):
-            saved.append(value if isinstance(value, Tensor) and name not in unread else None)
+            is_tensor = isinstance(value, Tensor)
+            saved.append(value if is_tensor and name not in unread else None)
+            ctx.others.append(None if is_tensor else value)
         ctx.save_for_backward(*saved)
-        ctx.others = [None if isinstance(value, Tensor) else value for value in values]
 
     def gradients(self, ctx: Any, grad: Tensor, needs: Collection[str]) -> Gradients:
         saved = zip(ctx.saved_tensors, ctx.others, strict=True)

@@ -14,8 +14,8 @@ from fastfagcn.checks import (
     check_scalar,
 )
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import kernels_of
-from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, new_terms, walk_incoming
+from fastfagcn.kernels.backends import KERNELS
+from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, dot_each_edge, plan_walk
 from fastfagcn.kernels.native import new_tensor, run_on
 from fastfagcn.ops.dispatch import (
     Backward,
@@ -31,6 +31,7 @@ from fastfagcn.ops.operands import (
     check_features,
     check_graph,
     check_like_sums,
+    check_one_kind_of_node,
     check_replay,
     draw_seed,
     explicit_edges,
@@ -56,17 +57,17 @@ def fa_aggregate(
     Gradients reach x, gate, bias, x0, a tensor eps and the graph's weights w.
 
     Args:
-        x: (n, F), in float32, float64, bfloat16 or float16.
+        x: (..., n, F), in float32, float64, bfloat16 or float16.
         graph: n nodes, of which the first m are targets (usually all).
         gate: (2, F), in x's dtype or, for 16-bit x, in float32. Row 0 scores the target and row 1 the source.
         bias: one element, in a dtype that the gate may have.
-        x0: (m, F), in x's dtype. Needed unless eps is the number 0.
+        x0: (..., m, F), in x's dtype. Needed unless eps is the number 0.
         eps: a number, or a tensor with one element.
         dropout: the probability of dropping an edge. Pass 0 to evaluate.
         backend: "cpu", "cuda", "triton" or "reference"; by default the fastest for x's device.
 
     Returns:
-        (m, F), in x's dtype.
+        (..., m, F), in x's dtype. Each matrix of a batch has a dropout mask of its own.
 
     >>> graph = Graph(torch.tensor([[0], [1]]), 2, self_loops=False, normalize=False)
     >>> x, gate = torch.tensor([[2.0], [1.0]]), torch.tensor([[-99.0], [0.0]])
@@ -91,17 +92,14 @@ def fa_aggregate(
 def checked_gate(x: Tensor, graph: Graph, gate: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
     """Check these arguments, and return the gate and the bias in the dtype of the sums."""
     check_graph(graph)
-    check_features("x", x, graph)
+    check_one_kind_of_node(graph)
+    check_features("x", x, graph, batched=True)
     gate, bias = widened_like_sums(gate, x), None if bias is None else widened_like_sums(bias, x)
-    _check_gate(x, graph, gate, bias)
+    _check_gate(x, gate, bias)
     return gate, bias
 
 
-def _check_gate(x: Tensor, graph: Graph | AnyLayout, gate: Tensor, bias: Tensor | None) -> None:
-    if graph.num_targets > graph.num_nodes:
-        raise ValueError(
-            f"graph has {graph.num_targets} targets, but only {graph.num_nodes} nodes have features"
-        )
+def _check_gate(x: Tensor, gate: Tensor, bias: Tensor | None) -> None:
     check_dense("gate", gate)
     if gate.shape != (2, x.shape[-1]):
         raise ValueError(f"gate must have shape (2, {x.shape[-1]}) to match x, got {tuple(gate.shape)}")
@@ -112,7 +110,7 @@ def _check_gate(x: Tensor, graph: Graph | AnyLayout, gate: Tensor, bias: Tensor 
 
 
 def _check_residual(x: Tensor, graph: Graph | AnyLayout, x0: Tensor) -> None:
-    check_matrix("x0", x0, graph.num_targets, x.shape[-1], like=x)
+    check_matrix("x0", x0, graph.num_targets, x.shape[-1], like=x, batched=True)
 
 
 def aggregate_checked(
@@ -133,7 +131,7 @@ def aggregate_checked(
         x0 = None
     backend, (layout, weights) = backend_for(backend, x), graph.operands(x)
     trained = x, gate, bias, x0, eps_tensor, weights
-    seed, for_training = draw_seed(dropout, x.device), needs_gradient(*trained)
+    seed, for_training = draw_seed(dropout, x.device) if dropout else None, needs_gradient(*trained)
     return _op(_Call(*trained, layout, seed, float(dropout), float(eps), for_training, backend))
 
 
@@ -162,8 +160,8 @@ class _Results(NamedTuple):
 
 
 def _check_replay(call: _Call) -> None:
-    check_features("x", call.x, call.graph)
-    _check_gate(call.x, call.graph, call.gate, call.bias)
+    check_features("x", call.x, call.graph, batched=True)
+    _check_gate(call.x, call.gate, call.bias)
     if call.x0 is not None:
         _check_residual(call.x, call.graph, call.x0)
     if call.eps_tensor is not None:
@@ -180,26 +178,24 @@ def _reference(call: _Call) -> Tensor:
 
 
 def _new_results(call: _Call) -> _Results:
-    x, targets = call.x, call.graph.num_targets
-    sources, width = x.shape
+    x = call.x
+    targets = (*x.shape[:-2], call.graph.num_targets)
+    shape = (*targets, x.shape[-1])
     return _Results(
-        out=new_tensor((targets, width), x.dtype, x.device),
-        slopes=new_tensor((targets, width), KEPT_DTYPES[x.dtype], x.device) if call.for_training else None,
-        target_terms=new_terms(x, targets),
-        source_terms=new_terms(x, sources),
+        out=new_tensor(shape, x.dtype, x.device),
+        slopes=new_tensor(shape, KEPT_DTYPES[x.dtype], x.device) if call.for_training else None,
+        target_terms=call.gate.new_empty((*targets, 2)),
+        source_terms=call.gate.new_empty((*x.shape[:-1], 2)),
     )
 
 
 def _forward(call: _Call) -> _Results:
     results = _new_results(call)
-    walk = walk_incoming(
-        resolved(call.graph),
-        call.x,
-        row_terms=results.target_terms,
-        column_terms=results.source_terms,
-        weights=call.weights,
-        seed=call.seed,
-        dropout=call.dropout,
+    walk = plan_walk(
+        *(resolved(call.graph), call.x, call.weights, call.seed, call.dropout),
+        gate="tanh",
+        target_terms=results.target_terms,
+        source_terms=results.source_terms,
     )
     gather = Aggregate(
         walk,
@@ -211,7 +207,7 @@ def _forward(call: _Call) -> _Results:
         eps_tensor=call.eps_tensor,
         eps=call.eps,
     )
-    run_on(call.x.device, kernels_of(call.backend).aggregate, gather)
+    run_on(call.x.device, KERNELS[call.backend].aggregate, gather)
     return results
 
 
@@ -273,19 +269,16 @@ def _new_gradients(step: _GradientsCall) -> _Gradients:
 
 def _gradients(step: _GradientsCall) -> _Gradients:
     call, gradients = step.call, _new_gradients(step)
-    kernels, x = kernels_of(call.backend), call.x.contiguous()
-    walk = walk_incoming(
-        resolved(call.graph).transposed(),
-        step.grad,
-        row_terms=step.source_terms,
-        column_terms=step.target_terms,
-        weights=call.weights,
-        seed=call.seed,
-        dropout=call.dropout,
+    kernels, x = KERNELS[call.backend], call.x.contiguous()
+    walk = plan_walk(
+        *(resolved(call.graph), step.grad, call.weights, call.seed, call.dropout),
+        backward=True,
+        gate="tanh",
+        target_terms=step.target_terms,
+        source_terms=step.source_terms,
     )
     gather = Aggregate(
         walk,
-        backward=True,
         out=gradients.x,
         slopes=step.slopes.contiguous(),
         gate=call.gate.contiguous(),
@@ -298,9 +291,7 @@ def _gradients(step: _GradientsCall) -> _Gradients:
     )
     run_on(x.device, kernels.aggregate, gather)
     if gradients.weights is not None:
-        if call.seed is not None:  # The kernel leaves dropped edges unwritten.
-            gradients.weights.zero_()
-        run_on(x.device, kernels.edge_dot, EdgeDot(walk._replace(weights=None), x, gradients.weights))
+        dot_each_edge(kernels, EdgeDot(walk._replace(weights=None), x, gradients.weights))
     return gradients
 
 

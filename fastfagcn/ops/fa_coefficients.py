@@ -6,6 +6,7 @@ from torch import Tensor
 from fastfagcn.graph.graph import Graph
 from fastfagcn.ops.fa_aggregate import checked_gate
 from fastfagcn.ops.sparse_products import edge_dot
+from fastfagcn.reference import sparse as reference
 
 
 def fa_coefficients(
@@ -13,14 +14,16 @@ def fa_coefficients(
 ) -> Tensor:
     """tanh(gate[0] · x_i + gate[1] · x_j + bias) for each edge j→i of `graph.edge_index`.
 
-    The arguments are those of `fa_aggregate`. The result is (E,), in x's dtype, differentiable, and without
-    the edge's weight. A positive gate smooths and a negative one sharpens.
+    The arguments are those of `fa_aggregate`. The result is (..., E), in x's dtype, differentiable, and
+    without the edge's weight. A positive gate smooths and a negative one sharpens.
 
     >>> graph = Graph(torch.tensor([[0], [1]]), 2, self_loops=False)
     >>> fa_coefficients(torch.ones(2, 1), graph, torch.tensor([[-99.0], [0.0]])).tolist()
     [-1.0]
     """
     gate, bias = checked_gate(x, graph, gate, bias)
+    if x.dim() > 2:  # `edge_dot` takes no batch.
+        return reference.fa_coefficients(x, graph.edge_index, gate, bias).to(x.dtype)
     with torch.autocast(x.device.type, enabled=False):
         scores = x.to(gate.dtype) @ gate.t()
     as_target, as_source = scores.unbind(1)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype, check_count, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import backend_for, check_features, check_graph
+from fastfagcn.ops.operands import backend_for, check_features, check_graph, check_one_kind_of_node
 from fastfagcn.ops.sparse_products import Spmm, spmm_op
 
 
@@ -20,19 +20,21 @@ def frequency_filter(
 ) -> Tensor:
     """(eps·I + Ā)^order x for kind "low", and (eps·I − Ā)^order x for kind "high".
 
-    Ā is the graph's matrix; the paper's has no self loops. x is (n, F), and so is the result. A rectangular
-    graph gives (m, F), and takes order 1 only. Gradients reach x, a tensor eps and the graph's weights.
+    Ā is the graph's matrix; the paper's has no self loops. x is (..., n, F), and so is the result. A
+    rectangular graph gives (..., m, F), and takes order 1 only. Gradients reach x, a tensor eps and the
+    graph's weights.
 
     >>> graph = Graph(torch.tensor([[0, 1], [1, 0]]), 2, self_loops=False)
     >>> frequency_filter(torch.tensor([[1.0], [3.0]]), graph, 1.0, "high").tolist()
     [[-2.0], [2.0]]
     """
     check_graph(graph)
-    check_features("x", x, graph)
+    check_one_kind_of_node(graph)
+    check_features("x", x, graph, batched=True)
     if kind not in ("low", "high"):
         raise ValueError(f"kind must be 'low' or 'high', got {kind!r}")
     check_count("order", order, 1)
-    if graph.num_targets > graph.num_nodes or (order > 1 and graph.num_targets != graph.num_nodes):
+    if order > 1 and graph.num_targets != graph.num_nodes:
         raise ValueError(f"order {order} needs a square graph, got {graph}")
     if isinstance(eps, Tensor):
         check_scalar("eps", eps, x.device)
@@ -45,7 +47,7 @@ def frequency_filter(
     fused = float(shift) if is_square and not isinstance(shift, Tensor) else 0.0
     for _ in range(order):
         # Even a slice of everything would cost the backward pass two more passes over memory.
-        own = x if is_square else x[: graph.num_targets]
+        own = x if is_square else x[..., : graph.num_targets, :]
         x = spmm_op(Spmm(x, weights, layout, backend, shift=fused))
         if isinstance(shift, Tensor):
             # As a matrix, the shift widens the product, so that its gradient cannot overflow float16.

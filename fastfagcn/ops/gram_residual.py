@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import accumulator_dtype, check_matrix
+from fastfagcn.checks import accumulator_dtype, check_finite, check_matrix
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import check_features, check_graph
-from fastfagcn.ops.pairwise_matmul import autocast_matrix, check_finite, check_link, pairwise_matmul
+from fastfagcn.ops.operands import check_features, check_graph, check_one_kind_of_node
+from fastfagcn.ops.pairwise_matmul import autocast_matrix, check_link, pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, spmm
 from fastfagcn.ops.unlinked_product import sum_over_rows, unlinked_product
 
@@ -72,6 +72,7 @@ def _entries(weights: Tensor, graph: Graph) -> Tensor:
 def _check_embedding(u: Tensor, graph: Graph) -> None:
     check_graph(graph)
     check_features("u", u, graph)
+    check_one_kind_of_node(graph)
     if graph.num_targets != graph.num_nodes:
         raise ValueError(
             f"graph must be square, but has {graph.num_nodes} nodes and {graph.num_targets} targets"

@@ -63,15 +63,17 @@ class TracedGraph(Graph):
             )
         return Handle(self._key, self._weights is None, nodes, nodes, self._num_edges, self.device)
 
-    def operands(self, x: Tensor) -> tuple[Any, Tensor | None]:
+    def operands(self, x: Tensor, heads: int = 1) -> tuple[Any, Tensor | None]:
         weights = None if self._weights is None else self._weights.to(accumulator_dtype(x.dtype))
-        return self._handle(x.shape[-1] * x.element_size()), weights
+        return self._handle(x.shape[-1] * heads * x.element_size()), weights
 
     def pattern(self) -> Any:
         return self._handle()._replace(scaled=False, num_edges=self.num_edges)
 
-    def _with_final(self, weights: Tensor) -> Graph:
-        graph = TracedGraph(self._given, self._num_nodes, self.self_loops, self.normalize, self._reverse)
+    def _with_final(self, weights: Tensor | None) -> Graph:
+        graph = TracedGraph(
+            self._given, self._num_nodes, self.self_loops, bool(self.normalize), self._reverse
+        )
         graph._key, graph._num_edges, graph._weights = self._key, self._num_edges, weights
         return graph
 

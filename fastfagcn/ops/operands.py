@@ -1,5 +1,6 @@
 """What the sparse ops share: checking features against a graph, and a graph's part in an op's arguments."""
 
+import math
 from typing import Protocol
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor
 
 from fastfagcn.checks import MAX_WIDTH, accumulator_dtype, check_device, check_matrix
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import choose_backend
+from fastfagcn.kernels.backends import DEFAULT_BACKENDS, choose_backend
+from fastfagcn.kernels.layout import MAX_SIZE
 from fastfagcn.ops.graph_handle import AnyLayout
 from fastfagcn.reference.dropout import dropout_factors
 
@@ -32,13 +34,37 @@ def check_graph(graph: object) -> None:
         )
 
 
-def check_features(name: str, x: Tensor, graph: Graph | AnyLayout, *, of_targets: bool = False) -> None:
+def check_one_kind_of_node(graph: Graph) -> None:
+    """For an op that reads a target's own features among those of the sources."""
+    if graph.is_bipartite:
+        raise ValueError(
+            "graph is bipartite, so its targets have no features here: use gated_aggregate or spmm"
+        )
+
+
+def check_features(
+    name: str, x: Tensor, graph: Graph | AnyLayout, *, of_targets: bool = False, batched: bool = False
+) -> None:
     """Require one row for each node, or for each target, on the graph's device."""
-    check_matrix(name, x, graph.num_targets if of_targets else graph.num_nodes)
+    check_matrix(name, x, graph.num_targets if of_targets else graph.num_nodes, batched=batched)
+    check_placement(name, x, graph)
+    if x.dim() > 2:
+        check_rows(name, graph, copies=math.prod(x.shape[:-2]))
+
+
+def check_placement(name: str, x: Tensor, graph: Graph | AnyLayout, heads: int = 1) -> None:
+    """Require features that the kernels can reach: on the graph's device, and not too wide."""
     if x.device != graph.device:
         raise ValueError(f"{name} is on {x.device}, but graph is on {graph.device}: use graph.to(device)")
-    if x.shape[-1] > MAX_WIDTH:
-        raise ValueError(f"{name} has {x.shape[-1]:,} channels, but at most {MAX_WIDTH:,} are supported")
+    if (channels := heads * x.shape[-1]) > MAX_WIDTH:
+        raise ValueError(f"{name} has {channels:,} channels, but at most {MAX_WIDTH:,} are supported")
+
+
+def check_rows(name: str, graph: Graph | AnyLayout, copies: int) -> None:
+    """The kernels number the rows of all `copies`, a batch's matrices or the heads, with 32 bits."""
+    for rows in (copies * graph.num_nodes, copies * graph.num_targets):
+        if rows > MAX_SIZE:
+            raise ValueError(f"{name} has {rows:,} rows in all, but at most {MAX_SIZE:,} are supported")
 
 
 def widened_like_sums(parameter: Tensor, x: Tensor) -> Tensor:
@@ -67,8 +93,13 @@ def check_replay(call: SparseCall, x: Tensor, weights: Tensor | None) -> None:
 
 
 def backend_for(backend: str | None, x: Tensor) -> str:
-    backend = choose_backend(backend, x.device)
-    return "reference" if x.shape[-1] == 0 else backend
+    """The kernels need at least one channel and one slice of the batch."""
+    backend = (
+        DEFAULT_BACKENDS.get(x.device.type, "reference")
+        if backend is None
+        else choose_backend(backend, x.device)
+    )
+    return "reference" if x.shape[-1] == 0 or 0 in x.shape[:-2] else backend
 
 
 def draw_seed(dropout: float, device: torch.device) -> Tensor | None:
@@ -77,9 +108,16 @@ def draw_seed(dropout: float, device: torch.device) -> Tensor | None:
 
 
 def explicit_edges(call: SparseCall, weights: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
-    """A call's graph as the reference takes it: `edge_index`, and each edge's whole weight."""
-    dtype = accumulator_dtype(x.dtype)
-    edge_index, factors = call.graph.list_weighted_edges(dtype)
-    if call.seed is not None:
-        factors = factors * dropout_factors(edge_index.shape[1], call.seed, call.dropout, dtype)
-    return edge_index, factors if weights is None else factors * weights
+    """A call's graph as the reference takes it: `edge_index`, and each edge's whole weight, (..., E)."""
+    edge_index, scales = call.graph.list_weighted_edges(accumulator_dtype(x.dtype))
+    weights = scales if weights is None else scales * weights
+    return edge_index, with_dropout(call, weights.expand(*x.shape[:-2], -1))
+
+
+def with_dropout(call: SparseCall, weights: Tensor) -> Tensor:
+    """Drops what the kernels do, which number the entries of (..., E) or of (E, heads) in order."""
+    if call.seed is None:
+        return weights
+    return weights * dropout_factors(weights.numel(), call.seed, call.dropout, weights.dtype).view(
+        weights.shape
+    )

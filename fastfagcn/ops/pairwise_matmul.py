@@ -1,6 +1,5 @@
 """link(QKᵀ + shift) V without the matrix of scores."""
 
-import math
 from importlib import import_module
 from types import ModuleType
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fastfagcn.checks import check_matrix, check_number
+from fastfagcn.checks import check_finite, check_matrix
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.backends import DEVICE_TYPES, choose_backend
 from fastfagcn.kernels.pairwise_tiling import triton_can_run
@@ -72,12 +71,6 @@ def autocast_matrix(name: str, matrix: Tensor) -> Tensor:
 def check_link(link: str | None) -> None:
     if link not in LINKS:
         raise ValueError(f"link must be one of {LINKS}, got {link!r}")
-
-
-def check_finite(name: str, value: float) -> None:
-    check_number(name, value)
-    if not -math.inf < value < math.inf:
-        raise ValueError(f"{name} must be finite, got {value}")
 
 
 class _Call(NamedTuple):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_matrix, check_probability
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import kernels_of
-from fastfagcn.kernels.interface import Aggregate, EdgeDot, new_terms, walk_incoming
+from fastfagcn.kernels.backends import KERNELS
+from fastfagcn.kernels.interface import Aggregate, EdgeDot, dot_each_edge, new_terms, plan_walk
 from fastfagcn.kernels.native import new_tensor, run_on
 from fastfagcn.ops.dispatch import Backward, Gradients, define_op, kernels_can_take
 from fastfagcn.ops.graph_handle import AnyLayout, resolved
@@ -28,7 +28,7 @@ def spmm(
 ) -> Tensor:
     """A x, that is out_i = Σ_{j→i} w_ji x_j, with gradients for x and the graph's weights.
 
-    x is (n, F) and the result (m, F), or the other way round with `transpose`, which gives Aᵀ x.
+    x is (..., n, F) and the result (..., m, F), or the other way round with `transpose`, which gives Aᵀ x.
     `dropout` is the probability of dropping an edge.
 
     >>> graph = Graph(torch.tensor([[0, 1], [1, 1]]), 2, torch.tensor([2.0, 3.0]), False, False)
@@ -36,7 +36,7 @@ def spmm(
     [[0.0], [32.0]]
     """
     check_graph(graph)
-    check_features("x", x, graph, of_targets=transpose)
+    check_features("x", x, graph, of_targets=transpose, batched=True)
     check_probability("dropout", dropout)
     backend, (layout, weights) = backend_for(backend, x), graph.operands(x)
     seed = draw_seed(dropout, x.device)
@@ -90,7 +90,7 @@ class Spmm(NamedTuple):
 
 
 def _check_spmm(call: Spmm) -> None:
-    check_features("x", call.x, call.graph, of_targets=call.transpose)
+    check_features("x", call.x, call.graph, of_targets=call.transpose, batched=True)
     check_replay(call, call.x, call.weights)
 
 
@@ -101,23 +101,19 @@ def _spmm_reference(call: Spmm) -> Tensor:
 
 
 def _new_product(call: Spmm) -> Tensor:
-    return new_tensor((call.num_rows, call.x.shape[-1]), call.x.dtype, call.x.device)
+    return new_tensor((*call.x.shape[:-2], call.num_rows, call.x.shape[-1]), call.x.dtype, call.x.device)
 
 
 def _spmm(call: Spmm) -> Tensor:
     graph, x, out = resolved(call.graph), call.x, _new_product(call)
     graph, is_scaled = graph.transposed() if call.transpose else graph, graph.target_scale is not None
-    walk = walk_incoming(
-        graph,
-        x,
-        row_terms=new_terms(x, graph.num_targets) if is_scaled else None,
-        column_terms=new_terms(x, graph.num_nodes) if is_scaled else None,
-        weights=call.weights,
-        seed=call.seed,
-        dropout=call.dropout,
+    walk = plan_walk(
+        *(graph, x, call.weights, call.seed, call.dropout),
+        target_terms=new_terms(x, out.shape[:-1]) if is_scaled else None,
+        source_terms=new_terms(x, x.shape[:-1]) if is_scaled else None,
     )
     gather = Aggregate(walk, out, x0=walk.gathered if call.shift else None, eps=call.shift)
-    run_on(x.device, kernels_of(call.backend).aggregate, gather)
+    run_on(x.device, KERNELS[call.backend].aggregate, gather)
     return out
 
 
@@ -140,7 +136,7 @@ def _spmm_backward(step: Backward[Spmm]) -> Gradients:
 
 
 class _EdgeDot(NamedTuple):
-    """Each edge's product, times its dropout factor. The graph has no scales."""
+    """Each edge's product, times its dropout factor, and summed over any batch. The graph has no scales."""
 
     left: Tensor
     right: Tensor
@@ -150,19 +146,20 @@ class _EdgeDot(NamedTuple):
     dropout: float = 0.0
 
 
-def _check_factors(left: Tensor, right: Tensor, graph: Graph | AnyLayout) -> None:
-    check_features("right", right, graph)
-    check_matrix("left", left, graph.num_targets, right.shape[-1], like=right)
+def _check_factors(left: Tensor, right: Tensor, graph: Graph | AnyLayout, batched: bool = False) -> None:
+    check_features("right", right, graph, batched=batched)
+    check_matrix("left", left, graph.num_targets, right.shape[-1], like=right, batched=batched)
 
 
 def _check_edge_dot(call: _EdgeDot) -> None:
-    _check_factors(call.left, call.right, call.graph)
+    _check_factors(call.left, call.right, call.graph, batched=True)
     check_replay(call, call.right, None)
 
 
 def _edge_dot_reference(call: _EdgeDot) -> Tensor:
     edge_index, factors = explicit_edges(call, None, call.right)
-    return factors * reference.edge_dot(call.left, call.right, edge_index)
+    products = factors * reference.edge_dot(call.left, call.right, edge_index)
+    return products.sum_to_size(edge_index.shape[1])
 
 
 def _new_dots(call: _EdgeDot) -> Tensor:
@@ -170,11 +167,8 @@ def _new_dots(call: _EdgeDot) -> Tensor:
 
 
 def _edge_dot(call: _EdgeDot) -> Tensor:
-    out = _new_dots(call)
-    if call.seed is not None:  # The kernel leaves dropped edges unwritten.
-        out.zero_()
-    walk = walk_incoming(resolved(call.graph), call.right, seed=call.seed, dropout=call.dropout)
-    run_on(out.device, kernels_of(call.backend).edge_dot, EdgeDot(walk, call.left.contiguous(), out))
+    out, walk = _new_dots(call), plan_walk(resolved(call.graph), call.right, None, call.seed, call.dropout)
+    dot_each_edge(KERNELS[call.backend], EdgeDot(walk, call.left.contiguous(), out))
     return out
 
 

@@ -94,12 +94,16 @@ def test_trained_weights_are_normalised_on_every_call(device, loops):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-@pytest.mark.parametrize("loops", [False, True])
-def test_a_rectangle_is_the_first_rows_of_the_square(loops, weighted):
+@pytest.mark.parametrize(
+    ("loops", "normalize"), [(True, True), (False, False), (False, "mean"), (True, "mean")]
+)
+def test_a_rectangle_is_the_first_rows_of_the_square(loops, normalize, weighted):
     edge_index, nodes = random_edges(12, 40, targets=5)
     x, weights = torch.randn(nodes, 3), torch.rand(40) if weighted else None
-    rectangle = ff.Graph(edge_index, nodes, weights, loops, num_targets=5)
-    assert_matches(ff.spmm(x, rectangle), ff.spmm(x, ff.Graph(edge_index, nodes, weights, loops))[:5])
+    rectangle = ff.Graph(edge_index, nodes, weights, loops, normalize, num_targets=5)
+    assert_matches(
+        ff.spmm(x, rectangle), ff.spmm(x, ff.Graph(edge_index, nodes, weights, loops, normalize))[:5]
+    )
 
 
 def test_given_degrees_and_scales():
@@ -188,6 +192,8 @@ def test_index_out_of_range(device, sort, edge):
             ValueError,
             "edge_weight must not be negative, but node 0 has -1",
         ),
+        ({"normalize": "sum"}, ValueError, "normalize must be True, False or 'mean'"),
+        ({"num_nodes": 5, "num_targets": 3, "self_loops": False}, ValueError, r"degrees=.*Graph\.bipartite"),
         ({"degrees": torch.ones(2)}, ValueError, "degrees must have shape"),
         ({"degrees": -torch.ones(3)}, ValueError, "degrees must not be negative"),
         ({"degrees": torch.ones(3), "normalize": False}, ValueError, "degrees has no effect"),
@@ -275,3 +281,50 @@ def test_it_follows_the_data_object_to_a_gpu_and_back():
 
     data = Data(graph=ff.Graph(EDGES, 3))
     assert data.cuda().graph.device.type == "cuda" and data.cpu().graph.device.type == "cpu"
+
+
+@pytest.mark.parametrize("weighting", ["none", "fixed", "trained"])
+@pytest.mark.parametrize("normalize", [True, False, "mean"])
+@pytest.mark.parametrize(("sources", "targets"), [(4, 9), (9, 4), (6, 6)])
+def test_bipartite_weights(device, sources, targets, normalize, weighting):
+    edge_index = random_edges(sources - 1, 20, targets=targets - 1)[0]  # which leaves a node of degree 0
+    given = torch.ones(20).double() if weighting == "none" else torch.rand(20).double() + 0.1
+    j, i = edge_index
+    ins, outs = i.bincount(given)[i], j.bincount(given)[j]
+    expected = given / {True: (ins * outs).sqrt(), False: 1, "mean": ins}[normalize]
+
+    def product(weights):
+        graph = ff.Graph.bipartite(edge_index.to(device), sources, targets, weights, normalize)
+        assert torch.equal(graph.edge_index.cpu(), edge_index) and graph.num_targets == targets
+        return ff.spmm(torch.eye(sources, dtype=torch.float64, device=device), graph)
+
+    weights = None if weighting == "none" else given.to(device).requires_grad_(weighting == "trained")
+    matrix = torch.zeros(targets, sources).double().index_put((i, j), expected.detach(), accumulate=True)
+    assert_matches(product(weights), matrix)
+    assert weighting != "trained" or torch.autograd.gradcheck(product, weights)
+
+
+def test_mean_weights_sum_to_one_and_follow_given_degrees():
+    edge_index, nodes = AWKWARD["isolated nodes"]
+    weights = torch.rand(edge_index.shape[1], requires_grad=True)
+    assert_matches(ff.row_sums(ff.Graph(edge_index, nodes, weights, normalize="mean")), torch.ones(nodes))
+    graph = ff.Graph.undirected(edge_index, nodes, normalize="mean")
+    assert_matches(ff.row_sums(graph), (graph.incoming.offsets.diff() > 0).float())
+    with pytest.raises(ValueError, match="other conventions"):
+        ff.FAGCN(2, 2, 2)(torch.ones(nodes, 2), graph)
+    graph = ff.Graph(EDGES, 3, None, False, "mean", degrees=torch.tensor([1, 4, 0]))
+    assert graph.edge_weight.tolist() == [0.25, 0, 1]
+
+
+def test_ops_that_need_the_targets_features_refuse_a_bipartite_graph():
+    graph, x = ff.Graph.bipartite(EDGES, 3, 3).with_weights(torch.ones(3)), torch.ones(3, 2)
+    for call in (
+        lambda: ff.fa_aggregate(x, graph, x[:2]),
+        lambda: ff.frequency_filter(x, graph, 0.1),
+        lambda: ff.gram_residual_loss(x, graph),
+        lambda: ff.FAConv(2, normalize=False)(x, x, graph),
+    ):
+        with pytest.raises(ValueError, match="bipartite"):
+            call()
+    with pytest.raises(IndexError, match=r"edge_index\[1\] holds 2, .* 2 targets"):
+        ff.Graph.bipartite(EDGES, 3, 2)

@@ -14,21 +14,40 @@ from tests.kernels.triton_compiling import CompileOnly, pretend_card, spilled_by
 CASES = [(90, torch.float32, 32), (90, torch.bfloat16, 263), (80, torch.float16, 128), (80, torch.float64, 1)]
 
 
+def attend(graph, x, gate, dropout):
+    values, scores = x.unsqueeze(1).expand(-1, 3, -1), x[:, :1].expand(-1, 3)
+    edge_score = scores[:1].expand(graph.num_edges, -1)
+    ff.gated_aggregate(
+        values, graph, scores, scores, gate=gate, edge_score=edge_score, dropout=dropout
+    ).sum().backward()
+
+
 def report(capability, dtype, width):
     pretend_card(capability)
-    names = ("prepare_nodes", "gather_rows", "sum_gate_gradient", "dot_edges")
+    names = (
+        "prepare_nodes",
+        "gather_rows",
+        "sum_gate_gradient",
+        "dot_edges",
+        "find_peaks",
+        "differentiate_targets",
+    )
     kernels = {name: CompileOnly(getattr(triton_launch, name)) for name in names}
     graph = ff.Graph(*with_hubs())
     x, gate, eps, weights = (
         torch.ones(size, dtype=dtype, requires_grad=True)
         for size in ((graph.num_nodes, width), (2, width), (1,), (graph.num_edges,))
     )
-    with patch.multiple(triton_launch, **kernels), patch.dict(backends.LOADED, cpu=triton_launch):
+    with patch.multiple(triton_launch, **kernels), patch.dict(backends.KERNELS, cpu=triton_launch):
         if capability == 90:
             ff.fa_aggregate(x, graph, gate, x0=x, eps=0.1).sum().backward()
             ff.spmm(x.detach(), graph)
+            if dtype is torch.float32:
+                ff.fa_aggregate(x.expand(2, -1, -1), graph, gate).sum().backward()
+                attend(graph, x, "softmax", dropout=0.5)
         else:
             ff.fa_aggregate(x, graph.with_weights(weights), gate, eps, x, eps, 0.5).sum().backward()
+            attend(graph, x, "sigmoid" if width > 1 else "relu", dropout=0.0)
     for name, recorded in kernels.items():
         for kernel in recorded.compiled:
             loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm["ttgir"], re.DOTALL)

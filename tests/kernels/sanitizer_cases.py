@@ -17,6 +17,17 @@ def exercise(graph, width, dtype, backend):
     x0 = x[: graph.num_targets]
     out = ff.fa_aggregate(x, graph.with_weights(weights), gate, eps, x0, eps, 0.3, backend=backend)
     (out + ff.spmm(x, graph, backend=backend)).sum().backward()
+    batch, heads = torch.stack([x, -x]), torch.stack([x, -x, x], 1)
+    ff.fa_aggregate(batch, graph.with_weights(weights), gate, dropout=0.3, backend=backend).sum().backward()
+    for name in ("sigmoid", "softmax"):
+        scores = heads[: graph.num_targets, :, 0], heads[:, :, 0]
+        options = {
+            "gate": name,
+            "edge_score": weights[:, None].expand(-1, 3),
+            "dropout": 0.3,
+            "backend": backend,
+        }
+        ff.gated_aggregate(heads, graph.with_weights(weights), *scores, **options).sum().backward()
     with torch.no_grad():
         ff.fa_aggregate(x, graph, gate, backend=backend)
 

@@ -14,6 +14,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SUITES = [
     "tests/ops/test_fa_aggregate.py",
+    "tests/ops/test_gated_aggregate.py",
+    "tests/ops/test_batches.py",
     "tests/ops/test_sparse_products.py",
     "tests/ops/test_feature_dropout.py",
     "tests/graph/test_graph.py",

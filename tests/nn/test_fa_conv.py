@@ -118,7 +118,6 @@ def test_the_layer_adds_few_python_calls_to_the_cache_and_the_op():
     assert "FAConv.forward" in own and len(own) <= 18, own
 
 
-@pytest.mark.xfail(strict=True, reason="the op alone makes more than its share of 22")
 def test_a_forward_pass_makes_at_most_40_python_calls():
     names = [name for name, _ in python_calls()]
     assert len(names) <= 40, names

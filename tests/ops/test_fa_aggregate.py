@@ -148,12 +148,8 @@ def test_rectangular(target, degrees):
     check(graph, target, dropout=0.3)
 
 
-def test_no_targets_give_gradients_of_zero(target, monkeypatch):
-    def poisoned(shape, dtype, device):
-        return torch.full(shape, torch.nan, dtype=dtype, device=device)
-
-    for module in ("ops.fa_aggregate", "kernels.interface"):
-        monkeypatch.setattr(f"fastfagcn.{module}.new_tensor", poisoned)
+@pytest.mark.usefixtures("nan_in_new_tensors")
+def test_no_targets_give_gradients_of_zero(target):
     check(ff.Graph(torch.zeros(2, 0, dtype=torch.long), 50, num_targets=0), target)
 
 

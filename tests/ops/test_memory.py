@@ -81,3 +81,16 @@ def test_release_memory_frees_the_cached_graphs():
     assert ff.graph_cache.info().nbytes > 0
     ff.release_memory()
     assert ff.graph_cache.info().nbytes == 0
+
+
+@pytest.mark.parametrize("gate", ["tanh", "softmax"])
+def test_heads_store_nothing_for_each_edge(device, gate):
+    graph = ff.Graph(*random_edges(8000, 2_000_000)).to(device)
+    values, scores = (torch.randn(8000, *row, device=device, requires_grad=True) for row in ((4, 16), (4,)))
+
+    def step():
+        out = ff.gated_aggregate(values, graph, scores, scores, gate=gate, dropout=0.5)
+        torch.autograd.grad(out, (values, scores), values)
+
+    hubs = max(graph.incoming.num_chunks, graph.outgoing.num_chunks) * 2 * (WIDTH + 8) * 4
+    assert peak_bytes(step, device) <= 4 * values.nbytes + hubs + 2**17 * torch.get_num_threads()

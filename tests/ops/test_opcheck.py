@@ -10,7 +10,14 @@ from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.ops.graph_handle import TracedGraph
 from tests.graphs import with_hubs
 
-OPS_ON_A_GRAPH = ["edge_dot", "fa_aggregate", "fa_aggregate_backward", "spmm"]
+OPS_ON_A_GRAPH = [
+    "edge_dot",
+    "fa_aggregate",
+    "fa_aggregate_backward",
+    "gated_aggregate",
+    "gated_aggregate_backward",
+    "spmm",
+]
 OPS = [
     *OPS_ON_A_GRAPH,
     *(f"{name}_by_handle" for name in OPS_ON_A_GRAPH),
@@ -48,6 +55,14 @@ def record_calls(device, everything):
                 ff.spmm(x, graph, transpose=everything, dropout=dropout),
                 ff.edge_dot(x, x0, graph),
                 graph.edge_index,
+                ff.gated_aggregate(
+                    x,
+                    graph,
+                    x[:, 0],
+                    x0[:, 0],
+                    dropout=dropout,
+                    **({"gate": "softmax", "edge_score": weights} if everything else {}),
+                ),
             ]
         sum(out.sum() for out in outs).backward()
     return recorder.calls

@@ -31,12 +31,20 @@ def assert_all_match(actual, expected):
         assert_matches(got, wanted)
 
 
+def attend(x, graph, **options):
+    heads = x.unflatten(1, (2, -1))
+    return ff.gated_aggregate(heads, graph, x[:, :2], -x[:, :2], gate="softmax", **options).flatten(1)
+
+
 def all_ops(x, graph, gate, scalar):
     trained = graph.with_weights(ff.fa_coefficients(x, graph, gate))
     out = ff.fa_aggregate(x, trained, gate, scalar, x, scalar * 2) + ff.fa_aggregate(
         x, graph, gate, x0=x, eps=0.1
     )
-    return ff.frequency_filter(out, graph, 0.2, "high") + ff.spmm(x, trained, transpose=True)
+    heads, gates = out.unflatten(1, (2, -1)), ff.gate_coefficients(graph, x[:, :2], x[:, 2:4], gate="softmax")
+    out = ff.gated_aggregate(heads, trained, x[:, :2], x[:, 2:4], gate="softmax", edge_score=gates).flatten(1)
+    batch = ff.spmm(torch.stack([x, out]), trained, transpose=True)
+    return ff.frequency_filter(out, graph, 0.2, "high") + batch.sum(0)
 
 
 @pytest.mark.parametrize(("backend", "dynamic"), [("aot_eager", None), ("inductor", True)])
@@ -62,7 +70,9 @@ def test_checkpointing_replays_the_dropout_mask(case, reentrant):
     for wrap in (lambda f, *a: f(*a), lambda f, *a: checkpoint(f, *a, use_reentrant=reentrant)):
         torch.manual_seed(3)
         x.grad = None
-        wrap(lambda x: ff.fa_aggregate(x, graph, gate, dropout=0.5), x).square().sum().backward()
+        wrap(
+            lambda x: attend(ff.fa_aggregate(x, graph, gate, dropout=0.5), graph, dropout=0.5), x
+        ).square().sum().backward()
         gradients.append(x.grad)
     assert torch.equal(*gradients)
     assert not torch.equal(*(ff.fa_aggregate(x, graph, gate, dropout=0.5) for _ in range(2)))
@@ -73,7 +83,7 @@ def test_functional_transforms(device):
     x, gate = (torch.randn(rows, 2, dtype=torch.float64, device=device) for rows in (5, 2))
 
     def layer(x):
-        return ff.spmm(ff.fa_aggregate(x, graph, gate, x0=x, eps=0.3), graph)
+        return attend(ff.spmm(ff.fa_aggregate(x, graph, gate, x0=x, eps=0.3), graph), graph)
 
     jacobian = torch.autograd.functional.jacobian(layer, x)
     assert_matches(torch.func.jacrev(layer)(x), jacobian)
@@ -98,7 +108,8 @@ def test_autocast_keeps_the_dtype_of_x(case, device):
     with torch.autocast(device, torch.bfloat16):
         assert torch.equal(ff.fa_aggregate(x, graph, gate), ff.fa_aggregate(x.detach(), graph, gate))
         out = ff.fa_aggregate(x.bfloat16(), graph, gate, x0=x, eps=0.1)
-    assert out.dtype == torch.bfloat16
+        attended = ff.gated_aggregate(x, graph, out[:, 0], out[:, 1], gate="softmax")
+    assert out.dtype == torch.bfloat16 and attended.dtype == torch.float32
     assert with_gradients(out, gate)[1].dtype == torch.float32
 
 
@@ -168,7 +179,8 @@ def test_a_float32_eps_gets_a_finite_gradient_from_float16_features():
     ("changes", "error", "message"),
     [
         ({"x": torch.ones(3, 8)}, ValueError, r"x must have shape \(4, F\)"),
-        ({"x": torch.ones(1, 4, 8)}, ValueError, "x must have shape"),
+        ({"x": torch.ones(4, 1, 8)}, ValueError, r"x must have shape \(4, 4, F\)"),
+        ({"x": torch.ones(4)}, ValueError, "x must have shape"),
         ({"x": torch.ones(4, 8).long()}, TypeError, "x must be float32"),
         ({"x": torch.ones(4, 8).to_sparse()}, TypeError, "x must be a dense"),
         ({"x": torch.ones(4, 8, device="meta")}, ValueError, "x is on meta, but graph is on cpu"),
@@ -204,7 +216,8 @@ def test_capture_keeps_the_graph_alive_and_draws_new_masks(backend):
     x, gate = (torch.randn(rows, 8, device="cuda", requires_grad=True) for rows in (graph.num_nodes, 2))
 
     def step(graph):
-        outs = [ff.fa_aggregate(x, graph, gate, dropout=p, backend=backend) for p in (0.0, 0.5)]
+        outs = [attend(ff.fa_aggregate(x, graph, gate, backend=backend), graph, backend=backend)]
+        outs.append(ff.fa_aggregate(x, graph, gate, dropout=0.5, backend=backend))
         return [t.detach() for t in (*with_gradients(outs[0], x, gate), outs[1])]
 
     expected = step(graph)
@@ -302,11 +315,11 @@ def test_an_exported_program_refuses_other_dtypes():
     graph = ff.Graph(*random_edges(6, 20), torch.rand(20))
 
     class Layer(torch.nn.Module):
-        def forward(self, x, gate, x0, right, smoothed):
+        def forward(self, x, gate, x0, right, smoothed, attended):
             out = ff.fa_aggregate(x, graph, gate, x0=x0, eps=1.0)
-            return out, ff.edge_dot(out, right, graph), ff.spmm(smoothed, graph)
+            return out, ff.edge_dot(out, right, graph), ff.spmm(smoothed, graph), attend(attended, graph)
 
-    inputs = [torch.randn(rows, 8) for rows in (6, 2, 6, 6, 6)]
+    inputs = [torch.randn(rows, 8) for rows in (6, 2, 6, 6, 6, 6)]
     program = torch.export.export(Layer(), tuple(inputs)).module()
     for changed, tensor in enumerate(inputs):
         with pytest.raises(TypeError, match="dtype"):

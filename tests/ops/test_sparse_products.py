@@ -65,7 +65,7 @@ def test_spmm_and_edge_dot_on_a_rectangle(target, width, dtype):
 
 def test_matrix_with_more_rows_than_columns(target):
     edge_index, _ = random_edges(3, 40, targets=50)
-    graph = ff.Graph.from_entries(edge_index, torch.randn(40), (50, 3)).to(target.device)
+    graph = ff.Graph.bipartite(edge_index, 3, 50, torch.randn(40), False).to(target.device)
     x = torch.randn(3, 5, device=target.device)
     check_against(
         lambda x: ff.spmm(x, graph, backend=target.backend), lambda x: dense(graph) @ x, [x], x.dtype

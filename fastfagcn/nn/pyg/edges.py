@@ -17,6 +17,7 @@ from fastfagcn.graph.structure import ordinary_tensors
 from fastfagcn.kernels.sort_edges import check_range
 from fastfagcn.ops.dispatch import is_traced
 from fastfagcn.ops.graph_handle import TracedGraph
+from fastfagcn.ops.operands import check_one_kind_of_node
 
 
 class Conventions(NamedTuple):
@@ -140,6 +141,7 @@ class GraphEdges(Edges):
 
     def __init__(self, graph: Graph, weights: Tensor | None, conventions: Conventions) -> None:
         num_nodes, self_loops, normalize, _ = conventions
+        check_one_kind_of_node(graph)
         if graph.self_loops != self_loops or (graph.normalize != normalize and not graph.has_final_weights):
             raise ValueError(
                 f"edge_index is a Graph with self_loops={graph.self_loops} and normalize={graph.normalize}, "

@@ -19,6 +19,7 @@ from fastfagcn.nn.pyg.kept_graph import keep, kept_or_offered
 from fastfagcn.nn.pyg.reading import read_edges
 from fastfagcn.ops.fa_aggregate import aggregate_checked
 from fastfagcn.ops.fa_coefficients import fa_coefficients
+from fastfagcn.ops.operands import check_rows
 
 _SCORERS = ("att_l", "att_r")  # of the source and of the target
 
@@ -105,9 +106,12 @@ class FAConv(DropIn, PyGFAConv):
         x_0, dtype = self._checked_residual(x_0, x, offered)
 
         graph: Any = edges.prepare(x) if is_fused else self._unfused_graph(edges, dtype)
-        path = partial(self._fused, gate) if is_fused else self._unfused
-        convolve = partial(path, graph, dtype, with_alpha)
-        out, alpha = convolve(x, x_0) if x.dim() == 2 else over_batch(convolve, self.node_dim, x, x_0)
+        out: Any
+        if is_fused:
+            out, alpha = self._fused(gate, graph, dtype, with_alpha, x, x_0)
+        else:
+            convolve = partial(self._unfused, graph, dtype, with_alpha)
+            out, alpha = convolve(x, x_0) if x.dim() == 2 else over_batch(convolve, self.node_dim, x, x_0)
         if alpha is not None:
             out = out, edges.with_attention(graph.edge_index, alpha.squeeze(-1).to(_attention_dtype(x)))
         if self.cached:  # last, so that a call that fails keeps nothing
@@ -119,19 +123,29 @@ class FAConv(DropIn, PyGFAConv):
     def _fused(
         self, gate: Tensor, graph: Graph, dtype: torch.dtype, with_alpha: bool, x: Tensor, x_0: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The output for one (n, F) matrix, and if it is wanted, the attention as a column."""
+        """The output, and if it is wanted the attention, with the edges in the place of x's nodes."""
         dropout = self.dropout if self.training else 0.0
         if not 0 <= dropout <= 1:
             checks.check_probability("dropout", dropout)
         if x.dtype is not dtype or gate.dtype is not dtype or dtype.itemsize < 4:  # even idle casts take time
             x, gate = x.to(dtype), gate.to(checks.accumulator_dtype(dtype))
+        if x.dim() > 2:
+            check_rows("x", graph, copies=x.numel() // max(graph.num_nodes * x.shape[-1], 1))
+        moves_nodes = self.node_dim not in (-2, x.dim() - 2)
+        if moves_nodes:  # The ops take them next to last.
+            x, x_0 = x.movedim(self.node_dim, -2), None if x_0 is None else x_0.movedim(self.node_dim, -2)
         out = aggregate_checked(x, graph, gate, None, x_0, self.eps, dropout, self.backend)
-        return out, fa_coefficients(x, graph, gate, backend=self.backend).unsqueeze(1) if with_alpha else None
+        out = out.movedim(-2, self.node_dim) if moves_nodes else out
+        if not with_alpha:
+            return out, None
+        return out, fa_coefficients(x, graph, gate, backend=self.backend).unsqueeze(-1).movedim(
+            -2, self.node_dim
+        )
 
     def _unfused(
         self, graph: UnfusedGraph, dtype: torch.dtype, with_alpha: bool, x: Tensor, x_0: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        """The same by PyG's own message passing."""
+        """The same for one (n, F) matrix, by PyG's own message passing."""
         x = x[(None,) * self.node_dim]  # puts the nodes where `propagate` looks for them
         targets = x if graph.num_targets is None else x[..., : graph.num_targets, :]
         tensors = x, self.att_l(x), self.att_r(targets)

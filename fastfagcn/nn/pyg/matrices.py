@@ -117,7 +117,7 @@ def _final_edges(
 
 
 def _normalized(index: Tensor, values: Tensor, num_nodes: int) -> Tensor:
-    degrees = weighted_degrees(index, values, num_nodes, 0.0, num_nodes)
+    degrees = weighted_degrees(index[1], values, num_nodes)
     if (degrees < 0).any():
         row = int(degrees.argmin())
         raise ValueError(

@@ -12,6 +12,7 @@
 #include <functional>
 
 #define __global__
+#define __host__
 #define __device__
 #define __forceinline__ inline
 #define __launch_bounds__(...)

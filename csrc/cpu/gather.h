@@ -1,0 +1,285 @@
+// The gather with two accumulators, forward and backward. Heads are summed one after another.
+#pragma once
+#include "cpu/node_passes.h"
+#include "cpu/softmax_sums.h"
+
+namespace fastfagcn {
+namespace {
+
+// Whole rows go straight to the outputs. A hub's chunks leave partial sums, which are then added in order.
+enum class Rows { kWhole, kChunks, kHubs };
+
+// What the hubs' chunks leave behind.
+struct Partials {
+  char* sums;          // (chunk, head, 2, vectors of a head)
+  char* softmax_sums;  // for each chunk
+};
+
+// One thread's share of a call. It goes through a block in groups of rows whose weights and sums stay in the
+// first-level cache.
+template <class T>
+class Gather {
+  using A = Acc<T>;
+  using V = Vec<T>;
+  static constexpr int kGroupRows = 64, kGroupBytes = 8192;
+  static constexpr int kPairedFrom = 16;  // edges
+
+ public:
+  static size_t bytes(const Aggregate& call) {
+    return WeighedBlock<A>::bytes(call) + held_bytes(call) + kGroupRows * SoftmaxSums<A>::bytes(call);
+  }
+
+  // `memory` holds `bytes`.
+  Gather(const Aggregate& call, Partials partials, RowGradients<A> row_gradients, char* memory)
+      : call_(call),
+        block_(call, false, memory),
+        partials_(partials),
+        held_(reinterpret_cast<V*>(memory + WeighedBlock<A>::bytes(call))),
+        softmax_sums_(reinterpret_cast<char*>(held_) + held_bytes(call)),
+        row_gradients_(row_gradients),
+        vectors_(vectors_in<T>(call.width)),
+        group_rows_(larger(1, smaller(kGroupRows, kGroupBytes / kVectorBytes / vectors_))),
+        ahead_(edges_ahead(call, row_bytes<T>(call))),
+        eps_(call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps)),
+        survivor_(A(survivor_scale(call.dropout))),
+        streamed_(call.streamed && fit_of<T>(call.width) == RowFit::kLines &&
+                  (call.heads == 1 || call.width * sizeof(T) % 64 == 0) &&
+                  (uintptr_t(call.out) | uintptr_t(call.slopes) | uintptr_t(call.grad_x0)) % 64 == 0) {
+    if (call.backward) __builtin_memset(dots_, 0, sizeof dots_);  // a short group still sums whole vectors
+  }
+
+  void sum_items(int64_t first, int64_t last, Rows kind) {
+    while (first < last) {
+      const int64_t next = block_.take(first, last);
+      block_.fetch_first_rows(ahead_, row_bytes<T>(call_));
+      for (int begin = 0, end; begin < block_.num_rows; begin = end) {
+        end = smaller(begin + group_rows_, block_.num_rows);
+        block_.weigh(block_.starts[end]);
+        run_group({begin, end, kind, first, 0});
+      }
+      first = next;
+    }
+  }
+
+  void merge_hub(int hub) {
+    for (int r = 0; r <= kRowsAhead; ++r) block_.rows[r] = call_.adjacency.hubs[hub].row;
+    run_group({0, 1, Rows::kHubs, hub, 0});
+  }
+
+ private:
+  struct Group {
+    int begin, end;
+    Rows kind;
+    int64_t index;  // of the block's first chunk or hub
+    int head;
+  };
+
+  const Aggregate& call_;
+  WeighedBlock<A> block_;
+  const Partials partials_;
+  V* const held_;             // P for the rows of a group, until their da and db are known
+  char* const softmax_sums_;  // for the rows of a group
+  const RowGradients<A> row_gradients_;
+  const int vectors_, group_rows_, ahead_;
+  const A eps_, survivor_;
+  const bool streamed_;
+  V dots_[3][kGroupRows];  // lanes that add up to each row's da, db and share of eps's gradient
+
+  static size_t held_bytes(const Aggregate& call) {
+    return larger<size_t>(kGroupBytes, vectors_in<T>(call.width) * sizeof(V));
+  }
+
+  void run_group(Group group) {
+    if (call_.softmax_terms) sum_softmax(group);
+    for (; group.head < call_.heads; ++group.head) {
+      each_tile<T>({call_.width, group.head, call_.heads}, [&](auto tile) {
+        if (call_.backward) sum_rows<Pass::kBackward>(tile, group);
+        else if (call_.slopes) sum_rows<Pass::kValuesAndSlopes>(tile, group);
+        else sum_rows<Pass::kValues>(tile, group);
+      });
+      if (!call_.backward || group.kind == Rows::kChunks) continue;
+      call_.gate ? finish_gradient_of_x(group) : finish_gradient_of_scores(group);
+    }
+  }
+
+  FF_INLINE SoftmaxSums<A> softmax_sums(const Group& group, int r) const {
+    return {call_, softmax_sums_, r - group.begin};
+  }
+
+  void sum_softmax(const Group& group) {
+    for (int r = group.begin; r < group.end; ++r) {
+      if (group.kind == Rows::kChunks) {
+        SoftmaxSums<A>(call_, partials_.softmax_sums, group.index + r).sum_edges(block_, r);
+        continue;
+      }
+      const SoftmaxSums<A> sums = softmax_sums(group, r);
+      if (group.kind == Rows::kWhole) sums.sum_edges(block_, r);
+      else sums.sum_chunks(call_, partials_.softmax_sums, call_.adjacency.hubs[group.index]);
+      if (!call_.backward)
+        sums.normalize(static_cast<SoftmaxTerm<A>*>(call_.softmax_terms) +
+                       int64_t{block_.rows[r]} * call_.heads);
+    }
+  }
+
+  // db = v.Q, less the sum of t' D under the softmax.
+  void finish_gradient_of_scores(const Group& group) {
+    const int count = group.end - group.begin;
+    A sums[kGroupRows];
+    for (int r = 0; r < count; r += kLanes<T>) store(sums + r, sum_each<A>(dots_[1] + r));
+    if (call_.softmax_terms)
+      for (int r = 0; r < count; ++r) sums[r] -= softmax_sums(group, group.begin + r).of_slopes(group.head);
+    A* const out = static_cast<A*>(call_.grad_row_scores) + group.head;
+    for (int64_t r = 0, heads = call_.heads; r < count; ++r)
+      out[block_.rows[group.begin + r] * heads] = sums[r];
+  }
+
+  void finish_gradient_of_x(const Group& group) {
+    const int count = group.end - group.begin;
+    A sums[3][kGroupRows];
+    const int32_t* rows = block_.rows + group.begin;
+    const bool consecutive = !call_.adjacency.ordered && rows[count - 1] - rows[0] == count - 1;
+    for (int which = 0; which < (call_.x0 ? 3 : 2); ++which) {
+      for (int r = 0; r < count; r += kLanes<T>) store(sums[which] + r, sum_each<A>(dots_[which] + r));
+      A* kept = row_gradients_.of[which];
+      if (consecutive) __builtin_memcpy(kept + rows[0], sums[which], count * sizeof(A));
+      else
+        for (int r = 0; r < count; ++r) kept[rows[r]] = sums[which][r];
+    }
+    each_tile<T>({call_.width}, [&](auto tile) { add_gate_terms(tile, group, sums[0], sums[1]); });
+  }
+
+  template <Pass kPass, class AnyTile>
+  FF_NOINLINE void sum_rows(const AnyTile tile, const Group group) {
+    constexpr int K = AnyTile::K;
+    constexpr bool kSlopes = kPass != Pass::kValues, kBackward = kPass == Pass::kBackward;
+    // Copies, so that the compiler need not fear that a store to the outputs changes them.
+    const T *gathered = tile.within(call_.gathered), *x = tile.within(call_.x), *x0 = tile.within(call_.x0);
+    T *out = tile.within(call_.out), *grad_x0 = tile.within(call_.grad_x0);
+    Kept<T>* saved = tile.template within<Kept<T>>(call_.slopes);
+    const int32_t num_columns = call_.adjacency.columns;
+    const T* gathered_end = static_cast<const T*>(call_.gathered) + tile.offset(num_columns);
+    const auto* terms = static_cast<const NodeTerm<A>*>(call_.row_terms);
+    const int32_t *columns = block_.columns, *soon = columns + ahead_;
+    const int64_t heads = call_.heads;
+    const A *edge_values = block_.values + group.head, *edge_slopes = block_.slopes + group.head;
+    const bool has_gate = call_.gate, is_softmax = call_.softmax_terms;
+    const A eps = eps_, survivor = survivor_;
+    const bool streamed = streamed_, fetches_rows = ahead_ > 0, fetches_operands = call_.streamed;
+
+    const auto add_edge = [&](int64_t e, V* values, V* slopes) FF_INLINED {
+      if (fetches_rows) tile.fetch(gathered, tile.offset(soon[e]));
+      const T* row = gathered + tile.offset(columns[e]);
+      FF_UNROLLED(k, K) {
+        V features = tile.get(row, k, gathered_end);
+        if (kSlopes) keep_in_register(features);
+        values[k] += edge_values[e * heads] * features;
+        if (kSlopes) slopes[k] += edge_slopes[e * heads] * features;
+      }
+    };
+
+    for (int r = group.begin; r < group.end; ++r) {
+      if (fetches_operands) {  // among the gathered rows, a processor loses track of these streams
+        const int64_t later = tile.offset(block_.rows[r + kRowsAhead]);
+        const auto read_once = [&](const auto* matrix)
+                                   FF_INLINED { tile.template fetch<Keep::kBriefly>(matrix, later); };
+        if (x0) read_once(x0);
+        if (kBackward) tile.fetch(x, later);
+        if (kBackward && has_gate) read_once(saved), tile.fetch(gathered, later);
+        if (!streamed) {
+          tile.fetch(out, later);
+          if (kPass == Pass::kValuesAndSlopes) tile.fetch(saved, later);
+          if (kBackward && grad_x0) tile.fetch(grad_x0, later);
+        }
+      }
+      V values[K] = {}, slopes[K] = {};
+      if (__builtin_expect(group.kind == Rows::kHubs, false)) {
+        const Item hub = call_.adjacency.hubs[group.index];
+        for (int chunk = hub.begin; chunk < hub.end; ++chunk)
+          FF_UNROLLED(k, K) {
+            values[k] += partial(chunk, group.head, 0)[tile.slot() + k];
+            if (kSlopes) slopes[k] += partial(chunk, group.head, 1)[tile.slot() + k];
+          }
+      } else {
+        int64_t e = block_.starts[r];
+        const int64_t end = block_.starts[r + 1];
+        // So few accumulators would wait for their own last addition. All passes must add in one order.
+        if (K <= 2 && end - e >= kPairedFrom) {
+          V odd_values[K] = {}, odd_slopes[K] = {};
+          for (; e + 1 < end; e += 2) add_edge(e, values, slopes), add_edge(e + 1, odd_values, odd_slopes);
+          FF_UNROLLED(k, K) values[k] += odd_values[k], slopes[k] += odd_slopes[k];
+        }
+        for (; e < end; ++e) add_edge(e, values, slopes);
+      }
+      if (__builtin_expect(group.kind == Rows::kChunks, false)) {
+        FF_UNROLLED(k, K) {
+          partial(group.index + r, group.head, 0)[tile.slot() + k] = values[k];
+          if (kSlopes) partial(group.index + r, group.head, 1)[tile.slot() + k] = slopes[k];
+        }
+        continue;
+      }
+
+      const int32_t row = block_.rows[r];
+      const int64_t at = tile.offset(row);
+      A scale = terms ? survivor * terms[row * heads].scale : survivor;
+      if (!kBackward && is_softmax) scale *= softmax_sums(group, r).factor(group.head);
+      FF_UNROLLED(k, K) values[k] *= scale;
+      if constexpr (kBackward) {
+        const int held = r - group.begin;
+        const auto own = [&](const auto* matrix) {
+          return [&, matrix](int k) { return tile.get(matrix + at, k); };
+        };
+        const auto add = [&](int which, V lanes) {
+          dots_[which][held] = tile.slot() ? dots_[which][held] + lanes : lanes;
+        };
+        add(1, scale * tile.dot(own(x), lanes_of(slopes)));
+        if (!has_gate) {
+          tile.put(out + at, values, streamed);
+          continue;
+        }
+        FF_UNROLLED(k, K) held_[held * vectors_ + tile.slot() + k] = values[k];
+        if (__builtin_expect(row >= num_columns, false)) {
+          dots_[0][held] = dots_[2][held] = V{};
+          continue;
+        }
+        V grad[K];
+        FF_UNROLLED(k, K) grad[k] = tile.get(gathered + at, k);
+        add(0, tile.dot(lanes_of(grad), own(saved)));
+        if (x0) add(2, tile.dot(lanes_of(grad), own(x0)));
+        FF_UNROLLED(k, K) grad[k] *= eps;
+        if (grad_x0) tile.put(grad_x0 + at, grad, streamed);
+      } else {
+        if (x0)
+          FF_UNROLLED(k, K) values[k] += eps * tile.get(x0 + at, k);
+        tile.put(out + at, values, streamed);
+        FF_UNROLLED(k, K) slopes[k] *= scale;
+        if (kSlopes && is_softmax)  // before rounding, as da = G.(S - out sum t') is a small difference
+          FF_UNROLLED(k, K) slopes[k] -= softmax_sums(group, r).of_slopes(group.head) * values[k];
+        if (kSlopes) tile.put(saved + at, slopes, streamed);
+      }
+    }
+  }
+
+  // dx = P + da g0 + db g1.
+  template <class AnyTile>
+  FF_NOINLINE void add_gate_terms(const AnyTile tile, const Group group, const A* as_target,
+                                  const A* as_source) {
+    constexpr int K = AnyTile::K;
+    const A* gate = tile.template within<A>(call_.gate);
+    T* out = tile.within(call_.out);
+    const bool streamed = streamed_;
+    V gates[2][K], values[K];
+    FF_UNROLLED(k, K) gates[0][k] = tile.get(gate, k), gates[1][k] = tile.get(gate + tile.offset(1), k);
+    const V* held = held_ + tile.slot();
+    for (int r = 0, vectors = vectors_; r < group.end - group.begin; ++r, held += vectors) {
+      FF_UNROLLED(k, K) values[k] = held[k] + as_target[r] * gates[0][k] + as_source[r] * gates[1][k];
+      tile.put(out + tile.offset(block_.rows[group.begin + r]), values, streamed);
+    }
+  }
+
+  FF_INLINE V* partial(int64_t chunk, int head, int which) const {
+    return reinterpret_cast<V*>(partials_.sums) + ((chunk * call_.heads + head) * 2 + which) * vectors_;
+  }
+};
+
+}  // namespace
+}  // namespace fastfagcn

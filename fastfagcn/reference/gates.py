@@ -1,0 +1,42 @@
+"""The gates of `gated_aggregate`, as functions of each edge's score. Torch derives their slopes."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fastfagcn.checks import scale_dtype
+from fastfagcn.reference.sparse import gather_rows, scatter_rows, spmm
+
+GATES = ("tanh", "sigmoid", "relu", "softmax")
+
+
+def gate_coefficients(
+    edge_index: Tensor,
+    target_score: Tensor,
+    source_score: Tensor,
+    edge_score: Tensor | None,
+    gate: str,
+    negative_slope: float,
+) -> Tensor:
+    """gate(target_score[i] + source_score[j] + edge_score) for each edge j→i. All have a column a head."""
+    sources, targets = edge_index[0], edge_index[1]
+    scores = gather_rows(target_score, targets) + gather_rows(source_score, sources)
+    scores = scores if edge_score is None else scores + edge_score
+    if gate == "softmax":
+        return _softmax(functional.leaky_relu(scores, negative_slope), targets, target_score.shape[0])
+    return getattr(torch, gate)(scores)
+
+
+def _softmax(scores: Tensor, targets: Tensor, num_targets: int) -> Tensor:
+    """Over each target's edges. A score of minus infinity masks its edge, even if that leaves none."""
+    lowest = scores.new_full((num_targets, scores.shape[1]), torch.finfo(scores.dtype).min)
+    peaks = lowest.scatter_reduce(0, targets.unsqueeze(1).expand_as(scores), scores.detach(), "amax")
+    # The terms of a hub's denominator are added one by one, which would lose digits of float32.
+    powers = (scores - gather_rows(peaks, targets)).exp().to(scale_dtype(scores.device))
+    sums = scatter_rows(powers, targets, num_targets)
+    return (powers / gather_rows(sums.masked_fill(sums == 0, 1), targets)).to(scores.dtype)
+
+
+def weigh_heads(values: Tensor, edge_index: Tensor, weights: Tensor, num_targets: int) -> Tensor:
+    """out[i, h] = Σ_{j→i} weights[edge, h] · values[j, h], in the accumulator's dtype."""
+    return spmm(values.transpose(0, 1), edge_index, weights.t(), num_targets).transpose(0, 1)
