@@ -42,7 +42,7 @@ class FullGraphEngine:
         self.graph_for(model)
 
     def train_epoch(self, optimizer: Optimizer) -> Tensor:
-        loss = self._loss(self._logits_of("train"), self._labels["train"])
+        loss = self._training_loss(self._logits_of("train"), self._labels["train"])
         optimizer.backward(loss)
         optimizer.step()
         return loss.detach()
@@ -58,7 +58,7 @@ class FullGraphEngine:
     def _logits_of(self, part: str) -> Tensor:
         return self._forward(self._model.train(part == "train")).index_select(0, self._nodes[part])
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def _training_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return mean_loss(logits, labels)
 
     def _forward(self, model: nn.Module) -> Tensor:

@@ -67,7 +67,7 @@ class PartitionedEngine(FullGraphEngine):
     def logits(self, model: Any) -> Tensor:
         return self.part.collect(super().logits(PartitionedFAGCN(model, self.part)))
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def _training_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         # A rank with no training node still goes backward, since the others' gradients pass through its rows.
         share = len(labels) / len(self._whole_split.train)
         return mean_loss(logits, labels) * share if share else logits.float().sum()
