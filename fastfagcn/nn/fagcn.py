@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from fastfagcn.checks import check_count, check_number, check_probability
+from fastfagcn.checks import check_number
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
-from fastfagcn.nn.model_graph import check_prepared, prepared_once
+from fastfagcn.nn.layered import LayeredModel
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
 from fastfagcn.ops.feature_dropout import feature_dropout
@@ -15,7 +15,7 @@ from fastfagcn.ops.feature_dropout import feature_dropout
 _GAIN = 1.414
 
 
-class FAGCN(nn.Module):
+class FAGCN(LayeredModel):
     """Frequency Adaptation Graph Convolutional Network (Bo, Wang, Shi and Shen, AAAI 2021).
 
         h⁰ = relu(W₁ x)      hˡ_i = eps · h⁰_i + Σ_{j→i} tanh(gᵀ[h_i ‖ h_j] + bias) / √(d_i d_j) · h_j
@@ -29,6 +29,8 @@ class FAGCN(nn.Module):
     torch.Size([4, 3])
     """
 
+    self_loops = False
+
     def __init__(
         self,
         in_channels: int,
@@ -40,15 +42,9 @@ class FAGCN(nn.Module):
         *,
         recompute: bool = False,
     ) -> None:
-        super().__init__()
-        check_count("in_channels", in_channels, 1)
-        check_count("hidden_channels", hidden_channels, 1)
-        check_count("out_channels", out_channels, 1)
-        check_count("num_layers", num_layers, 1)
+        super().__init__(in_channels, hidden_channels, out_channels, num_layers, dropout)
         check_number("eps", eps)
-        check_probability("dropout", dropout)
-        self.hidden_channels, self.num_layers = hidden_channels, num_layers
-        self.eps, self.dropout, self.recompute = eps, dropout, recompute
+        self.eps, self.recompute = eps, recompute
         self.encoder = nn.Linear(in_channels, hidden_channels)
         self.gates = nn.ParameterList(torch.empty(2, hidden_channels) for _ in range(num_layers))
         self.biases = nn.ParameterList(torch.empty(1) for _ in range(num_layers))
@@ -64,27 +60,12 @@ class FAGCN(nn.Module):
             nn.init.xavier_normal_(gate.detach().view(1, -1), _GAIN)
             nn.init.uniform_(bias, -bound, bound)
 
-    def prepare(self, edge_index: Tensor, num_nodes: int) -> Graph:
-        """The graph as this model wants it: undirected, with no duplicates or self loops, and normalised."""
-        return Graph.undirected(edge_index, num_nodes).tune(self.hidden_channels, self.decoder.weight.dtype)
-
-    def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
-        """Logits (n, out_channels) from features (n, in_channels) and a prepared graph or an `edge_index`."""
-        h = h0 = self.embed(x)
-        graph = self._own_graph(graph, h.shape[0])
-        for layer in range(self.num_layers):
-            h = self.propagate(layer, h, h0, graph)
-        return self.classify(h)
-
     def embed(self, x: Tensor | SparseFeatures) -> Tensor:
-        """h⁰."""
-        rate = self.dropout if self.training else 0.0
+        rate = self._dropout_now
         return feature_dropout(dropout_linear(x, self.encoder, rate).relu_(), rate)
 
     def propagate(self, layer: int, h: Tensor, h0: Tensor, graph: Graph) -> Tensor:
-        """One layer on any graph. `h` has a row for each node, and `h0` one for each target."""
-        rate = self.dropout if self.training else 0.0
-        arguments = (h, graph, self.gates[layer], self.biases[layer], h0, self.eps, rate)
+        arguments = (h, graph, self.gates[layer], self.biases[layer], h0, self.eps, self._dropout_now)
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(fa_aggregate, *arguments, use_reentrant=False)
         return fa_aggregate(*arguments)
@@ -94,20 +75,14 @@ class FAGCN(nn.Module):
 
     def coefficients(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
         """The signed gates (num_layers, E), aligned with the prepared graph's `edge_index`."""
-        h = h0 = self.embed(x)
-        graph = self._own_graph(graph, h.shape[0])
-        gates = []
-        for layer in range(self.num_layers):
-            if layer:
-                h = self.propagate(layer - 1, h, h0, graph)
-            gates.append(fa_coefficients(h, graph, self.gates[layer], self.biases[layer]))
-        return torch.stack(gates)
 
-    def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
-        if not isinstance(graph, Graph):
-            return prepared_once(Graph.undirected, graph, num_nodes)
-        check_prepared(graph, num_nodes, "FAGCN", graph.is_simple_undirected and graph.normalize is True)
-        return graph
+        def gates(layer: int, h: Tensor, graph: Graph) -> Tensor:
+            return fa_coefficients(h, graph, self.gates[layer], self.biases[layer])
+
+        return self._read_layers(x, graph, gates)
+
+    def _has_conventions(self, graph: Graph) -> bool:
+        return graph.is_simple_undirected and graph.normalize is True
 
     def extra_repr(self) -> str:
         return f"eps={self.eps}, dropout={self.dropout}"

@@ -1,0 +1,108 @@
+"""What the models that pass messages layer by layer have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fastfagcn.checks import check_count, check_probability
+from fastfagcn.graph.graph import Graph
+from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.nn.model_graph import check_prepared, prepared_once
+
+LayerReader = Callable[[int, Tensor, Graph], Tensor]
+
+
+class LayeredModel(nn.Module, ABC):
+    """A model in three steps: `embed`, then `propagate` for each layer, then `classify`.
+
+    Only `propagate` looks beyond a node's own row, so the steps also run on a sample or a part of a graph.
+    The width of the rows may change from layer to layer.
+    """
+
+    # The arguments of `Graph` that the model expects.
+    self_loops: ClassVar[bool] = True
+    normalize: ClassVar[bool] = True
+
+    def __init__(
+        self, in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float
+    ) -> None:
+        super().__init__()
+        check_count("in_channels", in_channels, 1)
+        check_count("hidden_channels", hidden_channels, 1)
+        check_count("out_channels", out_channels, 1)
+        check_count("num_layers", num_layers, 1)
+        check_probability("dropout", dropout)
+        self.hidden_channels, self.out_channels = hidden_channels, out_channels
+        self.num_layers, self.dropout = num_layers, dropout
+
+    @abstractmethod
+    def embed(self, x: Tensor | SparseFeatures) -> Tensor:
+        """h⁰, the input of the first layer."""
+
+    @abstractmethod
+    def propagate(self, layer: int, h: Tensor, h0: Tensor, graph: Graph) -> Tensor:
+        """One layer on any graph whose first nodes are the targets.
+
+        `h` has a row for each node. `h0` and the result have one for each target.
+        """
+
+    def classify(self, h: Tensor) -> Tensor:
+        """The logits, from the last layer's result."""
+        return h
+
+    def prepare(self, edge_index: Tensor, num_nodes: int) -> Graph:
+        """The graph as this model wants it: undirected, without duplicates, with its loops and weights."""
+        graph = self._build_graph(edge_index, num_nodes, self.self_loops, self.normalize)
+        return graph.tune(self._gathered_channels, next(self.parameters()).dtype)
+
+    def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
+        """Logits (n, out_channels) from features (n, in_channels) and a prepared graph or an `edge_index`."""
+        return self.classify(self._run_layers(x, graph))
+
+    def _run_layers(
+        self,
+        x: Tensor | SparseFeatures,
+        graph: Graph | Tensor,
+        before_layer: Callable[[int, Tensor, Graph], None] | None = None,
+    ) -> Tensor:
+        h = h0 = self.embed(x)
+        graph = self._own_graph(graph, h.shape[0])
+        for layer in range(self.num_layers):
+            if before_layer is not None:
+                before_layer(layer, h, graph)
+            h = self.propagate(layer, h, h0, graph)
+        return h
+
+    def _read_layers(self, x: Tensor | SparseFeatures, graph: Graph | Tensor, read: LayerReader) -> Tensor:
+        """What `read(layer, h, graph)` makes of each layer's input, stacked."""
+        found: list[Tensor] = []
+        self._run_layers(x, graph, lambda *inputs: found.append(read(*inputs)))
+        return torch.stack(found)
+
+    @property
+    def _dropout_now(self) -> float:
+        return self.dropout if self.training else 0.0
+
+    @property
+    def _gathered_channels(self) -> int:
+        return self.hidden_channels
+
+    @staticmethod
+    def _build_graph(edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool) -> Graph:
+        graph = Graph.undirected(edge_index, num_nodes, normalize)
+        return Graph(graph.edge_index, num_nodes, normalize=normalize) if self_loops else graph
+
+    def _has_conventions(self, graph: Graph) -> bool:
+        return graph.self_loops == self.self_loops and graph.normalize is self.normalize
+
+    def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
+        if not isinstance(graph, Graph):
+            return prepared_once(self._build_graph, graph, num_nodes, self.self_loops, self.normalize)
+        check_prepared(graph, num_nodes, type(self).__name__, self._has_conventions(graph))
+        return graph
+
+    def extra_repr(self) -> str:
+        return f"dropout={self.dropout}"
