@@ -12,7 +12,7 @@ from fastfagcn.data import DataError, load_dataset, save_dataset
 from fastfagcn.data.atomic import replacing
 from fastfagcn.data.writing import check_table_path, write_table
 from fastfagcn.training import ranks
-from fastfagcn.training.explain import explain
+from fastfagcn.training.explain import explain, nothing_learned
 from fastfagcn.training.info import info
 from fastfagcn.training.predict import predict
 from fastfagcn.training.run_folder import RunFolder
@@ -68,7 +68,10 @@ def explain_command(
     if explanation.classes_are_predicted:
         print("no edge joins two labelled nodes: the classes are the predicted ones", file=sys.stderr)
     summary = explanation.summary()
-    text = "\n".join([describe_explanation(summary), *(f"wrote {printable(path)}" for path in written)])
+    if explanation.edges is None:
+        print(nothing_learned(explanation.model), file=sys.stderr)
+    lines = [describe_explanation(summary)] if summary else []
+    text = "\n".join([*lines, *(f"wrote {printable(path)}" for path in written)])
     _show(json.dumps({**summary, "files": written}) if as_json else text)
 
 

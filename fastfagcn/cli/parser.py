@@ -6,7 +6,8 @@ from dataclasses import Field, fields
 from typing import Any
 
 from fastfagcn import __version__
-from fastfagcn.training.settings import MODEL_DEFAULTS, Settings, presets
+from fastfagcn.training.models import BUILT_IN, MODELS
+from fastfagcn.training.settings import Settings, presets, users_of
 
 _DATA_HELP = "an edge list, an .npz file, a data folder, or the name of a PyG data set"
 _GENERATED = "a small generated graph"
@@ -33,7 +34,7 @@ def parse_arguments(argv: Sequence[str]) -> dict[str, Any]:
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastfagcn",
-        description="Classify the nodes of a graph with FAGCN or GNN-SATA.",
+        description="Classify the nodes of a graph with FAGCN, GNN-SATA or their baselines.",
         epilog="Try `fastfagcn train`, which needs no data, and `fastfagcn COMMAND --help`.",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -66,7 +67,10 @@ def _add_info(parser: argparse.ArgumentParser) -> None:
 def _add_train(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [DATA] [options]"
     _add_data(parser, _GENERATED)
-    listed = "; ".join(f"for {model}: {', '.join(names)}" for model, names in presets().items())
+    models_by_presets: dict[str, list[str]] = {}
+    for model, names in presets().items():
+        models_by_presets.setdefault(", ".join(names), []).append(model)
+    listed = "; ".join(f"for {', '.join(models)}: {names}" for names, models in models_by_presets.items())
     parser.add_argument("--preset", metavar="NAME", help=f"tuned settings, which options override; {listed}")
     parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one in ./runs)")
     parser.add_argument(
@@ -74,10 +78,13 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     )
     _add_device(parser)
     _add_json(parser)
-    groups = {None: parser.add_argument_group("settings")}
-    groups |= {model: parser.add_argument_group(f"settings of {model}") for model in MODEL_DEFAULTS}  # type: ignore[misc]
+    groups: dict[str, Any] = {}
     for spec in fields(Settings):
-        _add_setting(groups[spec.metadata.get("model")], spec)
+        users = [model for model in users_of(spec) if model in BUILT_IN]
+        title = "settings" if users == BUILT_IN else f"settings of {', '.join(users)}"
+        if title not in groups:
+            groups[title] = parser.add_argument_group(title)
+        _add_setting(groups[title], spec)
 
 
 def _add_predict(parser: argparse.ArgumentParser) -> None:
@@ -132,16 +139,15 @@ def _add_json(parser: argparse.ArgumentParser) -> None:
 def _add_setting(group: Any, spec: Field) -> None:
     kind, text = spec.metadata["kind"], spec.metadata["help"]
     if spec.default is not None:
-        others = [
-            f"{own[spec.name]} for {model}" for model, own in MODEL_DEFAULTS.items() if spec.name in own
-        ]
+        defaults = {model: MODELS[model].defaults for model in BUILT_IN}
+        others = [f"{own[spec.name]} for {model}" for model, own in defaults.items() if spec.name in own]
         default = ("on" if spec.default else "off") if kind is bool else str(spec.default)
         text += f" (default: {'; '.join([default, *others])})"
     how: dict[type, dict[str, Any]] = {
         bool: {"action": argparse.BooleanOptionalAction},
         int: {"type": int, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
-        str: {"choices": spec.metadata.get("choices")},
+        str: {"choices": BUILT_IN if spec.name == "model" else spec.metadata.get("choices")},
         tuple: {"type": _counts, "metavar": "N,N"},
     }
     group.add_argument("--" + spec.name.replace("_", "-"), help=text, **how[kind])

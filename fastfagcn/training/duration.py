@@ -1,6 +1,8 @@
-"""A forecast of SATA's running time, which is quadratic in the number of nodes while it adds edges."""
+"""A forecast of the running time, for models in which it is quadratic in the number of nodes."""
 
 import time
+from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -15,19 +17,24 @@ _SAMPLE_FEATURES = 16
 
 def forecast_epoch_seconds(num_nodes: int, settings: Settings, device: torch.device) -> float | None:
     """Time an epoch on a small graph and scale it up; None if there is no quadratic cost to warn of."""
-    sample = SAMPLE_NODES[device.type]
-    quadratic = (
-        settings.model == "sata" and settings.augment and settings.added_weight and settings.layers > 1
-    )
-    if not quadratic or num_nodes <= sample:
+    sample, switch = SAMPLE_NODES[device.type], settings.kind.quadratic_switch(settings)
+    if switch is None or num_nodes <= sample:
         return None
-    model = build_model(settings, sample, _SAMPLE_FEATURES, 2).to(device)
-    x = torch.randn(sample, _SAMPLE_FEATURES, device=device)
-    ring = torch.arange(sample, device=device)
-    graph = model.prepare(torch.stack([ring, ring.roll(1)]), sample)
+    switched_off: dict[str, Any] = {switch: False}
+    linear, whole = (
+        _epoch_seconds(sample, each, device) for each in (replace(settings, **switched_off), settings)
+    )
+    growth = num_nodes / sample
+    return linear * growth + max(whole - linear, 0) * growth**2
 
-    def seconds(augment: bool) -> float:
-        model.augment = augment
+
+def _epoch_seconds(num_nodes: int, settings: Settings, device: torch.device) -> float:
+    model = build_model(settings, num_nodes, _SAMPLE_FEATURES, 2).to(device)
+    x = torch.randn(num_nodes, _SAMPLE_FEATURES, device=device)
+    ring = torch.arange(num_nodes, device=device)
+    graph = model.prepare(torch.stack([ring, ring.roll(1)]), num_nodes)
+
+    def seconds() -> float:
         started = time.perf_counter()
         with autocast(settings, device):
             loss = model(x, graph).sum()
@@ -36,10 +43,7 @@ def forecast_epoch_seconds(num_nodes: int, settings: Settings, device: torch.dev
             model(x, graph).sum().item()
         return time.perf_counter() - started
 
-    # The first call of each kind compiles kernels and warms caches.
-    linear, whole = (min(seconds(augment), seconds(augment)) for augment in (False, True))
-    growth = num_nodes / sample
-    return linear * growth + max(whole - linear, 0) * growth**2
+    return min(seconds(), seconds())  # The first call compiles kernels and warms caches.
 
 
 def format_duration(seconds: float) -> str:

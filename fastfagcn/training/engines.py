@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastfagcn.data import Dataset, Split
 from fastfagcn.training import ranks
+from fastfagcn.training.custom_engine import CustomEngine
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.minibatch import MiniBatchEngine
@@ -48,8 +49,13 @@ def open_engine(
     dataset: Dataset, settings: Settings, scaling: FeatureScaling, device: torch.device
 ) -> Iterator[Engine]:
     """Under torchrun, the process group is already joined. Rows of `dataset.x` still need `scaling`."""
-    full_graph = PartitionedEngine if ranks.world_size() > 1 else FullGraphEngine
-    engine_type = full_graph if settings.batch_size is None else MiniBatchEngine
+    engine_type: type[FullGraphEngine | MiniBatchEngine]
+    if not settings.kind.is_built_in:
+        engine_type = CustomEngine
+    elif settings.batch_size is not None:
+        engine_type = MiniBatchEngine
+    else:
+        engine_type = PartitionedEngine if ranks.world_size() > 1 else FullGraphEngine
     engine = engine_type(dataset, settings, scaling, device)
     del dataset  # This frame would otherwise keep the edge list alive for the whole training.
     try:

@@ -1,9 +1,9 @@
 """What a model has learned about each edge: the function under `fastfagcn explain`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,12 @@ from torch import Tensor
 from fastfagcn.checks import check_count
 from fastfagcn.data import DataError
 from fastfagcn.training import ranks
+from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.memory import advising_on_memory
+from fastfagcn.training.models import MODELS, EdgeValues
 from fastfagcn.training.predict import node_ids
+from fastfagcn.training.run_folder import RunFolder
 from fastfagcn.training.trained import load_run
 
 
@@ -26,8 +29,8 @@ class Explanation:
     Attributes:
         name, model, metric, best_epoch: Of the data, and of the run that is explained.
         edges: `source`, `target`, `source_class` and `target_class` (empty for a node with no label), then
-            for FAGCN `coefficient`, the mean of the signed gates `layer_1`, `layer_2`, ..., and for SATA
-            `kept_weight`, from 0 for a pruned edge to 1.
+            FAGCN's signed `coefficient` or GAT's `attention`, the mean of `layer_1`, `layer_2`, ..., or
+            SATA's `kept_weight`, from 0 for a pruned edge to 1. None if the model learns no edge weights.
         added: For SATA, the strongest edges that its last layer adds, with their `added_weight`.
         classes_are_predicted: Whether predictions stand in for labels, as no edge joins two labelled nodes.
         history: `epoch`, `train_loss`, `val_loss` and `val`.
@@ -37,27 +40,37 @@ class Explanation:
     model: str
     metric: str
     best_epoch: int
-    edges: pd.DataFrame
+    edges: pd.DataFrame | None
     added: pd.DataFrame | None
     classes_are_predicted: bool
     history: pd.DataFrame
 
     @property
     def value_column(self) -> str:
-        return "coefficient" if self.model == "fagcn" else "kept_weight"
+        return self.learned().values.column
+
+    def learned(self) -> "LearnedEdges":
+        """The table of edges and what its values are, or an error if the model has none."""
+        values = MODELS[self.model].edge_values
+        if values is None or self.edges is None:
+            raise SettingsError(nothing_learned(self.model))
+        return LearnedEdges(self.edges, values)
 
     def class_map(self, classes: Sequence[str] | None = None) -> pd.DataFrame:
         """The mean value of the edges into each class (rows) from each class (columns), or NaN."""
-        names = list(self.edges["target_class"].cat.categories if classes is None else classes)
-        edges = self.edges[self.edges["target_class"].isin(names) & self.edges["source_class"].isin(names)]
+        edges = self.learned().table
+        names = list(edges["target_class"].cat.categories if classes is None else classes)
+        edges = edges[edges["target_class"].isin(names) & edges["source_class"].isin(names)]
         means = edges.groupby(["target_class", "source_class"], observed=True)[self.value_column].mean()
         return means.unstack().reindex(index=names, columns=names)
 
     def summary(self) -> dict[str, float | None]:
         """Means over the edges between two nodes of known class; None where there are no such edges.
 
-        Homophily is the share of the edges' weight that lies within classes.
+        Homophily is the share of the edges' weight that lies within classes. Without `edges` it is empty.
         """
+        if self.edges is None:
+            return {}
         same, different = split_by_class(self.edges, self.value_column)
         figures = {
             "same_class_mean": _share(same.sum(dtype=float), len(same)),
@@ -70,6 +83,15 @@ class Explanation:
             for name, weights in (("kept", kept), ("added", added), ("after", kept + added)):
                 figures[f"homophily_{name}"] = _share(weights[0], weights.sum())
         return figures
+
+
+class LearnedEdges(NamedTuple):
+    table: pd.DataFrame
+    values: EdgeValues
+
+
+def nothing_learned(model: str) -> str:
+    return f"the {model} model has no learned edge weights to show, so only its training history is explained"
 
 
 def split_by_class(edges: pd.DataFrame, column: str) -> tuple[np.ndarray, np.ndarray]:
@@ -95,19 +117,28 @@ def explain(
 ) -> Explanation:
     """Read the learned weight of every edge. `plot_explanation` draws the result.
 
-    The arguments are those of `predict`, and `added`: how many of the edges that SATA adds to list.
+    The arguments are those of `predict`, and `added`: how many of the edges that SATA adds to list. A model
+    without learned edge weights, a module of your own included, gets only its history, and no data is read.
     """
     check_count("added", added)
     device = ranks.choose_device(device)
-    trained = load_run(folder, run=run, device=device)
-    manifest, model = trained.manifest, trained.model
-    history = trained.folder.read_history(trained.run)
+    run_folder = RunFolder(folder)
+    manifest = run_folder.read_manifest()
+    settings, saved = manifest.settings, run_folder.load_model(manifest.settings.runs, run)
+    history, learned_values = run_folder.read_history(saved.run), settings.kind.edge_values
+    bare = Explanation(
+        manifest.name, settings.model, manifest.metric, saved.epoch, None, None, False, history
+    )
+    if learned_values is None:
+        return bare
+    trained = load_run(folder, run=saved.run, device=device)
+    model = trained.model
     dataset = trained.open_data(data, nodes, label, skip=("split",))
     if label is not None and dataset.y is None:
         raise DataError(f"{nodes or dataset.name}: has no labels in a column {label!r}")
     advice = "explain holds the whole graph; try --device cpu, or give it a part of the graph"
     with ranks.working_on(device), advising_on_memory(device, advice), torch.no_grad():
-        engine = FullGraphEngine(dataset, manifest.settings, manifest.scaling, device)
+        engine = FullGraphEngine(dataset, settings, manifest.scaling, device)
         graph = engine.graph_for(model)
         classes, class_names = dataset.y, dataset.class_names
         predicted = classes is None or not (classes >= 0)[dataset.edge_index].all(axis=0).any()
@@ -123,15 +154,16 @@ def explain(
                 columns | {name: value.float().cpu().numpy() for name, value in values.items()}
             )
 
-        if manifest.settings.model == "fagcn":
-            gates = model.coefficients(engine.x, graph)
+        if learned_values.by_layer:
+            edge_index = graph.edge_index
+            # A model's own loops are left out, since each would count as an edge within a class.
+            is_link = edge_index[0] != edge_index[1]
+            gates = model.coefficients(engine.x, graph)[:, is_link]
             layers = {f"layer_{number}": gate for number, gate in enumerate(gates, start=1)}
-            tables = table(graph.edge_index, coefficient=gates.mean(0), **layers), None
+            edges = table(edge_index[:, is_link], **{learned_values.column: gates.mean(0)}, **layers)
+            added_edges = None
         else:
             learned = model.learned_graph(engine.x, graph, num_added=added)
-            tables = (
-                table(learned.edge_index, kept_weight=learned.kept_weight),
-                table(learned.added_edge_index, added_weight=learned.added_weight),
-            )
-    kind = manifest.settings.model
-    return Explanation(dataset.name, kind, manifest.metric, trained.epoch, *tables, predicted, history)
+            edges = table(learned.edge_index, **{learned_values.column: learned.kept_weight})
+            added_edges = table(learned.added_edge_index, added_weight=learned.added_weight)
+    return replace(bare, name=dataset.name, edges=edges, added=added_edges, classes_are_predicted=predicted)

@@ -2,13 +2,13 @@
 
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from fastfagcn.data import Dataset, Split
 from fastfagcn.graph.graph import Graph
-from fastfagcn.sampling.model_input import as_tensor, model_input
+from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.sampling.model_input import Matrix, as_tensor, model_input
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.metrics import loss_and_score, mean_loss
 from fastfagcn.training.optimizer import Optimizer, autocast
@@ -24,11 +24,14 @@ class FullGraphEngine:
     ) -> None:
         # Recomputing restores the random generator's state, which a CUDA graph cannot do.
         self.capturable = device.type == "cuda" and not settings.recompute
-        self.x = model_input(scaling(features_of(dataset)), device)
         self._y, self._settings, self._device = dataset.y, settings, device
-        self._graph: Graph | np.ndarray = dataset.edge_index
+        self.x = self._model_input(scaling(features_of(dataset)))
+        self._graph: Any = dataset.edge_index
 
-    def graph_for(self, model: Any) -> Graph:
+    def _model_input(self, x: Matrix) -> Tensor | SparseFeatures:
+        return model_input(x, self._device)
+
+    def graph_for(self, model: Any) -> Any:
         """The graph in the model's conventions, the same for every run. It replaces the edge list."""
         if not isinstance(self._graph, Graph):
             self._graph = model.prepare(as_tensor(self._graph).to(self._device), self.x.shape[0])

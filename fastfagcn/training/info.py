@@ -7,6 +7,7 @@ import torch
 
 from fastfagcn.data.summary import summarize
 from fastfagcn.kernels.backends import available_backends, choose_backend
+from fastfagcn.training.custom import take_custom
 from fastfagcn.training.memory import device_memory, estimate_memory
 from fastfagcn.training.ranks import choose_device
 from fastfagcn.training.settings import make_settings
@@ -24,11 +25,13 @@ def info(
 ) -> dict[str, Any]:
     """Sizes, degrees, homophily and flaws of the graph, the backend, and the memory that training needs.
 
-    The arguments are those of `train`. The memory is an estimate for the full graph on one device.
+    The arguments are those of `train`. The memory is an estimate for the full graph on one device. For a
+    module of your own it counts little more than the data.
 
     >>> info()["nodes"]
     2000
     """
+    take_custom(options)
     device, settings = choose_device(device), make_settings(options, preset)
     dataset = open_data(data, nodes, label)
     facts = summarize(dataset)

@@ -39,8 +39,8 @@ class Run:
         self.saved_epochs = 0
         self.settings, self._seed, self._device = settings, seed, device
         self._optimizer = Optimizer(model, settings, device)
-        self._weights = model.state_dict()
-        self.best_weights = {name: value.clone() for name, value in self._weights.items()}
+        self._model = model
+        self.best_weights = {name: value.clone() for name, value in model.state_dict().items()}
         self._best_merit = torch.tensor(-math.inf, dtype=torch.float64, device=device)
         self._engine = engine
         self._captured = Captured(self._epoch) if engine.capturable and settings.capture else None
@@ -78,34 +78,41 @@ class Run:
         merit = merit.masked_fill(~figures.sum().isfinite(), math.nan)
         improved = merit > self._best_merit
         torch.maximum(self._best_merit, merit, out=self._best_merit)
+        weights = self._model.state_dict()  # Asked for anew, since a module may replace its buffers.
         for name, best in self.best_weights.items():
-            torch.where(improved, self._weights[name], best, out=best)
+            torch.where(improved, weights[name], best, out=best)
         return torch.cat([figures, improved.double().view(1)])
 
     def release(self) -> None:
         """Free the CUDA graph now. The garbage collector might do so during a capture, which is an error."""
         self._captured = None
 
-    def _device_state(self) -> dict[str, Tensor]:
-        return {
-            **{f"weights.{name}": value for name, value in self._weights.items()},
-            **{f"best.{name}": value for name, value in self.best_weights.items()},
-            "best_merit": self._best_merit,
-        }
-
     def state(self) -> dict[str, Tensor]:
         """All that the next epoch depends on."""
+        parts = {
+            "weights": self._model.state_dict(),
+            "best": self.best_weights,
+            "optimizer": self._optimizer.state(),
+        }
         return {
-            **self._device_state(),
-            **{f"optimizer.{name}": value for name, value in self._optimizer.state().items()},
+            **{f"{part}.{name}": value for part, tensors in parts.items() for name, value in tensors.items()},
+            "best_merit": self._best_merit,
             "history": torch.tensor(self.history, dtype=torch.float64),
             "best_epoch": torch.tensor(self.best_epoch),
         }
 
     def load_state(self, state: dict[str, Tensor]) -> None:
         """Continue from a `state()`, before the first `advance`."""
-        for name, tensor in self._device_state().items():
-            tensor.copy_(state[name])
-        self._optimizer.load_state({name.removeprefix("optimizer."): value for name, value in state.items()})
+
+        def part(prefix: str) -> dict[str, Tensor]:
+            return {
+                name.removeprefix(prefix): value for name, value in state.items() if name.startswith(prefix)
+            }
+
+        self._model.load_state_dict(part("weights."))
+        for name, best in self.best_weights.items():
+            best.copy_(state[f"best.{name}"])
+        self._best_merit.copy_(state["best_merit"])
+        self._optimizer.load_state(part("optimizer."))
         self.history = [Epoch(*figures) for figures in state["history"].tolist()]
         self.best_epoch = int(state["best_epoch"])

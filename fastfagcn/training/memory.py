@@ -9,12 +9,11 @@ from fastfagcn.data import Dataset
 from fastfagcn.host_memory import format_bytes, machine_memory
 from fastfagcn.sampling.model_input import count_nonzeros, is_mostly_zero
 from fastfagcn.training import ranks
+from fastfagcn.training.models import MODELS
 from fastfagcn.training.settings import Settings
 
 _FLOAT_BYTES = 4
 # The counts below are fitted to measured peaks.
-# Tensors of shape (nodes, hidden) that a step holds: a fixed number, and a number for each layer.
-_TENSORS = {"fagcn": (6, 2), "recompute": (7, 1), "sata": (10, 13)}
 # Bytes for each given edge, while the graph is prepared and afterwards, by whether the edges are symmetric.
 _EDGE_BYTES = {True: (32, 12), False: (64, 24)}
 # Bytes for each non-zero of sparse features, which are stored as a graph.
@@ -31,20 +30,18 @@ def estimate_memory(dataset: Dataset, settings: Settings, *, symmetric: bool = T
     Edges that are not `symmetric` double when the graph is made undirected.
     """
     nodes, edges, x = dataset.num_nodes, dataset.num_edges, dataset.x
-    features = dropped = 0
-    if x is not None and is_mostly_zero(x):
+    kind, features, dropped = settings.kind, 0, 0
+    if x is not None and kind.is_built_in and is_mostly_zero(x):  # The user's own model gets dense features.
         features = _NONZERO_BYTES * count_nonzeros(x)
     elif x is not None:
         features = _FLOAT_BYTES * nodes * dataset.num_features
         dropped = features if settings.dropout else 0
-    fixed, per_layer = _TENSORS["recompute" if settings.recompute else settings.model]
-    hidden = (fixed + per_layer * settings.layers) * settings.hidden
-    activations = dropped + _FLOAT_BYTES * nodes * (hidden + 3 * dataset.num_classes)
-    preparing, per_edge = _EDGE_BYTES[symmetric]
-    if settings.model == "sata":
-        per_edge *= 1 + 2 * settings.layers
+    held = kind.footprint(settings)
+    row = held.hidden_tensors * settings.hidden + held.class_tensors * dataset.num_classes
+    activations = dropped + _FLOAT_BYTES * nodes * row
+    preparing, per_edge = _EDGE_BYTES[symmetric] if held.graphs else (0, 0)
     weights = _WEIGHT_COPIES * _FLOAT_BYTES * settings.hidden * (dataset.num_features + dataset.num_classes)
-    return features + max(preparing * edges, per_edge * edges + activations + weights)
+    return features + max(preparing * edges, held.graphs * per_edge * edges + activations + weights)
 
 
 def device_memory(device: torch.device) -> int:
@@ -55,15 +52,19 @@ def device_memory(device: torch.device) -> int:
 
 def memory_advice(settings: Settings) -> str:
     """The next way to save memory, after those that the settings already use."""
-    if settings.model == "sata":
-        return "try --precision bfloat16, a smaller --hidden, or --model fagcn with --batch-size"
+    kind = settings.kind
+    if not kind.can_sample:
+        smaller = "a smaller --hidden" if kind.is_built_in else "a smaller model"
+        sampled = next(name for name, other in MODELS.items() if other.can_sample)
+        return f"try --precision bfloat16, {smaller}, or --model {sampled} with --batch-size"
     if settings.batch_size is not None:
         return (
             "try a smaller --batch-size or --fanout, and map the features from disk with `fastfagcn prepare`"
         )
     more_ranks = "more ranks" if ranks.world_size() > 1 else "several devices with torchrun"
     options = f"mini-batches (--batch-size with --fanout), or {more_ranks}"
-    return f"try {options}" if settings.recompute else f"try --recompute, then {options}"
+    may_recompute = kind.can_recompute and not settings.recompute
+    return f"try --recompute, then {options}" if may_recompute else f"try {options}"
 
 
 def check_fits(dataset: Dataset, settings: Settings, device: torch.device) -> None:

@@ -1,15 +1,162 @@
-"""The model that a set of settings describes."""
+"""The table of models: all that the trainer knows about any one of them.
 
-from typing import Any
+To add a model, write its class in nn/ and give it a row here. This file does not import torch, because the
+command line's help is made from it.
+"""
 
-from fastfagcn.nn.fagcn import FAGCN
-from fastfagcn.nn.sata import SATA
-from fastfagcn.training.settings import Settings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from fastfagcn.training.setting import setting
+
+# The row of a module that the user passes to `train`.
+CUSTOM = "custom"
 
 
-def build_model(settings: Settings, num_nodes: int, num_features: int, num_classes: int) -> Any:
-    """A freshly initialised FAGCN or SATA, on the CPU."""
-    sizes = num_features, settings.hidden, num_classes, settings.layers
-    if settings.model == "fagcn":
-        return FAGCN(*sizes, settings.eps, settings.dropout, recompute=settings.recompute)
-    return SATA(*sizes, settings.dropout, num_nodes=num_nodes, **settings.model_options())
+class Footprint(NamedTuple):
+    """What a training step holds. The counts are fitted to measured peaks.
+
+    Attributes:
+        hidden_tensors, class_tensors: Tensors of shape (nodes, hidden), and of shape (nodes, classes).
+        graphs: Memory for the edges, in multiples of one prepared graph.
+    """
+
+    hidden_tensors: int
+    class_tensors: int = 3
+    graphs: int = 1
+
+
+class EdgeValues(NamedTuple):
+    """What a model learns about each edge, for `explain`.
+
+    Attributes:
+        column: The values' name in the table of edges.
+        lowest: They lie between this and 1.
+        title, axis: Of their histograms.
+        by_layer: Whether the model has `coefficients` for each layer. Otherwise it has a `learned_graph`.
+    """
+
+    column: str
+    lowest: float
+    title: str
+    axis: str
+    by_layer: bool = True
+
+
+@dataclass(frozen=True)
+class ModelKind:
+    """A row of the table. Its functions take the `Settings`.
+
+    Attributes:
+        constructor: Where the class is, or None if the user builds the model. It is called with the three
+            widths, `num_layers`, `dropout`, and the model's own settings by name.
+        footprint: For the memory estimate.
+        defaults: Its defaults for the common settings, where they differ.
+        settings: Its own settings, which become options of the command line. Rows may share one.
+        conflict: What is wrong with a combination of settings, or None.
+        can_recompute, can_sample, can_partition: Whether it takes `recompute`, whether it takes `batch_size`,
+            and whether several ranks can divide its graph.
+        edge_values: None if it learns nothing about single edges.
+        quadratic_switch: The setting to turn off, if time is quadratic in the nodes; otherwise None.
+        has_node_table: Whether it trains a row for each node. It is then given `num_nodes`.
+    """
+
+    constructor: str | None
+    footprint: Callable[[Any], Footprint]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    conflict: Callable[[Any], str | None] = lambda settings: None
+    can_recompute: bool = False
+    can_sample: bool = False
+    can_partition: bool = False
+    edge_values: EdgeValues | None = None
+    quadratic_switch: Callable[[Any], str | None] = lambda settings: None
+    has_node_table: Callable[[Any], bool] = lambda settings: False
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.constructor is not None
+
+
+MODELS = {
+    "fagcn": ModelKind(
+        "fastfagcn.nn.fagcn:FAGCN",
+        footprint=lambda s: Footprint(7 + s.layers if s.recompute else 6 + 2 * s.layers),
+        settings={"eps": setting(0.3, "weight of the first embedding in each layer")},
+        can_recompute=True,
+        can_sample=True,
+        can_partition=True,
+        edge_values=EdgeValues(
+            "coefficient", -1, "signed edge coefficients", "← sharpens    coefficient    smooths →"
+        ),
+    ),
+    "sata": ModelKind(
+        "fastfagcn.nn.sata:SATA",
+        footprint=lambda s: Footprint(10 + 13 * s.layers, graphs=1 + 2 * s.layers),
+        defaults={"hidden": 64, "epochs": 200, "weight_decay": 5e-4},
+        settings={
+            "prune": setting(True, "weaken edges between dissimilar nodes"),
+            "augment": setting(True, "add edges between similar nodes, in quadratic time"),
+            "topology_start": setting(
+                "features", "where the topology embedding starts", choices=("features", "table")
+            ),
+            "direction": setting(
+                "undirected",
+                "the way that messages flow along an edge",
+                choices=("undirected", "source_to_target", "target_to_source"),
+            ),
+            "loop_weight": setting(1.0, "weight of a node's edge to itself", least=0),
+            "topology_weight": setting(0.25, "share of the topology in a pair's score", least=0),
+            "added_weight": setting(0.01, "factor on added edges", least=0, most=1),
+            "threshold": setting(0.5, "score above which an edge is added", least=0),
+            "step_size": setting(1.0, "size of the attribute update", least=0),
+            "output_scale": setting(4.0, "factor on the classifier's input", least=0),
+        },
+        edge_values=EdgeValues("kept_weight", 0, "edges pruned and added", "kept weight", by_layer=False),
+        quadratic_switch=lambda s: "augment" if s.augment and s.added_weight and s.layers > 1 else None,
+        has_node_table=lambda s: s.topology_start == "table",
+    ),
+    "gcn": ModelKind(
+        "fastfagcn.nn.gcn:GCN",
+        footprint=lambda s: Footprint(2 * s.layers),
+        defaults={"hidden": 16, "weight_decay": 5e-4},
+    ),
+    "gat": ModelKind(
+        "fastfagcn.nn.gat:GAT",
+        footprint=lambda s: Footprint(5 * s.layers),
+        defaults={"hidden": 64, "dropout": 0.6, "lr": 0.005, "weight_decay": 5e-4},
+        settings={"heads": setting(8, "attention heads, which share a hidden layer's width", least=1)},
+        conflict=lambda s: (
+            f"hidden must be a multiple of heads ({s.heads}), got {s.hidden}" if s.hidden % s.heads else None
+        ),
+        edge_values=EdgeValues("attention", 0, "attention", "attention, mean of the heads"),
+    ),
+    "appnp": ModelKind(
+        "fastfagcn.nn.appnp:APPNP",
+        footprint=lambda s: Footprint(4, class_tensors=5),
+        defaults={"hidden": 64, "layers": 10, "weight_decay": 5e-4},
+        settings={"alpha": setting(0.1, "share of the first prediction in each layer", least=0, most=1)},
+    ),
+    "mlp": ModelKind(
+        "fastfagcn.nn.mlp:MLP",
+        footprint=lambda s: Footprint(2 * s.layers, graphs=0),
+        defaults={"hidden": 64, "weight_decay": 5e-4},
+    ),
+    CUSTOM: ModelKind(None, footprint=lambda s: Footprint(0), defaults={"weight_decay": 5e-4}),
+}
+BUILT_IN = [name for name, kind in MODELS.items() if kind.is_built_in]
+
+
+def build_model(settings: Any, num_nodes: int, num_features: int, num_classes: int) -> Any:
+    """A freshly initialised model of the table, on the CPU."""
+    kind = settings.kind
+    options = {name: getattr(settings, name) for name in kind.settings}
+    if kind.can_recompute:
+        options["recompute"] = settings.recompute
+    if kind.has_node_table(settings):
+        options["num_nodes"] = num_nodes
+    widths = num_features, settings.hidden, num_classes
+    model_type = resolve_name(kind.constructor)
+    return model_type(*widths, num_layers=settings.layers, dropout=settings.dropout, **options)

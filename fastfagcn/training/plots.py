@@ -29,18 +29,16 @@ _MOST_PANELS, _MOST_CLASSES, _MOST_NUMBERED_CLASSES, _LONGEST_NAME = 6, 50, 12, 
 def plot_explanation(explanation: Explanation) -> dict[str, Figure]:
     """matplotlib figures by name.
 
-    They are `class_map`, `training`, and `coefficients` for FAGCN or `edges` and `homophily` for SATA.
+    Every model has `training`. One that learns edge weights has `class_map` too, and either `coefficients`
+    (FAGCN and GAT) or `edges` and `homophily` (SATA).
     """
-    plots = (
-        {"coefficients": _coefficients}
-        if explanation.added is None
-        else {"edges": _edges, "homophily": _homophily}
-    )
+    plots = {}
+    if explanation.added is not None:
+        plots = {"edges": _edges, "homophily": _homophily, "class_map": _class_map}
+    elif explanation.edges is not None:
+        plots = {"coefficients": _coefficients, "class_map": _class_map}
     with rc_context(STYLE):  # type: ignore[arg-type]
-        return {
-            name: plot(explanation)
-            for name, plot in {**plots, "class_map": _class_map, "training": _training}.items()
-        }
+        return {name: plot(explanation) for name, plot in {**plots, "training": _training}.items()}
 
 
 def _label(name: object) -> str:
@@ -84,30 +82,31 @@ def _legend_below(figure: Figure, axes: Axes) -> None:
 
 
 def _coefficients(explanation: Explanation) -> Figure:
-    layers = [name for name in explanation.edges if name.startswith("layer_")]
+    edges, values = explanation.learned()
+    layers = [name for name in edges if name.startswith("layer_")]
     if len(layers) > _MOST_PANELS:
         layers = [layers[round(place)] for place in np.linspace(0, len(layers) - 1, _MOST_PANELS)]
     columns = min(len(layers), 2)
     rows = -(-len(layers) // columns)
-    figure = _figure(explanation, "signed edge coefficients", 4.2 * columns + 2, 2.8 * rows + 1)
+    figure = _figure(explanation, values.title, 4.2 * columns + 2, 2.8 * rows + 1)
     for place, layer in enumerate(layers, start=1):
         axes = figure.add_subplot(rows, columns, place)
-        _histograms(axes, explanation.edges, layer, -1, 1, shares=True)
+        _histograms(axes, edges, layer, values.lowest, 1, shares=True)
         axes.axvline(0, color=GREY, linewidth=0.8, linestyle=":")
-        axes.set(title=layer.replace("_", " "), xlabel="← sharpens    coefficient    smooths →")
+        axes.set(title=layer.replace("_", " "), xlabel=values.axis)
         axes.set_ylabel("share of the edges")
     _legend_below(figure, axes)
     return figure
 
 
 def _edges(explanation: Explanation) -> Figure:
-    figure = _figure(explanation, "edges pruned and added", 10.4, 4)
+    (edges, values), added = explanation.learned(), explanation.added
+    figure = _figure(explanation, values.title, 10.4, 4)
     kept_axes, added_axes = figure.subplots(1, 2)
-    edges, added = explanation.edges, explanation.added
     assert added is not None
-    _histograms(kept_axes, edges, "kept_weight", 0, 1, shares=True)
-    kept_axes.set(xlabel="kept weight", ylabel="share of the edges")
-    kept_axes.set_title(f"{(edges['kept_weight'] == 0).sum():,} of {len(edges):,} edges pruned to zero")
+    _histograms(kept_axes, edges, values.column, values.lowest, 1, shares=True)
+    kept_axes.set(xlabel=values.axis, ylabel="share of the edges")
+    kept_axes.set_title(f"{(edges[values.column] == 0).sum():,} of {len(edges):,} edges pruned to zero")
     kept_axes.legend()
     added_axes.set_title(
         f"the {len(added):,} strongest added edges" if len(added) else "no added edges listed"
@@ -140,16 +139,17 @@ def _homophily(explanation: Explanation) -> Figure:
 
 
 def _class_map(explanation: Explanation) -> Figure:
-    sizes = explanation.edges["target_class"].value_counts(sort=False)
+    edges, values = explanation.learned()
+    sizes = edges["target_class"].value_counts(sort=False)
     classes = sizes.index[sizes.index.isin(sizes.nlargest(_MOST_CLASSES).index)]
     means = explanation.class_map(classes).to_numpy(float)
-    what = f"mean {explanation.value_column.replace('_', ' ')}"
+    what = f"mean {values.column.replace('_', ' ')}"
     side = min(4 + 0.3 * len(classes), 12)
     subset = f", {len(classes)} of {len(sizes)} classes" if len(classes) < len(sizes) else ""
     figure = _figure(explanation, f"{what} by class{subset}", side + 1.6, side)
     axes = figure.subplots()
     limit = np.abs(np.nan_to_num(means)).max(initial=1e-6)
-    colours, low = ("RdBu", -limit) if explanation.model == "fagcn" else ("Blues", 0)
+    colours, low = ("RdBu", -limit) if values.lowest < 0 else ("Blues", 0)
     figure.colorbar(axes.imshow(means, cmap=colours, vmin=low, vmax=limit), label=what, shrink=0.8)
     names = [_label(name) for name in classes]
     slanted: dict[str, Any] = (

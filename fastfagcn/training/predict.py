@@ -1,5 +1,6 @@
 """Classes and probabilities for every node: the function under `fastfagcn predict`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from fastfagcn.data import DataError, Dataset
 from fastfagcn.sampling.layerwise import BLOCK_VALUES
 from fastfagcn.sampling.scratch import scratch_tensor
 from fastfagcn.training import ranks
+from fastfagcn.training.custom import CustomModel
 from fastfagcn.training.engines import open_engine
 from fastfagcn.training.memory import advising_on_memory
 from fastfagcn.training.request import check_ranks
@@ -40,6 +42,7 @@ def predict(
     run: int | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
+    model: CustomModel | None = None,
 ) -> pd.DataFrame:
     """A row for each node, with the columns `id`, `prediction`, and `p_NAME` for each class.
 
@@ -48,19 +51,24 @@ def predict(
         data, nodes, label: As for `train`; by default, the training data. Features are matched by
             column name where both sides have names. Labels and splits are not read.
         run: The run whose model to use; by default, the one with the best validation score.
-        batch_size: Compute FAGCN layer by layer, this many nodes at a time. The result is the same.
+        batch_size: Compute layer by layer, this many nodes at a time, if the model can be sampled.
         device: By default a GPU, if there is one.
+        model: The module again, if `train` was given one of your own. It is left unchanged.
     """
     device = ranks.choose_device(device)
     with ranks.working_on(device), ranks.process_group(device):
-        trained = load_run(folder, run=run, device=device)
+        trained = load_run(folder, run=run, device=device, model=model)
         manifest, settings = trained.manifest, trained.manifest.settings
         if batch_size is not None:
             settings = make_settings({**settings.as_dict(), "batch_size": batch_size})
         check_ranks(settings)
         dataset = trained.open_data(data, nodes, label, skip=("label", "split"))
+        dataset = replace(dataset, y=None, splits=[], class_names=manifest.class_names)
+        advice = (
+            "try --batch-size, or a smaller one" if settings.kind.can_sample else "try a part of the graph"
+        )
         with (
-            advising_on_memory(device, "try --batch-size, or a smaller one"),
+            advising_on_memory(device, advice),
             open_engine(dataset, settings, manifest.scaling, device) as engine,
         ):
             classes, probabilities = _classify(engine.logits(trained.model))

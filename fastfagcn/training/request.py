@@ -6,9 +6,11 @@ from typing import Any
 
 from fastfagcn.data import Dataset
 from fastfagcn.training import ranks
+from fastfagcn.training.custom import CustomModel, missing_module
 from fastfagcn.training.errors import RunFolderError, SettingsError
 from fastfagcn.training.features import fit_scaling
 from fastfagcn.training.manifest import Manifest, Source, data_checksum, ids_checksum
+from fastfagcn.training.models import MODELS
 from fastfagcn.training.run_folder import RunFolder
 from fastfagcn.training.settings import Settings, make_settings, preset_settings
 from fastfagcn.training.task import choose_metric, features_of, open_data
@@ -28,6 +30,7 @@ class Request:
     preset: str | None
     options: dict[str, Any]
     resume: bool
+    custom: CustomModel | None
     _seen: Manifest | None = None
 
     def open(self, folder: RunFolder | None, dataset: Dataset | None = None) -> tuple[Dataset, Manifest]:
@@ -46,6 +49,8 @@ class Request:
 
     def _begin(self, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
         settings = make_settings(self.options, self.preset)
+        if self.custom is None and not settings.kind.is_built_in:
+            raise SettingsError(f"model {settings.model!r} stands for a module of your own: pass the module")
         check_ranks(settings)
         dataset = dataset or open_data(self.data, self.nodes, self.label)
         x = features_of(dataset)
@@ -67,6 +72,8 @@ class Request:
         self, folder: RunFolder, manifest: Manifest, dataset: Dataset | None
     ) -> tuple[Dataset, Manifest]:
         settings = _resumed_settings(folder, manifest.settings, self.options, self.preset)
+        if self.custom is None and not settings.kind.is_built_in:
+            raise missing_module(folder.path)
         check_ranks(settings)
         if self.data is None and self.nodes is None and self.label is None:
             found = dataset or open_training_data(folder, manifest)
@@ -79,9 +86,10 @@ class Request:
 
 
 def check_ranks(settings: Settings) -> None:
-    if settings.model == "sata" and ranks.world_size() > 1:
+    if ranks.world_size() > 1 and settings.batch_size is None and not settings.kind.can_partition:
+        able = ", ".join(name for name, kind in MODELS.items() if kind.can_partition)
         raise SettingsError(
-            "sata compares all pairs of nodes, and cannot run under torchrun; use one process"
+            f"the {settings.model} model cannot run under torchrun; use one process, or one of: {able}"
         )
 
 

@@ -80,7 +80,7 @@ class Progress:
     """Callbacks from training, made on rank 0 only. They do nothing here; override those that you need."""
 
     wants_forecast = False
-    """Whether to spend a moment, before SATA trains, on a `note` of how long it will take."""
+    """Whether to spend a moment on a `note` of how long a model of quadratic time will take."""
 
     def note(self, text: str) -> None:
         """Something that the user should know, in one line."""

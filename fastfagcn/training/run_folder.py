@@ -46,6 +46,7 @@ class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self._manifest, self._results = self.path / "run.json", self.path / "results.json"
+        self.initial_path = self.path / "initial.safetensors"
 
     @classmethod
     def latest(cls, parent: Path, name: str) -> "RunFolder | None":
@@ -88,7 +89,7 @@ class RunFolder:
             return
         if not self.has_run():
             raise RunFolderError(f"{self.path} is not empty and holds no run.json: choose another --out")
-        if names - {"run.json", "ids.json"}:
+        if names - {"run.json", "ids.json", self.initial_path.name}:
             raise RunFolderError(
                 f"{self.path} already holds a run: continue it with --resume, or choose another --out"
             )
@@ -102,8 +103,11 @@ class RunFolder:
         except Timeout:
             raise RunFolderError(f"{self.path} is in use by another training") from None
 
-    def start(self, manifest: Manifest, dataset: Dataset) -> None:
-        """Write the manifest and the ids, once no file of an earlier training has proved to be damaged."""
+    def start(self, manifest: Manifest, dataset: Dataset, initial: dict[str, Tensor] | None = None) -> None:
+        """Write the manifest and the ids, once no file of an earlier training has proved to be damaged.
+
+        `initial` holds the weights that every run starts from, if the seeds do not decide them.
+        """
         for index in range(manifest.settings.runs):
             self.load_checkpoint(index)
             self.load_best(index)
@@ -113,6 +117,15 @@ class RunFolder:
             _write_json(self.path / "ids.json", list(dataset.ids), indent=None)
         else:
             (self.path / "ids.json").unlink(missing_ok=True)
+        if initial is not None:
+            save_tensors(self.initial_path, initial, {})
+        else:
+            self.initial_path.unlink(missing_ok=True)
+
+    def load_initial(self) -> dict[str, Tensor] | None:
+        """The weights that the runs start from, if they were saved and a run has got anywhere with them."""
+        has_begun = self.checkpoint_path(0).parent.exists()
+        return load_tensors(self.initial_path)[0] if has_begun and self.initial_path.exists() else None
 
     def read_manifest(self) -> Manifest:
         if not self.has_run():

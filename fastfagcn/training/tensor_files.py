@@ -22,7 +22,8 @@ def _checksum(tensors: dict[str, Tensor], notes: dict[str, str]) -> str:
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str]) -> None:
     """Replace the file in one step."""
-    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # Tied weights share their memory, which safetensors refuses, so each is copied.
+    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     with replacing(path) as temporary:
         temporary.write_bytes(save(tensors, {**notes, "crc32": _checksum(tensors, notes)}))
 

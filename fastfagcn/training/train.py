@@ -1,8 +1,10 @@
 """From data to trained models: the function under `fastfagcn train`."""
 
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ from torch import nn
 from fastfagcn.data import Dataset
 from fastfagcn.distributed.collectives import naming_lost_peers
 from fastfagcn.training import ranks
+from fastfagcn.training.custom import Start, start_from, take_custom
+from fastfagcn.training.custom_engine import CustomEngine
 from fastfagcn.training.duration import forecast_epoch_seconds, format_duration
 from fastfagcn.training.engines import Engine, open_engine
 from fastfagcn.training.errors import DivergedError, RunFolderError, SettingsError
@@ -56,7 +60,9 @@ def train(
             Its data and settings need not be given again; `epochs` and `runs` may grow.
         device: By default a GPU, if there is one.
         progress: A `Progress`, whose methods are called after each epoch and each run.
-        options: Fields of `Settings`, such as model, runs, epochs, seed and dropout.
+        options: Fields of `Settings`, such as model, runs, epochs, seed and dropout. `model` may also be
+            a module of your own that takes `(x, edge_index)`, of which each run trains a copy, or a function
+            that makes a new one for each run.
 
     Example:
         >>> result = train(epochs=50)
@@ -72,7 +78,8 @@ def train(
         stack.enter_context(ranks.working_on(device))
         stack.enter_context(ranks.process_group(device))
         stack.enter_context(naming_lost_peers())
-        request = Request(data, nodes, label, preset, options, resume)
+        custom = take_custom(options)
+        request = Request(data, nodes, label, preset, options, resume, custom)
         folder = None if out is None else RunFolder(out)
         dataset, manifest = request.open(folder)
         name = f"{dataset.name}-{manifest.settings.model}"
@@ -91,11 +98,18 @@ def train(
         engine = stack.enter_context(open_engine(dataset, manifest.settings, manifest.scaling, device))
         if isinstance(engine, PartitionedEngine):
             progress.note(engine.describe())
+        if custom is None:
+            sizes = manifest.num_nodes, manifest.num_features, dataset.num_classes
+            start = Start(partial(build_model, manifest.settings, *sizes))
+        else:
+            assert isinstance(engine, CustomEngine)
+            ranks.seed_epoch(device, manifest.settings.seed, 0)
+            start = start_from(custom, engine, folder)
         if folder is not None:
-            ranks.from_main(folder.start, manifest, dataset)
+            ranks.from_main(folder.start, manifest, dataset, start.weights)
         # From here on the engine alone holds the edges and features, in the form that it needs.
         dataset = replace(dataset, edge_index=np.empty((2, 0), np.int32), x=None)
-        return _Trainer(dataset, manifest, engine, device, folder, progress).train()
+        return _Trainer(dataset, manifest, engine, device, folder, progress, start.new_model).train()
 
 
 def _announce(dataset: Dataset, manifest: Manifest, device: torch.device, progress: Progress) -> None:
@@ -111,7 +125,7 @@ def _announce(dataset: Dataset, manifest: Manifest, device: torch.device, progre
         progress.note(
             f"estimated time: {format_duration(seconds)} an epoch, up to "
             f"{format_duration(seconds * settings.epochs * settings.runs)} in all "
-            "(quadratic in the nodes; --no-augment is linear)"
+            f"(quadratic in the nodes; --no-{settings.kind.quadratic_switch(settings)} is linear)"
         )
 
 
@@ -123,6 +137,7 @@ class _Trainer:
     device: torch.device
     folder: RunFolder | None
     progress: Progress
+    new_model: Callable[[], nn.Module]
 
     def train(self) -> TrainResult:
         settings, results = self.manifest.settings, list[RunResult]()
@@ -144,7 +159,7 @@ class _Trainer:
         dataset, settings = self.dataset, self.manifest.settings
         seed, split = settings.seed + index, split_of_run(dataset, settings, index)
         ranks.seed_epoch(self.device, seed, 0)
-        model = build_model(settings, dataset.num_nodes, self.manifest.num_features, dataset.num_classes)
+        model = self.new_model()
         self.engine.start(model.to(self.device), split, self.manifest.metric)
         saved = None if self.folder is None else ranks.from_main(self.folder.load_best, index)
         has_ended = saved is not None and len(saved.history) >= settings.last_epoch(saved.best_epoch)

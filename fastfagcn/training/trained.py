@@ -9,11 +9,12 @@ import torch
 
 from fastfagcn.data import DataError, Dataset
 from fastfagcn.data.alignment import align_features
+from fastfagcn.training.custom import CustomModel, copy_of, load_weights, missing_module
 from fastfagcn.training.errors import RunFolderError
 from fastfagcn.training.manifest import Manifest, data_checksum, ids_checksum
 from fastfagcn.training.models import build_model
 from fastfagcn.training.request import open_training_data
-from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.run_folder import RunFolder, SavedModel
 from fastfagcn.training.task import open_data
 
 
@@ -47,22 +48,42 @@ class TrainedModel:
                 label = manifest.source.label
             dataset = open_data(data, nodes, label, features=manifest.feature_names, skip=skip)
         settings = manifest.settings
-        has_table = settings.model == "sata" and settings.topology_start == "table"
-        if has_table and ids_checksum(dataset) != manifest.ids_checksum:
+        if settings.kind.has_node_table(settings) and ids_checksum(dataset) != manifest.ids_checksum:
             raise DataError(
-                f"{dataset.name}: this model has a trained row for each node (topology_start is table), so "
+                f"{dataset.name}: this model has a trained row for each node, so "
                 f"it needs the {manifest.num_nodes} nodes of {manifest.name} in their order"
             )
         return align_features(dataset, manifest.feature_names, manifest.num_features)
 
 
 def load_run(
-    folder: str | Path, *, run: int | None = None, device: str | torch.device = "cpu"
+    folder: str | Path,
+    *,
+    run: int | None = None,
+    device: str | torch.device = "cpu",
+    model: CustomModel | None = None,
 ) -> TrainedModel:
-    """Read the best weights of a run; by default, of the run with the best validation score."""
+    """Read the best weights of a run; by default, of the run with the best validation score.
+
+    A run of your own module needs that `model` again. The weights are put into a copy of it.
+    """
     run_folder = RunFolder(folder)
     manifest = run_folder.read_manifest()
-    saved = run_folder.load_model(manifest.settings.runs, run)
+    settings = manifest.settings
+    if model is None and not settings.kind.is_built_in:
+        raise missing_module(run_folder.path)
+    if model is not None and settings.kind.is_built_in:
+        raise RunFolderError(f"{folder} was trained with the built-in {settings.model}: leave out model=")
+    saved = run_folder.load_model(settings.runs, run)
+    if model is None:
+        module = _rebuild(manifest, saved)
+    else:
+        module = copy_of(model)
+        load_weights(module, saved.weights, saved.path)
+    return TrainedModel(module.to(device).eval(), saved.run, saved.epoch, manifest, run_folder)
+
+
+def _rebuild(manifest: Manifest, saved: SavedModel) -> torch.nn.Module:
     try:
         # The sizes come from a file, so nothing is allocated for them before the weights confirm them.
         with torch.device("meta"):
@@ -71,4 +92,4 @@ def load_run(
         model.load_state_dict(saved.weights, assign=True)
     except (RuntimeError, TypeError, ValueError) as error:
         raise RunFolderError(f"{saved.path}: does not fit the model that run.json describes") from error
-    return TrainedModel(model.to(device).eval(), saved.run, saved.epoch, manifest, run_folder)
+    return model

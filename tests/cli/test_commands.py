@@ -188,7 +188,7 @@ def test_a_prepared_folder_trains_like_its_source(cli, nodes):
         ("train --nodes nodes.csv", "edge list"),
         ("train --dropout 2", "dropout must be at most"),
         ("train --preset nope", "no preset 'nope'"),
-        ("train --model sata --batch-size 8", "sata cannot use it"),
+        ("train --model sata --batch-size 8", "sata model cannot use it"),
         ("train --lr 1e30 --out diverged", "NaN or infinite"),
         ("train --out nodes.csv", "nodes.csv"),
         ("train --out run", "already holds a run"),

@@ -37,14 +37,15 @@ def test_settings_survive_json_even_if_given_as_numpy_values():
         ({"lr": float("nan")}, "lr must be a number"),
         ({"lr": 10**400}, "lr must be a number"),
         ({"hidden": None}, "hidden must be a whole number"),
-        ({"model": "gcn"}, "model must be one of fagcn, sata"),
+        ({"model": "gin"}, "model must be one of fagcn, sata, gcn"),
+        ({"model": "gat", "hidden": 20}, r"hidden must be a multiple of heads \(8\), got 20"),
         ({"recompute": "yes"}, "recompute must be one of"),
         ({"epoch": 3}, "no setting 'epoch'"),
         ({"fanout": (5, 5)}, "give batch_size too"),
         ({"batch_size": 4, "fanout": (5,)}, "each of the 2 layers"),
         ({"batch_size": 4, "fanout": (5, 0)}, "fanout must list"),
-        ({"model": "sata", "batch_size": 4}, "batch_size is a setting of the fagcn model"),
-        ({"prune": False}, "prune is a setting of the sata model"),
+        ({"model": "sata", "batch_size": 4}, "batch_size is a setting of fagcn, and the sata model cannot"),
+        ({"prune": False}, "prune is a setting of sata, and the fagcn model cannot"),
     ],
 )
 def test_a_bad_setting_is_named(options, message):

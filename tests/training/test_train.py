@@ -12,7 +12,7 @@ from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.splits import stratified_split
 from fastfagcn.training import captured_epoch, duration, full_graph, loop, memory, ranks, task
 from fastfagcn.training.errors import SettingsError
-from fastfagcn.training.request import check_ranks
+from fastfagcn.training.models import BUILT_IN
 from fastfagcn.training.results import Progress
 from tests.tolerance import assert_matches
 
@@ -28,13 +28,15 @@ def test_cora_reaches_its_usual_accuracy(data_dir, device):
     assert ff.train(data_dir / "cora.npz", preset="cora", device=device).test_mean > 0.815
 
 
-@pytest.mark.parametrize("model", ["fagcn", "sata"])
+@pytest.mark.parametrize("model", BUILT_IN)
 def test_the_losses_are_those_of_a_plain_float64_loop(small, device, model):
     result = ff.train(small, model=model, epochs=6, dropout=0.0, device=device)
     untrained = (
         ff.train(small, model=model, epochs=1, dropout=0.0, lr=0.0, device=device).model.cpu().double()
     )
-    adam = torch.optim.Adam(untrained.parameters(), 0.01, weight_decay=result.settings.weight_decay)
+    adam = torch.optim.Adam(
+        untrained.parameters(), result.settings.lr, weight_decay=result.settings.weight_decay
+    )
     x, edge_index, y = (torch.from_numpy(array) for array in (small.x, small.edge_index, small.y))
     nodes, losses = stratified_split(small.y, 0).train, []
     for _ in range(6):
@@ -101,7 +103,7 @@ def test_ranks_share_their_first_weights_and_nothing_else(monkeypatch):
     assert len({draw(rank, epoch) for rank in range(3) for epoch in (1, 2, 3)}) == 9
 
 
-@pytest.mark.parametrize("model", ["fagcn", "sata"])
+@pytest.mark.parametrize("model", BUILT_IN)
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 @pytest.mark.parametrize("share", [0.05, 1])
 def test_mixed_precision_follows_float32(small, device, model, precision, share):
@@ -127,12 +129,6 @@ def test_each_of_satas_switches_reaches_the_model(small):
         ff.train(small, model="sata", epochs=2, threshold=0.1, **each).runs[0].final_loss for each in variants
     }
     assert len(losses) == len(variants)
-
-
-def test_sata_is_refused_under_torchrun(monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(SettingsError, match="cannot run under torchrun"):
-        check_ranks(ff.Settings(model="sata"))
 
 
 def test_satas_time_is_forecast_before_the_first_epoch(small, device, monkeypatch):
@@ -200,7 +196,7 @@ def test_a_bad_device_is_named(small, name):
         ("cora", {}),
         ("minesweeper", {}),
         ("cora", {"precision": "float16"}),
-        ("cora", {"model": "sata"}),
+        *(("cora", {"model": model}) for model in BUILT_IN if model != "fagcn"),
     ],
 )
 def test_replayed_epochs_equal_eager_ones(data_dir, monkeypatch, graph, options):
