@@ -80,6 +80,8 @@ FF_INLINE bool fills_terms(const Aggregate& call) {
   return (!call.backward || call.has_given_scores) && (call.row_terms || call.column_terms);
 }
 
+inline EdgeDot edge_gradient_of(const Aggregate& call) { return {call, call.x, call.grad_edge_scores, true}; }
+
 // Dropout is a hash of the edge's id, so both directions agree with no stored mask.
 // fastfagcn/reference/dropout.py defines it.
 struct Dropout {

@@ -93,6 +93,7 @@ struct Aggregate : Walk {
   // Scores that are given instead, as (nodes, heads). Both passes fill the terms with them.
   const void *row_scores, *column_scores;
   void *grad_row_scores, *grad_column_scores;
+  void* grad_edge_scores;                       // or null; it is the result of an EdgeDot of slopes
   const void *saved_out, *saved_softmax_terms;  // of the softmax's forward pass
 
   // A side with no nodes has null tables, so the pointers cannot tell.

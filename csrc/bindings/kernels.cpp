@@ -31,7 +31,7 @@ void aggregate(const Kernels& kernels, py::handle executor, py::handle from) {
   FF_COPY(x0), FF_COPY(eps_tensor), FF_COPY(eps);
   FF_COPY(x), FF_COPY(grad_x0), FF_COPY(grad_parameters);
   FF_COPY(row_scores), FF_COPY(column_scores), FF_COPY(grad_row_scores), FF_COPY(grad_column_scores);
-  FF_COPY(saved_out), FF_COPY(saved_softmax_terms);
+  FF_COPY(grad_edge_scores), FF_COPY(saved_out), FF_COPY(saved_softmax_terms);
   to.has_given_scores = !FF_FIELD(from, row_scores).is_none();
   call_unlocked(kernels.aggregate, to, host);
 }
@@ -40,7 +40,8 @@ void edge_dot(const Kernels& kernels, py::handle executor, py::handle from) {
   Host host(executor);
   EdgeDot to;
   read_walk(FF_FIELD(from, walk), host.executor, to);
-  FF_COPY(left), FF_COPY(out), FF_COPY(of_slopes);
+  FF_COPY(left), FF_COPY(out);
+  to.of_slopes = false;
   call_unlocked(kernels.edge_dot, to, host);
 }
 

@@ -8,18 +8,20 @@
 namespace fastfagcn {
 namespace {
 
-constexpr int kDottedEdges = 128;  // at a time
+constexpr int kDots = 128;  // at a time
 
 // Adds one tile's share to the lanes whose sums are the products of edges `first` to `last`, of which the
 // first lies in row `r` of the block. Returns the row of the last.
 template <class T, class AnyTile>
 FF_NOINLINE int dot_edges(const AnyTile tile, const EdgeDot& call, const Block& block, int r, int first,
                           int last, int ahead, Vec<T>* lanes) {
-  constexpr int K = AnyTile::K;
+  constexpr int K = AnyTile::K, kHeads = AnyTile::kHeads;
   const T *left = tile.within(call.left), *gathered = tile.within(call.gathered);
   const T* gathered_end = static_cast<const T*>(call.gathered) + tile.offset(call.adjacency.columns);
   const auto* terms = static_cast<const NodeTerm<Acc<T>>*>(call.row_terms);
-  const int32_t* columns = block.columns;
+  const int32_t *columns = block.columns, *ids = block.ids;
+  const int64_t result_bytes = call.of_slopes ? call.heads * sizeof(Acc<T>) : 0;
+  const void* results = call.out;
   for (int e = first;; ++r) {
     const Acc<T> scale = terms ? terms[int64_t{block.rows[r]} * call.heads].scale : 1;
     if (ahead) tile.fetch(left, tile.offset(block.rows[r + kRowsAhead]));
@@ -28,44 +30,58 @@ FF_NOINLINE int dot_edges(const AnyTile tile, const EdgeDot& call, const Block& 
     for (const int end = smaller(block.starts[r + 1], last); e < end; ++e) {
       if (ahead) tile.fetch(gathered, tile.offset(columns[e + ahead]));
       const T* right = gathered + tile.offset(columns[e]);
-      const Vec<T> sum =
-          tile.dot(lanes_of(own), [&](int k) FF_INLINED { return tile.get(right, k, gathered_end); });
-      lanes[e - first] = tile.slot() ? lanes[e - first] + sum : sum;
+      if (result_bytes) claim(results, ids[e] * result_bytes, 1);
+      FF_UNROLLED(head, kHeads) {
+        const Vec<T> sum =
+            tile.dot(lanes_of(own), [&](int k) FF_INLINED { return tile.get(right, k, gathered_end); }, head);
+        Vec<T>& total = lanes[(e - first) * kHeads + head];
+        total = tile.slot() ? total + sum : sum;
+      }
     }
     if (e == last) return r;
   }
 }
 
-// With `adds`, an earlier slice of the batch has written the results already.
+// The results for the edges of some of a block's rows. With `adds`, an earlier slice has written them
+// already.
 template <class T>
-void dot_block(const EdgeDot& call, WeighedBlock<Acc<T>>& block, bool adds, Vec<T>* lanes) {
+FF_NOINLINE void dot_rows(const EdgeDot& call, WeighedBlock<Acc<T>>& block, int row, int end_row, int ahead,
+                          bool adds) {
   using A = Acc<T>;
-  const int ahead = edges_ahead(call, row_bytes<T>(call));
+  const int tile_heads = heads_in_a_tile<T>(call), at_once = kDots / tile_heads, end = block.starts[end_row];
   const int64_t heads = call.heads;
   const A survivor = A(survivor_scale(call.dropout));
-  A* out = static_cast<A*>(call.out);
-  block.fetch_first_rows(ahead, row_bytes<T>(call));
-  for (int first = 0, row = 0; first < block.num_edges; first += kDottedEdges) {
-    const int count = smaller(kDottedEdges, block.num_edges - first), first_row = row;
+  A* const out = static_cast<A*>(call.out);
+  Vec<T> lanes[kDots];
+  A dots[kDots];
+  for (int first = block.starts[row]; first < end; first += at_once) {
+    const int count = smaller(at_once, end - first), first_row = row;
     const int32_t* ids = block.ids + first;
     block.weigh(first + count);
-    for (int head = 0; head < heads; ++head) {
-      each_tile<T>({call.width, head, call.heads}, [&](auto tile) {
+    for (int dot = count * tile_heads; dot % kLanes<T>; ++dot) lanes[dot] = Vec<T>{};
+    for (int head = 0; head < heads; head += tile_heads) {
+      each_tile_of_heads<T>(call, head, [&](auto tile) {
         row = dot_edges<T>(tile, call, block, first_row, first, first + count, ahead, lanes);
       });
-      A dots[kDottedEdges];
-      for (int e = 0; e < count; e += kLanes<T>) store(dots + e, survivor * sum_each<A>(lanes + e));
-      const int64_t slot = first * heads + head;
-      const A *values = block.values + slot, *slopes = block.slopes + slot, *bare = block.bare_slopes + slot;
-      if (call.of_slopes && call.softmax_terms)
-        for (int e = 0; e < count; ++e)
-          out[ids[e] * heads + head] = slopes[e * heads] * dots[e] - bare[e * heads];
-      else if (call.of_slopes)
-        for (int e = 0; e < count; ++e) out[ids[e] * heads + head] = slopes[e * heads] * dots[e];
-      else if (adds || head)
-        for (int e = 0; e < count; ++e) out[ids[e]] += values[e * heads] * dots[e];
+      for (int dot = 0; dot < count * tile_heads; dot += kLanes<T>)
+        store(dots + dot, survivor * sum_each<A>(lanes + dot));
+      const auto each_dot = [&](auto body) FF_INLINED {
+        for (int64_t in_tile = 0; in_tile < tile_heads; ++in_tile)
+          for (int64_t e = 0, own = head + in_tile; e < count; ++e)
+            body(dots[e * tile_heads + in_tile], (first + e) * heads + own, ids[e], own);
+      };
+      const A *values = block.values, *slopes = block.slopes, *bare_slopes = block.bare_slopes;
+      const bool is_softmax = call.softmax_terms;
+      if (call.of_slopes)
+        each_dot([&](A dot, int64_t slot, int64_t id, int64_t own) {
+          out[id * heads + own] = slopes[slot] * dot - (is_softmax ? bare_slopes[slot] : 0);
+        });
+      else if (adds || heads > 1)
+        each_dot([&](A dot, int64_t slot, int64_t id, int64_t own) {
+          out[id] = (adds || own ? out[id] : 0) + values[slot] * dot;
+        });
       else
-        for (int e = 0; e < count; ++e) out[ids[e]] = values[e * heads] * dots[e];
+        for (int e = 0; e < count; ++e) out[ids[e]] = values[first + e] * dots[e];
     }
   }
 }
@@ -100,7 +116,7 @@ void edge_dot(const EdgeDot& call, Allocator& allocator) {
   {
     EdgeDot slice = call;
     WeighedBlock<Acc<T>> block(slice, true, memory + blocks + omp_get_thread_num() * block_bytes);
-    Vec<T> lanes[kDottedEdges] = {};
+    const int ahead = edges_ahead(call, row_bytes<T>(call));
     const bool is_narrow = call.width <= 2 && call.batch == 1 && !call.row_terms && !call.seed;
     // One thread takes all the slices of an edge, so that they are added in order.
     const auto dot_items = [&](int64_t start, int64_t last) {
@@ -113,7 +129,8 @@ void edge_dot(const EdgeDot& call, Allocator& allocator) {
               call.width == 1 ? dot_narrow_block<T, 1>(call, block) : dot_narrow_block<T, 2>(call, block);
               continue;
             }
-          dot_block<T>(slice, block, index > 0, lanes);
+          block.fetch_first_rows(ahead, row_bytes<T>(call));
+          dot_rows<T>(slice, block, 0, block.num_rows, ahead, index > 0);
         }
       }
     };

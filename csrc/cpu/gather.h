@@ -1,5 +1,6 @@
-// The gather with two accumulators, forward and backward. Heads are summed one after another.
+// The gather with two accumulators, forward and backward. Heads are summed a tile at a time.
 #pragma once
+#include "cpu/edge_dot.h"
 #include "cpu/node_passes.h"
 #include "cpu/softmax_sums.h"
 
@@ -11,7 +12,7 @@ enum class Rows { kWhole, kChunks, kHubs };
 
 // What the hubs' chunks leave behind.
 struct Partials {
-  char* sums;          // (chunk, head, 2, vectors of a head)
+  char* sums;          // (chunk, 2, head, vectors of a head)
   char* softmax_sums;  // for each chunk
 };
 
@@ -38,12 +39,13 @@ class Gather {
         softmax_sums_(reinterpret_cast<char*>(held_) + held_bytes(call)),
         row_gradients_(row_gradients),
         vectors_(vectors_in<T>(call.width)),
+        tile_heads_(heads_in_a_tile<T>(call)),
         group_rows_(larger(1, smaller(kGroupRows, kGroupBytes / kVectorBytes / vectors_))),
         ahead_(edges_ahead(call, row_bytes<T>(call))),
         eps_(call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps)),
         survivor_(A(survivor_scale(call.dropout))),
         streamed_(call.streamed && fit_of<T>(call.width) == RowFit::kLines &&
-                  (call.heads == 1 || call.width * sizeof(T) % 64 == 0) &&
+                  (call.heads == 1 || tile_heads_ * call.width * sizeof(T) % 64 == 0) &&
                   (uintptr_t(call.out) | uintptr_t(call.slopes) | uintptr_t(call.grad_x0)) % 64 == 0) {
     if (call.backward) __builtin_memset(dots_, 0, sizeof dots_);  // a short group still sums whole vectors
   }
@@ -56,6 +58,8 @@ class Gather {
         end = smaller(begin + group_rows_, block_.num_rows);
         block_.weigh(block_.starts[end]);
         run_group({begin, end, kind, first, 0});
+        // Now, while the group's gates and gathered rows are in the cache.
+        if (call_.grad_edge_scores) dot_rows<T>(edge_gradient_of(call_), block_, begin, end, 0, false);
       }
       first = next;
     }
@@ -80,10 +84,12 @@ class Gather {
   V* const held_;             // P for the rows of a group, until their da and db are known
   char* const softmax_sums_;  // for the rows of a group
   const RowGradients<A> row_gradients_;
-  const int vectors_, group_rows_, ahead_;
+  const int vectors_, tile_heads_, group_rows_, ahead_;
   const A eps_, survivor_;
   const bool streamed_;
-  V dots_[3][kGroupRows];  // lanes that add up to each row's da, db and share of eps's gradient
+  // Lanes that add up to each row's da, db and share of eps's gradient, or with given scores to each head's
+  // db.
+  V dots_[4][kGroupRows];
 
   static size_t held_bytes(const Aggregate& call) {
     return larger<size_t>(kGroupBytes, vectors_in<T>(call.width) * sizeof(V));
@@ -91,14 +97,19 @@ class Gather {
 
   void run_group(Group group) {
     if (call_.softmax_terms) sum_softmax(group);
-    for (; group.head < call_.heads; ++group.head) {
-      each_tile<T>({call_.width, group.head, call_.heads}, [&](auto tile) {
+    for (; group.head < call_.heads; group.head += tile_heads_) {
+      if (call_.heads > 1 && tile_heads_ == 1 && group.kind != Rows::kHubs)
+        block_.single_out(group.head, block_.starts[group.begin], block_.starts[group.end]);
+      each_tile_of_heads<T>(call_, group.head, [&](auto tile) {
         if (call_.backward) sum_rows<Pass::kBackward>(tile, group);
         else if (call_.slopes) sum_rows<Pass::kValuesAndSlopes>(tile, group);
         else sum_rows<Pass::kValues>(tile, group);
       });
       if (!call_.backward || group.kind == Rows::kChunks) continue;
-      call_.gate ? finish_gradient_of_x(group) : finish_gradient_of_scores(group);
+      if (call_.gate) finish_gradient_of_x(group);
+      else
+        for (int head = 0; head < tile_heads_; ++head)
+          finish_gradient_of_scores(group, group.head + head, dots_[head]);
     }
   }
 
@@ -122,13 +133,13 @@ class Gather {
   }
 
   // db = v.Q, less the sum of t' D under the softmax.
-  void finish_gradient_of_scores(const Group& group) {
+  void finish_gradient_of_scores(const Group& group, int head, const V* dots) {
     const int count = group.end - group.begin;
     A sums[kGroupRows];
-    for (int r = 0; r < count; r += kLanes<T>) store(sums + r, sum_each<A>(dots_[1] + r));
+    for (int r = 0; r < count; r += kLanes<T>) store(sums + r, sum_each<A>(dots + r));
     if (call_.softmax_terms)
-      for (int r = 0; r < count; ++r) sums[r] -= softmax_sums(group, group.begin + r).of_slopes(group.head);
-    A* const out = static_cast<A*>(call_.grad_row_scores) + group.head;
+      for (int r = 0; r < count; ++r) sums[r] -= softmax_sums(group, group.begin + r).of_slopes(head);
+    A* const out = static_cast<A*>(call_.grad_row_scores) + head;
     for (int64_t r = 0, heads = call_.heads; r < count; ++r)
       out[block_.rows[group.begin + r] * heads] = sums[r];
   }
@@ -150,7 +161,7 @@ class Gather {
 
   template <Pass kPass, class AnyTile>
   FF_NOINLINE void sum_rows(const AnyTile tile, const Group group) {
-    constexpr int K = AnyTile::K;
+    constexpr int K = AnyTile::K, kHeads = AnyTile::kHeads, kPerHead = AnyTile::kPerHead;
     constexpr bool kSlopes = kPass != Pass::kValues, kBackward = kPass == Pass::kBackward;
     // Copies, so that the compiler need not fear that a store to the outputs changes them.
     const T *gathered = tile.within(call_.gathered), *x = tile.within(call_.x), *x0 = tile.within(call_.x0);
@@ -160,8 +171,9 @@ class Gather {
     const T* gathered_end = static_cast<const T*>(call_.gathered) + tile.offset(num_columns);
     const auto* terms = static_cast<const NodeTerm<A>*>(call_.row_terms);
     const int32_t *columns = block_.columns, *soon = columns + ahead_;
-    const int64_t heads = call_.heads;
-    const A *edge_values = block_.values + group.head, *edge_slopes = block_.slopes + group.head;
+    const int64_t heads = call_.heads, step = kHeads > 1 ? heads : 1;
+    const A* edge_values = kHeads > 1 ? block_.values + group.head : block_.head_values;
+    const A* edge_slopes = kHeads > 1 ? block_.slopes + group.head : block_.head_slopes;
     const bool has_gate = call_.gate, is_softmax = call_.softmax_terms;
     const A eps = eps_, survivor = survivor_;
     const bool streamed = streamed_, fetches_rows = ahead_ > 0, fetches_operands = call_.streamed;
@@ -172,8 +184,8 @@ class Gather {
       FF_UNROLLED(k, K) {
         V features = tile.get(row, k, gathered_end);
         if (kSlopes) keep_in_register(features);
-        values[k] += edge_values[e * heads] * features;
-        if (kSlopes) slopes[k] += edge_slopes[e * heads] * features;
+        values[k] += edge_values[e * step + k / kPerHead] * features;
+        if (kSlopes) slopes[k] += edge_slopes[e * step + k / kPerHead] * features;
       }
     };
 
@@ -220,8 +232,16 @@ class Gather {
 
       const int32_t row = block_.rows[r];
       const int64_t at = tile.offset(row);
-      A scale = terms ? survivor * terms[row * heads].scale : survivor;
-      if (!kBackward && is_softmax) scale *= softmax_sums(group, r).factor(group.head);
+      const A scale = terms ? survivor * terms[row * heads].scale : survivor;
+      if (!kBackward && __builtin_expect(is_softmax, false)) {
+        const SoftmaxSums<A> sums = softmax_sums(group, r);
+        FF_UNROLLED(k, K) {
+          const int head = group.head + k / kPerHead;
+          values[k] *= sums.factor(head);
+          // Before rounding, as da = G.(S - out sum t') is a small difference.
+          slopes[k] = slopes[k] * sums.factor(head) - sums.of_slopes(head) * values[k];
+        }
+      }
       FF_UNROLLED(k, K) values[k] *= scale;
       if constexpr (kBackward) {
         const int held = r - group.begin;
@@ -231,12 +251,13 @@ class Gather {
         const auto add = [&](int which, V lanes) {
           dots_[which][held] = tile.slot() ? dots_[which][held] + lanes : lanes;
         };
-        add(1, scale * tile.dot(own(x), lanes_of(slopes)));
-        if (!has_gate) {
+        if (kHeads > 1 || !has_gate) {
+          FF_UNROLLED(head, kHeads) add(head, scale * tile.dot(own(x), lanes_of(slopes), head));
           tile.put(out + at, values, streamed);
           continue;
         }
         FF_UNROLLED(k, K) held_[held * vectors_ + tile.slot() + k] = values[k];
+        add(1, scale * tile.dot(own(x), lanes_of(slopes)));
         if (__builtin_expect(row >= num_columns, false)) {
           dots_[0][held] = dots_[2][held] = V{};
           continue;
@@ -252,8 +273,6 @@ class Gather {
           FF_UNROLLED(k, K) values[k] += eps * tile.get(x0 + at, k);
         tile.put(out + at, values, streamed);
         FF_UNROLLED(k, K) slopes[k] *= scale;
-        if (kSlopes && is_softmax)  // before rounding, as da = G.(S - out sum t') is a small difference
-          FF_UNROLLED(k, K) slopes[k] -= softmax_sums(group, r).of_slopes(group.head) * values[k];
         if (kSlopes) tile.put(saved + at, slopes, streamed);
       }
     }
@@ -277,7 +296,7 @@ class Gather {
   }
 
   FF_INLINE V* partial(int64_t chunk, int head, int which) const {
-    return reinterpret_cast<V*>(partials_.sums) + ((chunk * call_.heads + head) * 2 + which) * vectors_;
+    return reinterpret_cast<V*>(partials_.sums) + ((2 * chunk + which) * call_.heads + head) * vectors_;
   }
 };
 

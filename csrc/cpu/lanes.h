@@ -31,9 +31,24 @@ FF_INLINE V shuffle(V low, V high, LaneMask<V> pick) {
 #endif
 }
 
+// Lane i is lane `pick[i]` of one vector, which takes fewer instructions where `pick` is not a constant.
+template <class V>
+FF_INLINE V permute(V vector, LaneMask<V> pick) {
+#ifdef __clang__
+  return shuffle(vector, vector, pick);
+#else
+  return __builtin_shuffle(vector, pick);
+#endif
+}
+
 // Every second lane of two vectors, starting with lane `kFirst`.
 template <int kFirst, class V>
 FF_INLINE V alternate_lanes(V low, V high) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(low[0]) == 4)  // the compiler would take two slow shuffles across the halves
+    return V(_mm256_permute4x64_pd(
+        __m256d(_mm256_shuffle_ps(__m256(low), __m256(high), kFirst ? 0xDD : 0x88)), 0xD8));
+#endif
   return shuffle(low, high, 2 * lane_numbers<V>() + kFirst);
 }
 
@@ -71,6 +86,18 @@ FF_INLINE V pick(const E* table, const int32_t* indices) {
     for (int i = 0; i < kLanes<Lane>; ++i) picked[i] = read<Lane>(table + indices[i]);
     return V(picked);
   }
+}
+
+// A vector whose halves are read from two places.
+template <class V>
+FF_INLINE V join_halves(const void* low, const void* high) {
+#if defined(__AVX512F__)
+  return V(_mm512_insertf64x4(_mm512_castpd256_pd512(read<__m256d>(low)), read<__m256d>(high), 1));
+#elif defined(__AVX2__)
+  return V(_mm256_set_m128d(read<__m128d>(high), read<__m128d>(low)));
+#else
+  return V(Vec<double>{read<double>(low), read<double>(high)});
+#endif
 }
 
 // One bit for each lane of a comparison.

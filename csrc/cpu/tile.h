@@ -21,7 +21,8 @@ struct Head {
 
 // `kVectors` vectors of every row, from one channel of a head on. Matrices of T and of its accumulator are
 // cut alike.
-template <class T, int kVectors, RowFit kFit>
+// A tile may also hold `kWholeHeads` narrow heads, which then share the work of walking the edges.
+template <class T, int kVectors, RowFit kFit, int kWholeHeads = 1>
 class Tile {
   static constexpr int W = kLanes<T>;
   using V = Vec<T>;
@@ -29,7 +30,7 @@ class Tile {
   static constexpr bool kPaired = std::is_same_v<T, BFloat16> && kFit == RowFit::kLines && kVectors % 2 == 0;
 
  public:
-  static constexpr int K = kVectors;
+  static constexpr int K = kVectors, kHeads = kWholeHeads, kPerHead = K / kHeads;
 
   Tile(Head head, int first)
       : stride_(head.width * head.count),
@@ -83,16 +84,17 @@ class Tile {
     return shuffle(vectors[k & ~1], vectors[k | 1], lanes / 2 + lanes % 2 * W + k % 2 * W / 2);
   }
 
-  // Lanes that add up to the dot product of `left(k)` and `right(k)` over the tile.
+  // Lanes that add up to the dot product of `left(k)` and `right(k)` over the tile's part of a head.
   template <class Left, class Right>
-  FF_INLINE V dot(Left left, Right right) const {
-    V sum = left(K - 1) * right(K - 1);
+  FF_INLINE V dot(Left left, Right right, int head = 0) const {
+    const int first = head * kPerHead;
+    V sum = left(first + kPerHead - 1) * right(first + kPerHead - 1);
     if constexpr (kFit != RowFit::kLines) {
       const auto lanes = lane_numbers<V>();
       sum =
           (kFit == RowFit::kNarrow ? lanes < int(last_) + W : lanes >= (K - 1) * W - int(last_)) ? sum : V{};
     }
-    FF_UNROLLED(k, K - 1) sum += left(k) * right(k);
+    FF_UNROLLED(k, kPerHead - 1) sum += left(first + k) * right(first + k);
     return sum;
   }
 
@@ -151,6 +153,25 @@ FF_INLINE void each_tile(Head head, Body body) {
   for (int first = 0; first < head.width; first += kTileVectors * kLanes<T>)
     if (fit == RowFit::kLines) with_tile<T, RowFit::kLines>(head, first, body);
     else with_tile<T, RowFit::kRagged>(head, first, body);
+}
+
+// How many heads go into one tile. More kinds of such tiles would lengthen the build for rarer cases.
+template <class T>
+int heads_in_a_tile(const Walk& walk) {
+  const int heads = walk.width == kLanes<T> ? 4 : walk.width == 2 * kLanes<T> ? 2 : 1;
+  return std::is_same_v<T, float> && walk.heads % heads == 0 ? heads : 1;
+}
+
+// Calls `body(tile)` for the tiles of the `heads_in_a_tile` heads from `head` on.
+template <class T, class Body>
+FF_INLINE void each_tile_of_heads(const Walk& walk, int head, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    const int heads = heads_in_a_tile<T>(walk);
+    const Head together = {walk.width * heads, head / heads, walk.heads / heads};
+    if (heads == 4) return body(Tile<T, 4, RowFit::kLines, 4>(together, 0));
+    if (heads == 2) return body(Tile<T, 4, RowFit::kLines, 2>(together, 0));
+  }
+  each_tile<T>({walk.width, head, walk.heads}, body);
 }
 
 template <class T>

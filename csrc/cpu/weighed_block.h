@@ -10,12 +10,14 @@ namespace {
 template <class A>
 class WeighedBlock : public Block {
  public:
-  A *values, *slopes;  // w t and w t', without the row's own scale
+  A *values, *slopes;            // w t and w t', without the row's own scale
+  A *head_values, *head_slopes;  // the same for each edge in one head: see `single_out`
   // For the softmax's sums, which leave out w and count dropped edges: t, and t' (backward: t' D).
   A *bare_values, *bare_slopes;
 
   static size_t bytes(const Walk& walk) {
-    return Block::bytes(walk) + slot_capacity(walk) * 4 * (sizeof(A) + sizeof(int32_t));
+    return Block::bytes(walk) + slot_capacity(walk) * 4 * (sizeof(A) + sizeof(int32_t)) +
+           2 * head_capacity(walk) * sizeof(A);
   }
 
   // `walk` outlives the block, and `memory` holds `bytes`.
@@ -26,9 +28,11 @@ class WeighedBlock : public Block {
     const size_t size = slot_capacity(walk);
     values = reinterpret_cast<A*>(memory + Block::bytes(walk));
     slopes = values + size, bare_values = slopes + size, bare_slopes = bare_values + size;
-    slot_columns_ = reinterpret_cast<int32_t*>(bare_slopes + size);
+    head_values = heads_ > 1 ? bare_slopes + size : values;
+    head_slopes = heads_ > 1 ? head_values + head_capacity(walk) : slopes;
+    slot_columns_ = reinterpret_cast<int32_t*>(bare_slopes + size + 2 * head_capacity(walk));
     slot_ids_ = slot_columns_ + size, slot_edges_ = slot_ids_ + size, head_of_ = slot_edges_ + size;
-    for (int slot = 0; slot < heads_ + W; ++slot) head_of_[slot] = slot % heads_;
+    for (int slot = 0; slot < heads_ + kEdgeLanes; ++slot) head_of_[slot] = slot % heads_;
   }
 
   int64_t take(int64_t first, int64_t last) {
@@ -54,6 +58,12 @@ class WeighedBlock : public Block {
     FF_WITH_GATE(walk_.gate_kind, weigh_gates, int64_t{end} * heads_)
   }
 
+  // Puts one of several heads' weights side by side, so that summing it is the same loop as with one head.
+  void single_out(int head, int first_edge, int end) {
+    for (int64_t e = first_edge, slot = e * heads_ + head; e < end; ++e, slot += heads_)
+      head_values[e] = values[slot], head_slopes[e] = slopes[slot];
+  }
+
  private:
   using V = Vec<A>;
   using Ids = typename VectorOf<uint32_t, kLanes<A> * sizeof(uint32_t)>::type;
@@ -69,6 +79,10 @@ class WeighedBlock : public Block {
   // A dropped edge must stay, with weight 0, where another head may keep it or a denominator counts it.
   static bool masks_edges(const Walk& walk) { return walk.seed && (walk.heads > 1 || walk.softmax_terms); }
 
+  static size_t head_capacity(const Walk& walk) {
+    return walk.heads > 1 ? ceil_div(most_edges(walk), 64) * 64 : 0;
+  }
+
   static size_t slot_capacity(const Walk& walk) {
     return size_t(ceil_div((most_edges(walk) + 1) * walk.heads + 2 * kLookAhead, 64)) * 64;
   }
@@ -76,12 +90,20 @@ class WeighedBlock : public Block {
   // Each slot gets `stride` times its edge's number, plus its head unless the stride is 1.
   void number_slots(const int32_t* numbers, uint32_t stride, int32_t* to) const {
     const uint32_t heads = heads_, per_head = stride > 1;
-    const Words lanes = Words(lane_numbers<Words>()) * per_head;
-    for (int e = 0, count = num_edges; e < count; ++e, to += heads) {
-      write(to, numbers[e] * stride + lanes);  // the next edge overwrites the excess
-      for (uint32_t head = kEdgeLanes; head < heads; head += kEdgeLanes)
-        write(to + head, numbers[e] * stride + head * per_head + lanes);
+    const Words lanes = Words(lane_numbers<Words>());
+    const int count = num_edges;
+    // Each write covers whole edges, and the next one overwrites its excess.
+    if (heads <= kEdgeLanes) {
+      const Words own_heads = read<Words>(head_of_) * per_head;
+      const auto own_edges = LaneMask<Words>(lanes / heads);
+      for (int e = 0, step = kEdgeLanes / heads; e < count; e += step)
+        write(to + e * heads, permute(read<Words>(numbers + e), own_edges) * stride + own_heads);
+    } else {
+      for (int64_t e = 0; e < count; ++e)
+        for (uint32_t head = 0; head < heads; head += kEdgeLanes)
+          write(to + e * heads + head, numbers[e] * stride + (head + lanes) * per_head);
     }
+    to += int64_t{count} * heads;
     for (int slot = 0; slot < kLookAhead; slot += kEdgeLanes) write(to + slot, Words{});
   }
 
@@ -122,7 +144,11 @@ class WeighedBlock : public Block {
   // A vector of a table of (item, head). With enough heads, its entries lie side by side.
   template <class E>
   FF_INLINE V pick_slots(const E* table, const int32_t* indices) const {
-    return heads_ % (sizeof(V) / sizeof(E)) == 0 ? read<V>(table + *indices) : pick<V>(table, indices);
+    constexpr int kCount = sizeof(V) / sizeof(E);
+    if (heads_ % kCount == 0) return read<V>(table + *indices);
+    if (kCount > 2 && heads_ % larger(kCount / 2, 1) == 0)
+      return join_halves<V>(table + *indices, table + indices[kCount / 2]);
+    return pick<V>(table, indices);
   }
 
   template <class Pair>
@@ -159,7 +185,9 @@ class WeighedBlock : public Block {
     A *const to_values = values, *const to_slopes = slopes;
     const Dropout dropout(walk_);
     const A negative_slope = A(walk_.negative_slope);
-    int64_t first = weighed_;
+    const int64_t heads = heads_, last = num_edges;
+    const bool fetches_terms = has_heads && walk_.adjacency.columns * heads * sizeof *terms > 1 << 20;
+    int64_t first = weighed_, fetched = has_heads ? first / heads : first;
     for (; first < end; first += kWeighed * W) {
       V t[kWeighed], slope[kWeighed], weight[kWeighed], peak[kWeighed] = {}, dot[kWeighed];
       FF_UNROLLED(i, kWeighed) {
@@ -168,6 +196,14 @@ class WeighedBlock : public Block {
       }
       if (edge_scores)
         FF_UNROLLED(i, kWeighed) t[i] += pick_slots(edge_scores, of_id + first + i * W);
+      if (edge_scores || fetches_terms)  // In one direction the ids are scattered, and columns always are.
+        for (; fetched * heads < first + kWeighed * W && fetched < last; ++fetched) {
+          const int64_t soon = fetched + kLookAhead - 1;
+          if (edge_scores) prefetch(edge_scores, ids[soon] * heads * int64_t{sizeof(A)});
+          if (fetches_terms) prefetch(terms, columns[soon] * heads * int64_t{sizeof *terms});
+          if (kSoftmax && fetches_terms && backward)
+            prefetch(softmax_terms, columns[soon] * heads * int64_t{sizeof *terms});
+        }
       if (weights)
         FF_UNROLLED(i, kWeighed) weight[i] *= pick<V>(weights, of_edge + first + i * W);
       if (masks)

@@ -1,5 +1,6 @@
 // A whole call of the gather: its working memory, and the order of its kernels.
 #pragma once
+#include "cuda/edge_dot.cuh"
 #include "cuda/gather.cuh"
 
 namespace fastfagcn {
@@ -86,6 +87,7 @@ void aggregate(const Aggregate& call, Allocator& allocator) {
   const Gather gather = plan_gather<T>(call, allocator);
   is_general(call) || call.has_given_scores ? launch_variant<T, true>(gather)
                                             : launch_variant<T, false>(gather);
+  if (call.grad_edge_scores) edge_dot<T>(edge_gradient_of(call));
 }
 
 }  // namespace

@@ -60,6 +60,7 @@ class Aggregate(NamedTuple):
     column_scores: Tensor | None = None
     grad_row_scores: Tensor | None = None
     grad_column_scores: Tensor | None = None
+    grad_edge_scores: Tensor | None = None
     saved_out: Tensor | None = None
     saved_softmax_terms: Tensor | None = None
 
@@ -70,7 +71,6 @@ class EdgeDot(NamedTuple):
     walk: Walk
     left: Tensor
     out: Tensor
-    of_slopes: bool = False
 
 
 class Kernels(Protocol):

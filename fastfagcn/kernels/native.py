@@ -17,7 +17,7 @@ _HUGE_PAGES_FROM = 4 << 20  # bytes, the least that is sure to contain a whole h
 
 def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     """`torch.empty`, on huge pages if it is large: faulting in small ones can take longer than a kernel."""
-    tensor = torch.empty(shape, dtype=dtype, device=device)
+    tensor = torch.empty(size=shape, dtype=dtype, device=device)  # Torch parses the keyword sooner.
     if type(tensor) is Tensor and tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu:
         extension.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
@@ -40,7 +40,7 @@ class Executor(NamedTuple):
 def run_on(device: torch.device, kernel: Callable[..., Any], *arguments: Any) -> Any:
     """Call `kernel(executor, *arguments)` on torch's threads, or on its current stream of that GPU."""
     if device.type != "cuda":
-        return kernel(Executor(device, threads=torch.get_num_threads()), *arguments)
+        return kernel(Executor(device, torch.get_num_threads()), *arguments)
     executor = Executor(device, device=device.index, stream=raw_stream(device.index))
     if device.index == torch.cuda.current_device():  # spares the cost of the context below
         return kernel(executor, *arguments)

@@ -150,6 +150,8 @@ def aggregate(executor: Executor, call: Aggregate) -> None:
         of_tiles = call.grad_row_scores.new_empty(shape.tiles, *call.grad_row_scores.shape)
         _gather(call, shape, of_tiles)
         torch.sum(of_tiles, 0, out=call.grad_row_scores)
+    if call.x is not None and call.grad_edge_scores is not None:
+        edge_dot(executor, EdgeDot(call.walk, call.x, call.grad_edge_scores), of_slopes=True)
 
 
 def _differentiate_gate(call: Aggregate, shape: _Shape, grad_parameters: Tensor) -> None:
@@ -170,10 +172,10 @@ def _differentiate_gate(call: Aggregate, shape: _Shape, grad_parameters: Tensor)
     torch.sum(sums, 0, out=grad_parameters)
 
 
-def edge_dot(executor: Executor, call: EdgeDot) -> None:
+def edge_dot(executor: Executor, call: EdgeDot, of_slopes: bool = False) -> None:
     walk = call.walk
     shape = _shape(walk.width, call.left.dtype, walk.tile_bytes)
     dot_edges[(_ceil_div(_num_items(walk), shape.rows),)](
         **_walk_arguments(walk, shape),
-        gathered=walk.gathered, weights=walk.weights, left=call.left, out=call.out, OF_SLOPES=call.of_slopes,
+        gathered=walk.gathered, weights=walk.weights, left=call.left, out=call.out, OF_SLOPES=of_slopes,
     )  # fmt: skip

@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Callable, Collection
+from itertools import compress
 from types import NoneType
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
@@ -27,6 +28,7 @@ from fastfagcn.ops.records import flatten, is_record, leaves_of, schema_of, unfl
 Call = TypeVar("Call", bound=Any)  # a NamedTuple of arguments
 Gradients = dict[str, Tensor | None]  # by the name of the argument
 
+_TENSOR_TYPES = (Tensor, Tensor | None)
 _HARMLESS_TYPES = frozenset((NoneType, torch.nn.Parameter, Layout, float, int, bool, str))
 
 
@@ -99,22 +101,26 @@ class _Op:
             check,
         )
         self.call_type, self.results_type = get_type_hints(forward).values()
-        self.saved_names = self.call_type._fields + getattr(self.results_type, "_fields", ())
+        # The call and its results are saved as one list. These are its tensors' places and names.
+        fields = [*get_type_hints(self.call_type).items()]
+        fields += [] if self.results_type is Tensor else get_type_hints(self.results_type).items()
+        self.tensors = [(place, name) for place, (name, kind) in enumerate(fields) if kind in _TENSOR_TYPES]
         self.has_graph = leaves_of(self.call_type, Layout) != leaves_of(self.call_type, Handle)
 
     def save(self, ctx: Any, call: Any, results: Any) -> None:
         """Tensors go through `save_for_backward`, where hooks and the check for later edits see them."""
-        values, unread = call if isinstance(results, Tensor) else (*call, *results), self.unread(call)
-        saved, ctx.others = [], []
-        for name, value in zip(self.saved_names, values, strict=True):
-            is_tensor = isinstance(value, Tensor)
-            saved.append(value if is_tensor and name not in unread else None)
-            ctx.others.append(None if is_tensor else value)
+        values = list(call) if isinstance(results, Tensor) else [*call, *results]
+        saved, unread = [], self.unread(call)
+        for place, name in self.tensors:
+            saved.append(None if name in unread else values[place])
+            values[place] = None
         ctx.save_for_backward(*saved)
+        ctx.others = values
 
     def gradients(self, ctx: Any, grad: Tensor, needs: Collection[str]) -> Gradients:
-        saved = zip(ctx.saved_tensors, ctx.others, strict=True)
-        values = [other if tensor is None else tensor for tensor, other in saved]
+        values = ctx.others.copy()
+        for (place, _), tensor in zip(self.tensors, ctx.saved_tensors, strict=True):
+            values[place] = tensor
         count = len(self.call_type._fields)
         results = None if self.results_type is Tensor else self.results_type(*values[count:])
         return self.backward(Backward(self.call_type(*values[:count]), results, grad, needs))
@@ -123,9 +129,9 @@ class _Op:
         """Torch's form of the backward function, for arguments of these names."""
 
         def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-            needs = [name for name, needed in zip(names, ctx.needs_input_grad, strict=True) if needed]
+            needs = list(compress(names, ctx.needs_input_grad))
             gradients = self.gradients(ctx, grad, needs)
-            return tuple([gradients[name] if name in needs else None for name in names])
+            return tuple(map({name: gradients[name] for name in needs}.get, names))
 
         return backward
 

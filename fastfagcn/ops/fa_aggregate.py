@@ -184,8 +184,8 @@ def _new_results(call: _Call) -> _Results:
     return _Results(
         out=new_tensor(shape, x.dtype, x.device),
         slopes=new_tensor(shape, KEPT_DTYPES[x.dtype], x.device) if call.for_training else None,
-        target_terms=call.gate.new_empty((*targets, 2)),
-        source_terms=call.gate.new_empty((*x.shape[:-1], 2)),
+        target_terms=call.gate.new_empty(*targets, 2),
+        source_terms=call.gate.new_empty(*x.shape[:-1], 2),
     )
 
 
@@ -229,12 +229,15 @@ def _backward(step: Backward[_Call]) -> Gradients:
     kept = results.slopes, results.target_terms, results.source_terms
     found = _gradients_op(_GradientsCall(call, grad, *kept, "x0" in needs, "weights" in needs))
     gradients = {"x": found.x, "x0": found.x0, "weights": found.weights}
-    start = 0
-    for name, parameter in (("gate", call.gate), ("bias", call.bias), ("eps_tensor", call.eps_tensor)):
-        end = start + (1 if parameter is None else parameter.numel())
-        if name in needs and parameter is not None:
-            gradients[name] = found.parameters[start:end].view(parameter.shape)
-        start = end
+    # One strided view each is the cheapest way to cut the parameters' row.
+    width, parameters = grad.shape[-1], found.parameters
+    gradients["gate"] = parameters.as_strided((2, width), (width, 1))
+    for name, scalar, place in (
+        ("bias", call.bias, 2 * width),
+        ("eps_tensor", call.eps_tensor, 2 * width + 1),
+    ):
+        if scalar is not None:
+            gradients[name] = parameters.as_strided(scalar.shape, (1,) * scalar.dim(), place)
     return gradients
 
 

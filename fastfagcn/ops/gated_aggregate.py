@@ -305,12 +305,13 @@ def _gradients(step: _GradientsCall) -> _Gradients:
         column_scores=call.target_score.contiguous(),
         grad_row_scores=gradients.source_score,
         grad_column_scores=gradients.target_score,
+        grad_edge_scores=gradients.edge_score,
         saved_out=None if step.out is None else step.out.contiguous(),
         saved_softmax_terms=None if saved_terms is None else saved_terms.contiguous(),
     )
+    if gradients.edge_score is not None and call.seed is not None:  # Dropped edges may be left unwritten.
+        gradients.edge_score.zero_()
     run_on(values.device, kernels.aggregate, gather)
-    if gradients.edge_score is not None:
-        dot_each_edge(kernels, EdgeDot(walk, values, gradients.edge_score, of_slopes=True))
     if gradients.weights is not None:
         dot_each_edge(kernels, EdgeDot(walk._replace(weights=None), values, gradients.weights))
     return gradients
