@@ -92,8 +92,10 @@ class LayeredModel(nn.Module, ABC):
 
     @staticmethod
     def _build_graph(edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool) -> Graph:
-        graph = Graph.undirected(edge_index, num_nodes, normalize)
-        return Graph(graph.edge_index, num_nodes, normalize=normalize) if self_loops else graph
+        if not self_loops:
+            return Graph.undirected(edge_index, num_nodes, normalize)
+        # Only the first graph's edges are kept, so the two graphs are never in memory together.
+        return Graph(Graph.undirected(edge_index, num_nodes).edge_index, num_nodes, normalize=normalize)
 
     def _has_conventions(self, graph: Graph) -> bool:
         return graph.self_loops == self.self_loops and graph.normalize is self.normalize

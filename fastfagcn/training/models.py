@@ -120,12 +120,12 @@ MODELS = {
     ),
     "gcn": ModelKind(
         "fastfagcn.nn.gcn:GCN",
-        footprint=lambda s: Footprint(2 * s.layers),
+        footprint=lambda s: Footprint(3 * (s.layers - 1), class_tensors=4),
         defaults={"hidden": 16, "weight_decay": 5e-4},
     ),
     "gat": ModelKind(
         "fastfagcn.nn.gat:GAT",
-        footprint=lambda s: Footprint(5 * s.layers),
+        footprint=lambda s: Footprint(5 * s.layers - 3, class_tensors=6),
         defaults={"hidden": 64, "dropout": 0.6, "lr": 0.005, "weight_decay": 5e-4},
         settings={"heads": setting(8, "attention heads, which share a hidden layer's width", least=1)},
         conflict=lambda s: (
@@ -141,7 +141,7 @@ MODELS = {
     ),
     "mlp": ModelKind(
         "fastfagcn.nn.mlp:MLP",
-        footprint=lambda s: Footprint(2 * s.layers, graphs=0),
+        footprint=lambda s: Footprint(3 * (s.layers - 1), graphs=0),
         defaults={"hidden": 64, "weight_decay": 5e-4},
     ),
     CUSTOM: ModelKind(None, footprint=lambda s: Footprint(0), defaults={"weight_decay": 5e-4}),
