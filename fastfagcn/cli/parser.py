@@ -67,10 +67,8 @@ def _add_info(parser: argparse.ArgumentParser) -> None:
 def _add_train(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [DATA] [options]"
     _add_data(parser, _GENERATED)
-    models_by_presets: dict[str, list[str]] = {}
-    for model, names in presets().items():
-        models_by_presets.setdefault(", ".join(names), []).append(model)
-    listed = "; ".join(f"for {', '.join(models)}: {names}" for names, models in models_by_presets.items())
+    models_of = _models_by_value({model: ", ".join(names) for model, names in presets().items()})
+    listed = "; ".join(f"for {models}: {names}" for names, models in models_of.items())
     parser.add_argument("--preset", metavar="NAME", help=f"tuned settings, which options override; {listed}")
     parser.add_argument("--out", metavar="DIR", help="the run folder (default: a new one in ./runs)")
     parser.add_argument(
@@ -139,8 +137,12 @@ def _add_json(parser: argparse.ArgumentParser) -> None:
 def _add_setting(group: Any, spec: Field) -> None:
     kind, text = spec.metadata["kind"], spec.metadata["help"]
     if spec.default is not None:
-        defaults = {model: MODELS[model].defaults for model in BUILT_IN}
-        others = [f"{own[spec.name]} for {model}" for model, own in defaults.items() if spec.name in own]
+        own = {model: MODELS[model].defaults.get(spec.name, spec.default) for model in BUILT_IN}
+        others = [
+            f"{value} for {models}"
+            for value, models in _models_by_value(own).items()
+            if value != spec.default
+        ]
         default = ("on" if spec.default else "off") if kind is bool else str(spec.default)
         text += f" (default: {'; '.join([default, *others])})"
     how: dict[type, dict[str, Any]] = {
@@ -151,6 +153,13 @@ def _add_setting(group: Any, spec: Field) -> None:
         tuple: {"type": _counts, "metavar": "N,N"},
     }
     group.add_argument("--" + spec.name.replace("_", "-"), help=text, **how[kind])
+
+
+def _models_by_value(values: dict[str, Any]) -> dict[Any, str]:
+    """For each value, the models that have it, as text."""
+    return {
+        value: ", ".join(model for model in values if values[model] == value) for value in values.values()
+    }
 
 
 def _counts(text: str) -> tuple[int, ...]:

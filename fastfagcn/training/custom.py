@@ -42,10 +42,8 @@ def copy_of(custom: CustomModel) -> nn.Module:
         raise SettingsError(
             f"model must be a torch module, or a function that returns one, got {type(module).__name__}"
         )
-    # torch cannot copy a lazy buffer, so the copies are made here and handed to `deepcopy`.
-    copies = {id(buffer): _lazy_like(buffer) for buffer in module.buffers() if is_lazy(buffer)}
     try:
-        module = copy.deepcopy(module, copies)
+        module = copy.deepcopy(module, _awkward_copies(module))
     except (RuntimeError, TypeError) as error:
         raise SettingsError(
             f"model is used through a copy, but copy.deepcopy fails on it: {error}"
@@ -56,8 +54,18 @@ def copy_of(custom: CustomModel) -> nn.Module:
     return module
 
 
-def _lazy_like(buffer: Any) -> Tensor:
-    return type(buffer)(device=buffer.device, dtype=buffer.dtype)
+def _awkward_copies(module: nn.Module) -> dict[int, Tensor]:
+    """Copies by id of what torch cannot copy: lazy buffers, and results of a call that a layer has kept."""
+    attributes = (value for layer in module.modules() for value in vars(layer).values())
+    held = [*module.buffers(), *(value for value in attributes if isinstance(value, Tensor))]
+    copies: dict[int, Tensor] = {}
+    for tensor in held:
+        if is_lazy(tensor):
+            lazy_type: Any = type(tensor)
+            copies[id(tensor)] = lazy_type(device=tensor.device, dtype=tensor.dtype)
+        elif not tensor.is_leaf:
+            copies[id(tensor)] = tensor.detach().clone()
+    return copies
 
 
 def _forget_graph(layer: Any) -> None:

@@ -139,6 +139,12 @@ def test_a_built_in_model_may_be_passed_as_a_module(small):
     assert history[-1].train_loss < history[0].train_loss
 
 
+def test_a_module_may_have_kept_a_result_of_an_earlier_call(small):
+    module = Plain()
+    module.last_logits = module(*inputs(small))
+    assert torch.equal(ff.train(small, model=module, epochs=1).model.last_logits, module.last_logits)
+
+
 def test_a_module_that_writes_to_its_inputs_leaves_the_data_alone(small):
     def overwrite(module, inputs):
         for tensor in inputs:
