@@ -9,6 +9,7 @@ from scipy import sparse
 from torch.nn import functional
 
 from bench.agreement import WrongAnswer, assert_same
+from bench.baseline_peers import PygAPPNP, pyg_gat, pyg_gcn
 from bench.cases import OURS, Case
 from bench.compiling import ONE_THREAD, as_named
 from bench.model_peers import DenseSATA, PygFAGCN
@@ -26,6 +27,8 @@ PUBLIC_GRAPHS = ("cora", "pubmed", "squirrel", "tolokers")
 RANDOM_FEATURES, RANDOM_CLASSES = 64, 8
 # Beyond this, one step of the dense model takes minutes on a CPU.
 MOST_DENSE_NODES = 25_000
+BASELINES = {"gcn": pyg_gcn, "gat": pyg_gat, "appnp": PygAPPNP}
+PEER_MODELS = {"fagcn": PygFAGCN, "sata": DenseSATA, **BASELINES}
 
 
 def plan_training(scope):
@@ -37,6 +40,12 @@ def plan_training(scope):
     for graph in scope.graphs(quick=["skewed"], standard=PUBLIC_GRAPHS, full=["arxiv-like"]):
         for width in scope.widths(quick=[32], standard=[32], full=[128]):
             yield Case("training", graph, width, dropout=0.5), peers
+
+    peers = [OURS, DENSE_INPUT, "PyG"] + [UNCAPTURED, "PyG captured"] * scope.on_gpu
+    for graph in scope.graphs(standard=["pubmed", "squirrel"], full=PUBLIC_GRAPHS):
+        for width in scope.widths(standard=[64]):
+            for model in BASELINES:
+                yield Case("baseline-training", graph, width, dropout=0.5, detail=model), peers
 
     peers = [OURS, "dense torch"] + ["dense torch captured"] * scope.on_gpu
     if scope.name == "full":
@@ -89,7 +98,7 @@ class Contest:
         self.device, self.dataset = torch.device(device), dataset
         self.is_sata = case.group == "sata-training"
         options = {
-            "model": "sata" if self.is_sata else "fagcn",
+            "model": "sata" if self.is_sata else case.detail or "fagcn",
             "hidden": case.width,
             "dropout": case.dropout,
         }
@@ -106,7 +115,7 @@ class Contest:
         return torch.tensor(x.toarray() if sparse.issparse(x) else x, device=self.device)
 
     def peer_model(self, edges):
-        model = (DenseSATA if self.is_sata else PygFAGCN)(self.model, edges)
+        model = PEER_MODELS[self.settings.model](self.model, edges)
         with torch.no_grad():
             assert_same(model.eval()(self.dense_features()), self.engine.logits(self.model))
         return model
