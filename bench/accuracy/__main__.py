@@ -1,4 +1,4 @@
-"""Regenerates the accuracy tables and the two-class figure, or searches for the settings behind them."""
+"""Regenerates the tables and figures of docs/accuracy.md, or searches for the settings behind them."""
 
 import argparse
 import math
@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
+from bench.accuracy.depth import run_depth
+from bench.accuracy.edges import run_edges
 from bench.accuracy.jobs import Runner
 from bench.accuracy.search import ROUNDS, format_choices, search, write_choices
 from bench.accuracy.tables import PUBLISHED, format_tables, run_tables
@@ -14,14 +16,14 @@ from bench.options import add_device_and_data, patterns, widths
 from fastfagcn.training.ranks import choose_device
 from fastfagcn.training.settings import PRESETS_FILE
 
-STEPS = ("search", "table", "figure")
+STEPS = ("search", "table", "depth", "edges", "figure")
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
     add = parser.add_argument
-    add("steps", nargs="*", metavar="STEP", help=f"any of {', '.join(STEPS)} (default: table figure)")
-    add("--model", choices=PUBLISHED, help="only this model")
+    add("steps", nargs="*", metavar="STEP", help=f"any of {', '.join(STEPS)} (default: all but search)")
+    add("--model", type=patterns, metavar="NAME,...", help=f"only these of {', '.join(PUBLISHED)}")
     add("--graph", type=patterns, metavar="NAME,...", help="only these graphs, in this order")
     add("--runs", type=int, default=10, metavar="N", help="runs behind each figure (default: 10)")
     add("--rounds", type=widths, default=ROUNDS, metavar="N,...", help="runs in each round of the search")
@@ -42,8 +44,10 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = build_parser()
     options = parser.parse_args(argv)
-    steps = set(options.steps or ("table", "figure"))
-    models = [options.model] if options.model else list(PUBLISHED)
+    steps = set(options.steps) or set(STEPS) - {"search"}
+    models = options.model or list(PUBLISHED)
+    if unknown := set(models) - set(PUBLISHED):
+        parser.error(f"no such model: {', '.join(sorted(unknown))}")
     cases = [
         (model, graph)
         for model in models
@@ -67,6 +71,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         if "table" in steps:
             run_tables(runner, cases, options.runs)
             print(format_tables(runner, cases, options.runs), end="\n\n", flush=True)
+        if "depth" in steps:
+            print(run_depth(runner, cases, options.runs, options.out / "depth.svg"), end="\n\n", flush=True)
+        if "edges" in steps:
+            picture = options.out / "coefficients.svg"
+            print(run_edges(runner, cases, options.runs, picture), end="\n\n", flush=True)
         if "figure" in steps:
             print(run_two_class(runner, options.runs, options.out / "two-class.svg"))
     if runner.failures:

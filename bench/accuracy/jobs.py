@@ -11,18 +11,21 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 import fastfagcn as ff
+from bench.accuracy.edge_figures import measure_edges
 from bench.machine import describe_machine
 from fastfagcn.data import Dataset, load_dataset
 from fastfagcn.data.generate import two_class_dataset
 from fastfagcn.training.errors import DivergedError
 from fastfagcn.training.results import Progress
 from fastfagcn.training.settings import Settings
+from fastfagcn.training.task import split_of_run
 
 TWO_CLASS = "two_class"
 
@@ -35,10 +38,15 @@ class Job(NamedTuple):
     split: int
     # A search never gets to see a test score.
     tested: bool = True
+    # Whether to log what the model has learned about the edges.
+    explained: bool = False
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**self._asdict(), "settings": self.settings.as_dict()}
 
     @property
     def key(self) -> str:
-        return json.dumps([self.graph, self.split, self.tested, self.settings.as_dict()], sort_keys=True)
+        return json.dumps(self.as_dict(), sort_keys=True)
 
 
 @dataclass
@@ -72,10 +80,16 @@ def _run(job: Job, data: Path, device: str, deadline: float) -> dict[str, Any] |
     dataset = _two_class(*variant, job.settings) if name == TWO_CLASS else _load(data / f"{name}.npz")
     if dataset.splits:
         dataset = replace(dataset, splits=[dataset.splits[job.split % len(dataset.splits)]])
-    record = {**job._asdict(), "settings": job.settings.as_dict()}
-    started = time.perf_counter()
+    record, started = job.as_dict(), time.perf_counter()
     try:
-        result = ff.train(dataset, device=device, progress=_Deadline(deadline), **record["settings"])
+        with TemporaryDirectory() as folder:
+            out = folder if job.explained else None
+            result = ff.train(
+                dataset, out=out, device=device, progress=_Deadline(deadline), **record["settings"]
+            )
+            if job.explained:
+                training_nodes = split_of_run(dataset, job.settings, 0).train
+                record["edges"] = measure_edges(Path(folder), dataset, training_nodes, device)
     except TimeoutError:
         return None
     except DivergedError:
@@ -137,5 +151,6 @@ class Runner:
                 traceback.print_exc()
 
     def _remember(self, record: dict[str, Any]) -> None:
-        job = Job(record["graph"], Settings(**record["settings"]), record["split"], record["tested"])
+        job = Job(**{name: record[name] for name in Job._fields if name in record})
+        job = job._replace(settings=Settings(**record["settings"]))
         self._records[job.key] = record

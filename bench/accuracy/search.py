@@ -24,13 +24,14 @@ Options = dict[str, Any]
 
 
 def candidates(space: Space) -> list[Options]:
-    """The starting point, and then a fixed random sample of the grid."""
+    """The starting point, a fixed random sample of the grid, and the listed candidates."""
     grid = [
         {**space.start, **dict(zip(space.grid, values, strict=True))}
         for values in itertools.product(*space.grid.values())
     ]
     random.Random(0).shuffle(grid)
-    return [space.start, *(options for options in grid if options != space.start)][: space.count]
+    sampled = [space.start, *(options for options in grid if options != space.start)][: space.count]
+    return [*sampled, *space.listed]
 
 
 def _jobs(case: Case, options: Options, runs: int) -> list[Job]:

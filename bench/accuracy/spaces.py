@@ -2,13 +2,16 @@
 
 from typing import Any, NamedTuple
 
+from fastfagcn.training.settings import presets
+
 
 class Space(NamedTuple):
-    """`count` candidates in all: `start`, and points of `grid` laid over it."""
+    """`count` candidates: `start`, and points of `grid` laid over it. The `listed` ones follow."""
 
     start: dict[str, Any]
     grid: dict[str, tuple[Any, ...]]
     count: int
+    listed: tuple[dict[str, Any], ...] = ()
 
 
 def _citation(eps: float) -> Space:
@@ -55,6 +58,23 @@ _LINKED_PAGES = {
 }
 _FILTERED = _sata(added_weight=0.1, step_size=3.0, output_scale=4.0, dropout=0.3, weight_decay=5e-4)
 
+BASELINES = ("mlp", "gcn", "gat", "appnp")
+BASELINE_GRAPHS = ("cora", "citeseer", "actor", "chameleon", "chameleon_filtered", "squirrel_filtered")
+_CITATION_GRAPHS = ("cora", "citeseer", "pubmed")
+_WIDE = 64
+
+
+def _baseline(model: str, graph: str) -> Space:
+    """The model's defaults, which are its paper's settings; FAGCN's preset; and that preset made wider."""
+    preset = {"lr": 0.01, **presets()["fagcn"][graph]}
+    papers = {name: preset[name] for name in ("scaling", "select") if name in preset}
+    fagcns = {name: value for name, value in preset.items() if name not in ("eps", "layers")}
+    listed = [fagcns, {**fagcns, "hidden": _WIDE}]
+    if model == "appnp":  # Its alpha plays the part of FAGCN's eps, which was searched.
+        listed.append({**listed[-1], "alpha": 0.2 if graph in _CITATION_GRAPHS else 0.5})
+    return Space(papers, {}, 1, tuple(listed))
+
+
 SPACES = {
     "fagcn": {
         "cora": _citation(0.2),
@@ -76,4 +96,5 @@ SPACES = {
         "chameleon_filtered": _FILTERED,
         "squirrel_filtered": _FILTERED,
     },
+    **{model: {graph: _baseline(model, graph) for graph in BASELINE_GRAPHS} for model in BASELINES},
 }

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from bench.accuracy.jobs import Job, Runner
+from bench.accuracy.spaces import BASELINE_GRAPHS, BASELINES
 from fastfagcn.training.settings import make_settings
 
 # Percent; docs/accuracy.md gives the sources.
@@ -29,7 +30,10 @@ PUBLISHED: dict[str, dict[str, float | None]] = {
         "chameleon_filtered": None,
         "squirrel_filtered": None,
     },
+    **{model: dict.fromkeys(BASELINE_GRAPHS) for model in BASELINES},
 }
+# The runs of these presets also log what they learned about the edges.
+EXPLAINED = {"fagcn": ("cora", "chameleon", "actor"), "sata": ("cora", "chameleon")}
 ABLATED_GRAPHS = ("cora", "chameleon")
 ABLATIONS: dict[str, dict[str, bool]] = {
     "whole model": {},
@@ -41,9 +45,12 @@ ABLATIONS: dict[str, dict[str, bool]] = {
 Case = tuple[str, str]
 
 
-def _jobs(model: str, graph: str, runs: int, **changes: Any) -> list[Job]:
+def preset_jobs(model: str, graph: str, runs: int, **changes: Any) -> list[Job]:
     """The runs of `fastfagcn train --preset GRAPH --runs RUNS`."""
-    return [Job(graph, make_settings({"model": model, "seed": k, **changes}, graph), k) for k in range(runs)]
+    settings = [make_settings({"model": model, "seed": k, **changes}, graph) for k in range(runs)]
+    is_preset = settings[0] == make_settings({"model": model}, graph)
+    explained = is_preset and graph in EXPLAINED.get(model, ())
+    return [Job(graph, each, k, explained=explained) for k, each in enumerate(settings)]
 
 
 def _ablated(cases: Sequence[Case]) -> list[str]:
@@ -52,13 +59,13 @@ def _ablated(cases: Sequence[Case]) -> list[str]:
 
 def run_tables(runner: Runner, cases: Sequence[Case], runs: int) -> None:
     """Every row gets its first run before any gets a second, so a time limit still leaves whole tables."""
-    jobs = [job for model, graph in cases for job in _jobs(model, graph, runs)]
+    jobs = [job for model, graph in cases for job in preset_jobs(model, graph, runs)]
     for graph in _ablated(cases):
-        jobs += [job for changes in ABLATIONS.values() for job in _jobs("sata", graph, runs, **changes)]
+        jobs += [job for changes in ABLATIONS.values() for job in preset_jobs("sata", graph, runs, **changes)]
     runner.run(sorted(jobs, key=lambda job: job.split))
 
 
-def _score(records: list[dict[str, Any]], runs: int) -> str:
+def format_score(records: list[dict[str, Any]], runs: int) -> str:
     scores = [100 * record["test"] for record in records]
     if not scores:
         return "not run"
@@ -74,27 +81,44 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def _model_table(runner: Runner, model: str, graphs: list[str], runs: int) -> str:
     rows, machines = [], set()
     for graph in graphs:
-        records, published = runner.records(_jobs(model, graph, runs)), PUBLISHED[model][graph]
+        records, published = runner.records(preset_jobs(model, graph, runs)), PUBLISHED[model][graph]
         machines |= {record["machine"] for record in records}
         name = f"{graph} (ROC AUC)" if records and records[0]["metric"] == "roc_auc" else graph
         compared = ["", ""]
         if published is not None and records:
             mean = statistics.fmean(100 * record["test"] for record in records)
             compared = [f"{published:.1f}", f"{round(mean, 1) - published:+z.1f}"]
-        rows.append([name, _score(records, runs), *compared])
+        rows.append([name, format_score(records, runs), *compared])
     table = markdown_table(["graph", "fastfagcn", "published", "difference"], rows)
     return f"## {model}, {runs} runs\n\n{table}\n\nOn: {' and '.join(sorted(machines))}"
+
+
+def _baseline_table(runner: Runner, graphs: list[str], runs: int) -> str:
+    models = [*BASELINES, "fagcn"]
+    rows = [
+        [graph, *(format_score(runner.records(preset_jobs(model, graph, runs)), runs) for model in models)]
+        for graph in graphs
+    ]
+    return f"## baselines, {runs} runs\n\n{markdown_table(['graph', *models], rows)}"
 
 
 def format_tables(runner: Runner, cases: Sequence[Case], runs: int) -> str:
     sections = [
         _model_table(runner, model, graphs, runs)
         for model in PUBLISHED
-        if (graphs := [graph for owner, graph in cases if owner == model])
+        if model not in BASELINES and (graphs := [graph for owner, graph in cases if owner == model])
     ]
+    if graphs := list(dict.fromkeys(graph for model, graph in cases if model in BASELINES)):
+        sections.append(_baseline_table(runner, graphs, runs))
     if graphs := _ablated(cases):
         rows = [
-            [name, *(_score(runner.records(_jobs("sata", graph, runs, **changes)), runs) for graph in graphs)]
+            [
+                name,
+                *(
+                    format_score(runner.records(preset_jobs("sata", graph, runs, **changes)), runs)
+                    for graph in graphs
+                ),
+            ]
             for name, changes in ABLATIONS.items()
         ]
         sections.append(f"## sata's ablations\n\n{markdown_table(['', *graphs], rows)}")

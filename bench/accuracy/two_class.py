@@ -7,6 +7,7 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from bench.accuracy.jobs import TWO_CLASS, Job, Runner
+from bench.accuracy.pictures import plot_mean, save
 from bench.accuracy.tables import markdown_table
 from fastfagcn.training.plots import BLUE, GREY, ORANGE, STYLE
 from fastfagcn.training.settings import Settings
@@ -33,20 +34,17 @@ def run_two_class(runner: Runner, runs: int, picture: Path) -> str:
     if any(len(point) < runs for curve in records for point in curve):
         return "The two-class runs are not finished."
     scores = np.array([[[100 * record["test"] for record in point] for point in curve] for curve in records])
-    means, errors = scores.mean(axis=2), scores.std(axis=2) / np.sqrt(runs)
+    means = scores.mean(axis=2)
     with rc_context(STYLE):
         figure = Figure(figsize=(6.4, 3.8))
         axes = figure.subplots()
-        for mean, error, (name, colour, marker) in zip(means, errors, METHODS.values(), strict=True):
-            axes.plot(BETWEEN, mean, marker=marker, markersize=4, color=colour, label=name)
-            axes.fill_between(BETWEEN, mean - error, mean + error, color=colour, alpha=0.15, linewidth=0)
+        for curve, line in zip(scores, METHODS.values(), strict=True):
+            plot_mean(axes, BETWEEN, curve, *line)
         axes.axvline(WITHIN, color=GREY, linestyle=":", linewidth=1)
         axes.set(xticks=BETWEEN, ylabel="test accuracy (%)")
         axes.set_xlabel(f"edge probability between the classes ({WITHIN} within a class)")
         figure.legend(loc="outside upper center", ncols=len(METHODS))
-    # Fixed ids and no date, so that the same results give the same file.
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": TWO_CLASS}):
-        figure.savefig(picture, metadata={"Date": None} if picture.suffix == ".svg" else None)
+    save(figure, picture)
     rows = [
         [name, *(f"{x:.1f}" for x in mean)] for (name, *_), mean in zip(METHODS.values(), means, strict=True)
     ]

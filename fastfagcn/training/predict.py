@@ -63,6 +63,7 @@ def predict(
             settings = make_settings({**settings.as_dict(), "batch_size": batch_size})
         check_ranks(settings)
         dataset = trained.open_data(data, nodes, label, skip=("label", "split"))
+        # The classes are the model's, whatever labels this data has.
         dataset = replace(dataset, y=None, splits=[], class_names=manifest.class_names)
         advice = (
             "try --batch-size, or a smaller one" if settings.kind.can_sample else "try a part of the graph"
