@@ -18,6 +18,8 @@ from fastfagcn.data.generate import uniform_edges
 MATMULS = LIMIT + "its seven matmuls"
 TF32 = OURS + ", TF32 allowed"
 NO_AUGMENTATION = OURS + ", no augmentation"
+PAIRS_PER_NODE = 1024
+DRAWN = f"{OURS}, {PAIRS_PER_NODE:,} pairs a node"
 DENSE_NODES = 10_000
 SATA_FEATURES, SATA_CLASSES = 64, 8
 
@@ -70,7 +72,13 @@ def plan_sata(scope):
     sizes = scope.pick(standard=[2000, 20_000], gpu=[100_000, 1_000_000])
     for nodes in sizes:
         for dtype in ("float32", "bfloat16") if scope.on_gpu else ("float32",):
-            yield Case("sata-growth", width=64, dtype=dtype, detail=str(Size(nodes))), [OURS, NO_AUGMENTATION]
+            yield (
+                Case("sata-growth", width=64, dtype=dtype, detail=str(Size(nodes))),
+                [OURS, DRAWN, NO_AUGMENTATION],
+            )
+    # Too many for the exact model on a CPU.
+    for nodes in scope.pick(standard=[100_000], gpu=[], full=[100_000, 1_000_000]):
+        yield Case("sata-drawn", width=64, detail=str(Size(nodes))), [DRAWN]
 
 
 def forward_backward(function, arguments, leaves, grad):
@@ -157,9 +165,11 @@ def test_sata_step(case, peer, device, measure):
         torch.randn(nodes, SATA_FEATURES, device=device),
         torch.randint(SATA_CLASSES, (nodes,), device=device),
     )
-    model = ff.SATA(SATA_FEATURES, case.width, SATA_CLASSES, dropout=0.0, augment=peer != NO_AUGMENTATION).to(
-        device
-    )
+    options = {
+        "augment": peer != NO_AUGMENTATION,
+        "pairs_per_node": PAIRS_PER_NODE if peer == DRAWN else None,
+    }
+    model = ff.SATA(SATA_FEATURES, case.width, SATA_CLASSES, dropout=0.0, **options).to(device)
     graph = model.prepare(random_edges(nodes, device), nodes)
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
 

@@ -10,30 +10,24 @@ from fastfagcn.checks import accumulator_dtype, check_count, check_finite, check
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.nn.model_graph import check_prepared, prepared_once
-from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, prepare_graph, strongest_pairs
+from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, draw_nodes, prepare_graph, strongest_pairs
 from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.ops.pairwise_matmul import pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm
+from fastfagcn.ops.unit_rows import unit_rows
 from fastfagcn.ops.unlinked_product import unlinked_product
 
 TOPOLOGY_STARTS = ("features", "table")
 _MIN_DEGREE = 1e-3
-_MIN_NORM = 1e-12
 # Row sums are counted in this unit, so that those of millions of nodes fit float16 under autocast.
 _DEGREE_UNIT = 256.0
 
 
 class _Embeddings(NamedTuple):
-    """U and Z side by side, (n, 2, hidden), as they are and with rows of unit length."""
+    """U and Z, each (n, hidden). They stay apart, since joining them costs passes over memory."""
 
-    raw: Tensor
-    unit: Tensor
-
-    @classmethod
-    def of(cls, raw: Tensor) -> "_Embeddings":
-        norm = torch.linalg.vector_norm(raw, dim=2, keepdim=True)
-        # Dividing a zero row by a small number instead would give it a huge gradient.
-        return cls(raw, raw / torch.where(norm > _MIN_NORM, norm, 1.0))
+    attributes: Tensor
+    topology: Tensor
 
 
 class SATA(nn.Module):
@@ -47,7 +41,8 @@ class SATA(nn.Module):
         Ā    = B + loop·I, divided on both sides by the root of its row sums
         U ← X − α relu[(2/n ÛÛᵀ − Ā) U W],   Z ← ĀZ
 
-    Memory is linear in nodes and edges. With `augment`, time is quadratic in the number of nodes.
+    Memory is linear in nodes and edges. With `augment`, time is quadratic in the number of nodes, unless
+    `pairs_per_node` is given.
 
     Args:
         in_channels, hidden_channels, out_channels: Widths of x, of U and Z each, and of the logits.
@@ -65,6 +60,8 @@ class SATA(nn.Module):
         threshold: τ, at least 0.
         step_size: α.
         output_scale: Factor on [Û ‖ Ẑ] before the classifier.
+        pairs_per_node: Estimate the sums over all pairs, without bias, from this many drawn nodes. Training
+            draws them anew on each call, and evaluation always takes the same ones. None is exact.
 
     Example:
         >>> model = SATA(5, 8, 3)
@@ -72,6 +69,8 @@ class SATA(nn.Module):
         >>> model(torch.randn(4, 5), graph).shape
         torch.Size([4, 3])
     """
+
+    pairs_per_node: int | None = None
 
     def __init__(
         self,
@@ -92,6 +91,7 @@ class SATA(nn.Module):
         threshold: float = 0.5,
         step_size: float = 1.0,
         output_scale: float = 4.0,
+        pairs_per_node: int | None = None,
     ) -> None:
         super().__init__()
         check_count("in_channels", in_channels, 1)
@@ -111,6 +111,8 @@ class SATA(nn.Module):
             check_finite(name, value)
             if value < 0:
                 raise ValueError(f"{name} must be at least 0, got {value}")
+        if pairs_per_node is not None:
+            check_count("pairs_per_node", pairs_per_node, 1)
         if direction not in DIRECTIONS:
             raise ValueError(f"direction must be one of {DIRECTIONS}, got {direction!r}")
         if topology_start not in TOPOLOGY_STARTS:
@@ -121,6 +123,7 @@ class SATA(nn.Module):
         self.loop_weight, self.topology_weight = loop_weight, topology_weight
         self.added_weight, self.threshold = added_weight, threshold
         self.step_size, self.output_scale = step_size, output_scale
+        self.pairs_per_node = pairs_per_node
 
         self.table: nn.Parameter | None = None
         if topology_start == "table":
@@ -149,13 +152,14 @@ class SATA(nn.Module):
     def prepare(self, edge_index: Tensor, num_nodes: int) -> Graph:
         """The graph as this model reads it: in its direction, without self loops or repeated edges."""
         graph = prepare_graph(edge_index, num_nodes, self.direction)
-        return graph.tune(2 * self.hidden_channels, self.classifier.weight.dtype)
+        return graph.tune(self.hidden_channels, self.classifier.weight.dtype)
 
     def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
         """Logits (n, out_channels) from features (n, in_channels) and a prepared graph or an edge_index."""
         start = self._start(x, self.dropout if self.training else 0.0)
-        last = self._after_layers(self.num_layers, start, self._own_graph(graph, x.shape[0]))
-        hidden = self.output_scale * last.unit.flatten(1)
+        graph = self._own_graph(graph, x.shape[0])
+        last = self._after_layers(self.num_layers, start, graph, self._draw(graph, self.training))
+        hidden = torch.cat([unit_rows(embedding, self.output_scale) for embedding in last], dim=1)
         return self.classifier(feature_dropout(hidden, self.dropout if self.training else 0.0))
 
     @torch.no_grad()
@@ -164,7 +168,8 @@ class SATA(nn.Module):
     ) -> LearnedGraph:
         """The weights B that `layer` gives to the edges, and to its `num_added` strongest new ones.
 
-        Dropout is off. Memory is linear. The search takes quadratic time, unless `num_added` is 0.
+        Dropout is off. Memory is linear. The search takes quadratic time, unless `num_added` is 0. With
+        `pairs_per_node`, it looks only at edges from the nodes that evaluation draws.
         """
         check_count("num_added", num_added)
         if not -self.num_layers <= layer < self.num_layers:
@@ -172,11 +177,14 @@ class SATA(nn.Module):
         layer %= self.num_layers
         start = self._start(x, 0.0)
         graph = self._own_graph(graph, x.shape[0])
-        points = self._points(self._after_layers(layer, start, graph).unit)
-        scores = self._edge_scores(points, graph)
+        drawn = self._draw(graph, at_random=False)
+        unit = _Embeddings(*map(unit_rows, self._after_layers(layer, start, graph, drawn)))
+        scores = self._edge_scores(unit, graph)
         kept = scores.clamp(0, 1) if self.prune and layer else torch.ones_like(scores)
         count = num_added if self._augments and layer else 0
-        added, excess = strongest_pairs(points.to(scores.dtype), graph, self._added_shift, count)
+        added, excess = strongest_pairs(
+            self._points(unit).to(scores.dtype), graph, self._added_shift, count, drawn
+        )
         return LearnedGraph(graph.edge_index, kept, added, self.added_weight * excess)
 
     def extra_repr(self) -> str:
@@ -197,7 +205,7 @@ class SATA(nn.Module):
         check_prepared(graph, num_nodes, "SATA", getattr(graph, "sata_direction", None) == self.direction)
         return graph
 
-    def _start(self, x: Tensor | SparseFeatures, dropout: float) -> tuple[Tensor, Tensor]:
+    def _start(self, x: Tensor | SparseFeatures, dropout: float) -> _Embeddings:
         """X, which is also the first U, and the first Z."""
         encoded = dropout_linear(x, self.encoder, dropout)
         if self.table is not None and len(encoded) != len(self.table):
@@ -206,58 +214,85 @@ class SATA(nn.Module):
             )
         attributes, topology = encoded.chunk(2, dim=1) if self.table is None else (encoded, self.table)
         attributes = (attributes + self.attribute_bias).relu_()
-        return attributes, topology.to(attributes.dtype)
+        return _Embeddings(attributes, topology.to(attributes.dtype))
 
-    def _after_layers(self, depth: int, start: tuple[Tensor, Tensor], graph: Graph) -> _Embeddings:
-        state = _Embeddings.of(torch.stack(start, dim=1))
+    def _draw(self, graph: Graph, at_random: bool) -> Tensor | None:
+        """The nodes that stand for all others in the sums over pairs, or None if those are exact."""
+        if not self._augments or self.pairs_per_node is None or self.pairs_per_node >= graph.num_nodes:
+            return None
+        return draw_nodes(graph.num_nodes, self.pairs_per_node, graph.device, at_random)
+
+    def _after_layers(
+        self, depth: int, start: _Embeddings, graph: Graph, drawn: Tensor | None
+    ) -> _Embeddings:
+        state = start
         for index in range(depth):
-            attributes, topology = state.raw.unbind(1)
-            mixed = self.layers[index](attributes)
-            values = torch.cat([mixed, topology], dim=1)
-            smoothed, topology = self._propagate(values, graph, state.unit if index else None).chunk(2, dim=1)
-            unit = state.unit[:, 0]
-            residual = unlinked_product(unit, unit, mixed, scale=2 / max(graph.num_nodes, 1)) - smoothed
-            attributes = torch.sub(start[0], residual.relu(), alpha=self.step_size)
-            state = _Embeddings.of(torch.stack([attributes, topology], dim=1))
+            mixed, unit = self.layers[index](state.attributes), unit_rows(state.attributes)
+            learns = index > 0 and (self.prune or self._augments)
+            scored = _Embeddings(unit, unit_rows(state.topology)) if learns else None
+            # The residual has −Ā, whose sign costs less on the weights than on the rows.
+            residual, topology = self._propagate(_Embeddings(mixed, state.topology), graph, scored, drawn)
+            residual = residual.add_(unlinked_product(unit, unit, mixed, scale=2 / max(graph.num_nodes, 1)))
+            state = _Embeddings(
+                torch.add(start.attributes, residual.relu_(), alpha=-self.step_size), topology
+            )
         return state
 
-    def _points(self, unit: Tensor) -> Tensor:
+    def _points(self, unit: _Embeddings) -> Tensor:
         """P, for which the scores are PPᵀ − 2λ."""
-        attributes, topology = unit.unbind(1)
         if self.topology_weight == 0:
-            return attributes.contiguous()
-        return torch.cat([attributes, math.sqrt(2 * self.topology_weight) * topology], dim=1)
+            return unit.attributes
+        return torch.cat([unit.attributes, math.sqrt(2 * self.topology_weight) * unit.topology], dim=1)
 
-    def _edge_scores(self, points: Tensor, graph: Graph) -> Tensor:
-        return edge_dot(points, points, graph) - 2 * self.topology_weight
+    def _edge_scores(self, unit: _Embeddings, graph: Graph) -> Tensor:
+        scores = edge_dot(unit.attributes, unit.attributes, graph)
+        if self.topology_weight == 0:
+            return scores
+        return scores + 2 * self.topology_weight * (edge_dot(unit.topology, unit.topology, graph) - 1)
 
-    def _propagate(self, values: Tensor, graph: Graph, unit: Tensor | None) -> Tensor:
-        """Ā·values, with Ā learned from the embeddings `unit`, or from the graph as given if they are None.
+    def _edge_weights(self, unit: _Embeddings, graph: Graph) -> Tensor:
+        """B on the edges, less what the sum over all pairs gives them."""
+        scores = self._edge_scores(unit, graph)
+        weights = scores.clamp(0, 1) if self.prune else torch.ones_like(scores)
+        return weights - self.added_weight * (scores - self.threshold).relu() if self._augments else weights
 
-        B is β relu(s − τ) on all pairs, which is never stored, plus a sparse correction on the edges.
+    def _propagate(
+        self, values: _Embeddings, graph: Graph, unit: _Embeddings | None, drawn: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """−Ā times the first of `values`, and Ā times the second. Without `unit`, Ā has the given edges.
+
+        Otherwise B is β relu(s − τ) on all pairs, which is never stored, plus a correction on the edges.
         """
-        augments = self._augments and unit is not None
-        if unit is not None and (self.prune or augments):
-            points = self._points(unit)
-            scores = self._edge_scores(points, graph)
-            weights = scores.clamp(0, 1) if self.prune else torch.ones_like(scores)
-            if augments:
-                weights = torch.sub(weights, (scores - self.threshold).relu(), alpha=self.added_weight)
-            graph = graph.with_weights(weights)
-
-        degrees = row_sums(graph, dtype=accumulator_dtype(values.dtype))[:, None]
-        if augments:
+        weights = None if unit is None else self._edge_weights(unit, graph)
+        dtype = accumulator_dtype(values.attributes.dtype)
+        degrees = row_sums(graph if weights is None else graph.with_weights(weights), dtype=dtype)[:, None]
+        points = self._points(unit) if unit is not None and self._augments else None
+        if points is not None:
             # The product below needs every row's sum first, so the sums take a pass of their own.
-            ones = points.new_full((len(points), 1), 1 / _DEGREE_UNIT)
-            added = pairwise_matmul(points, points, ones, shift=self._added_shift)
-            degrees = torch.add(degrees, added, alpha=self.added_weight * _DEGREE_UNIT)
-        scale = (degrees + self.loop_weight).clamp_min(_MIN_DEGREE).rsqrt().to(values.dtype)
+            keys = _rows(points, drawn)
+            factor = self.added_weight * (1 if drawn is None else graph.num_nodes / drawn.shape[0])
+            ones = points.new_full((keys.shape[0], 1), 1 / _DEGREE_UNIT)
+            added = pairwise_matmul(points, keys, ones, shift=self._added_shift)
+            degrees = torch.add(degrees, added, alpha=factor * _DEGREE_UNIT)
+        scale = (degrees + self.loop_weight).clamp_min(_MIN_DEGREE).rsqrt()
 
-        scaled = scale * values
-        product = spmm(scaled, graph)
-        if self.loop_weight:
-            product = torch.add(product, scaled, alpha=self.loop_weight)
-        if augments:
-            added = pairwise_matmul(points, points, scaled, shift=self._added_shift)
-            product = torch.add(product, added, alpha=self.added_weight)
-        return scale * product
+        # Scaling the edges' weights spares two passes over the rows, and more in the backward pass.
+        scales = edge_dot(scale, scale, graph)
+        weights = scales if weights is None else scales * weights
+        first = spmm(values.attributes, graph.with_weights(-weights))
+        second = spmm(values.topology, graph.with_weights(weights))
+        terms = [(values, self.loop_weight * scale.square())] if self.loop_weight else []
+        if points is not None:
+            scaled = _rows(scale, drawn) * torch.cat([_rows(part, drawn) for part in values], dim=1)
+            added = pairwise_matmul(points, keys, scaled.to(points.dtype), shift=self._added_shift)
+            terms.append((_Embeddings(*added.chunk(2, dim=1)), factor * scale))
+        for rows, factors in terms:
+            first, second = (
+                torch.addcmul(first, rows.attributes, -factors),
+                torch.addcmul(second, rows.topology, factors),
+            )
+        return first.to(values.attributes.dtype), second.to(values.topology.dtype)
+
+
+def _rows(matrix: Tensor, drawn: Tensor | None) -> Tensor:
+    return matrix if drawn is None else matrix.index_select(0, drawn)

@@ -2,7 +2,6 @@
 
 import time
 from dataclasses import replace
-from typing import Any
 
 import torch
 
@@ -17,12 +16,11 @@ _SAMPLE_FEATURES = 16
 
 def forecast_epoch_seconds(num_nodes: int, settings: Settings, device: torch.device) -> float | None:
     """Time an epoch on a small graph and scale it up; None if there is no quadratic cost to warn of."""
-    sample, switch = SAMPLE_NODES[device.type], settings.kind.quadratic_switch(settings)
-    if switch is None or num_nodes <= sample:
+    sample, remedies = SAMPLE_NODES[device.type], settings.kind.linear_with(settings)
+    if not remedies or num_nodes <= sample:
         return None
-    switched_off: dict[str, Any] = {switch: False}
     linear, whole = (
-        _epoch_seconds(sample, each, device) for each in (replace(settings, **switched_off), settings)
+        _epoch_seconds(sample, each, device) for each in (replace(settings, **remedies), settings)
     )
     growth = num_nodes / sample
     return linear * growth + max(whole - linear, 0) * growth**2
@@ -44,6 +42,15 @@ def _epoch_seconds(num_nodes: int, settings: Settings, device: torch.device) -> 
         return time.perf_counter() - started
 
     return min(seconds(), seconds())  # The first call compiles kernels and warms caches.
+
+
+def describe_remedies(settings: Settings) -> str:
+    """The options that make the time linear, as they are typed."""
+    options = []
+    for name, value in settings.kind.linear_with(settings).items():
+        option = name.replace("_", "-")
+        options.append(f"--no-{option}" if value is False else f"--{option} {value}")
+    return " or ".join(options)
 
 
 def format_duration(seconds: float) -> str:

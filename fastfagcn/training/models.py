@@ -59,7 +59,7 @@ class ModelKind:
         can_recompute, can_sample, can_partition: Whether it takes `recompute`, whether it takes `batch_size`,
             and whether several ranks can divide its graph.
         edge_values: None if it learns nothing about single edges.
-        quadratic_switch: The setting to turn off, if time is quadratic in the nodes; otherwise None.
+        linear_with: If time is quadratic in the nodes, settings that make it linear, the best first.
         has_node_table: Whether it trains a row for each node. It is then given `num_nodes`.
     """
 
@@ -72,7 +72,7 @@ class ModelKind:
     can_sample: bool = False
     can_partition: bool = False
     edge_values: EdgeValues | None = None
-    quadratic_switch: Callable[[Any], str | None] = lambda settings: None
+    linear_with: Callable[[Any], Mapping[str, Any]] = lambda settings: {}
     has_node_table: Callable[[Any], bool] = lambda settings: False
 
     @property
@@ -113,9 +113,19 @@ MODELS = {
             "threshold": setting(0.5, "score above which an edge is added", least=0),
             "step_size": setting(1.0, "size of the attribute update", least=0),
             "output_scale": setting(4.0, "factor on the classifier's input", least=0),
+            "pairs_per_node": setting(
+                None,
+                "estimate the added edges from this many nodes, such as 1024, in linear time",
+                kind=int,
+                least=1,
+            ),
         },
         edge_values=EdgeValues("kept_weight", 0, "edges pruned and added", "kept weight", by_layer=False),
-        quadratic_switch=lambda s: "augment" if s.augment and s.added_weight and s.layers > 1 else None,
+        linear_with=lambda s: (
+            {"pairs_per_node": 1024, "augment": False}
+            if s.augment and s.added_weight and s.layers > 1 and s.pairs_per_node is None
+            else {}
+        ),
         has_node_table=lambda s: s.topology_start == "table",
     ),
     "gcn": ModelKind(

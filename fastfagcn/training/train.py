@@ -17,7 +17,7 @@ from fastfagcn.distributed.collectives import naming_lost_peers
 from fastfagcn.training import ranks
 from fastfagcn.training.custom import Start, start_from, take_custom
 from fastfagcn.training.custom_engine import CustomEngine
-from fastfagcn.training.duration import forecast_epoch_seconds, format_duration
+from fastfagcn.training.duration import describe_remedies, forecast_epoch_seconds, format_duration
 from fastfagcn.training.engines import Engine, open_engine
 from fastfagcn.training.errors import DivergedError, RunFolderError, SettingsError
 from fastfagcn.training.loop import Run
@@ -125,7 +125,7 @@ def _announce(dataset: Dataset, manifest: Manifest, device: torch.device, progre
         progress.note(
             f"estimated time: {format_duration(seconds)} an epoch, up to "
             f"{format_duration(seconds * settings.epochs * settings.runs)} in all "
-            f"(quadratic in the nodes; --no-{settings.kind.quadratic_switch(settings)} is linear)"
+            f"(quadratic in the nodes; {describe_remedies(settings)} is linear)"
         )
 
 

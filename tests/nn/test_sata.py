@@ -255,3 +255,61 @@ def test_jit_trace_records_one_program_with_and_without_gradients():
     graph = model.prepare(torch.randint(9, (2, 30)), 9)
     traced = torch.jit.trace(lambda x: model(x, graph), (x,))  # which checks itself under no_grad
     torch.testing.assert_close(traced(2 * x), model(2 * x, graph))
+
+
+def test_each_node_is_drawn_equally_often():
+    drawn = torch.stack([sata_graph.draw_nodes(10, 4, torch.device("cpu"), True) for _ in range(4000)])
+    assert (drawn.flatten().bincount(minlength=10) / 4000 - 0.4).abs().max() < 0.03
+    fixed = sata_graph.draw_nodes(2**31 - 2**10, 4096, torch.device("cpu"), False)
+    assert fixed.min() >= 0 and fixed.max() < 2**31 - 2**10 and abs((fixed % 2).float().mean() - 0.5) < 0.05
+
+
+def test_drawn_pairs_give_the_dense_model_with_those_columns(device, monkeypatch):
+    """The added weights of the drawn columns count n / pairs times, and those of the others not at all."""
+    model, x, edge_index = problem(torch.float64, device, pairs_per_node=7)
+    counts = sata_graph.draw_nodes(NODES, 7, x.device, False).bincount(minlength=NODES).double() * NODES / 7
+    exact = reference.learned_adjacency
+
+    def estimated(u, z, adjacency, **options):
+        everywhere = exact(u, z, torch.zeros_like(adjacency), **options)
+        return exact(u, z, adjacency, **options) + (counts - 1) * everywhere
+
+    monkeypatch.setattr(reference, "learned_adjacency", estimated)
+    found = logits_and_gradients(model, x, edge_index)
+    expected = logits_and_gradients(model, x, edge_index, lambda *inputs: dense_logits(model, *inputs))
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_matches(actual, wanted)
+
+
+def test_draws_follow_the_seed_in_training_and_stay_fixed_in_evaluation(device):
+    model, x, edge_index = problem(device=device, pairs_per_node=7, dropout=0.0)
+    graph = model.prepare(edge_index, NODES)
+    assert torch.equal(model(x, graph), model(x, graph))
+    torch.compiler.reset()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_matches(compiled(x, graph), model(x, graph))
+    runs = []
+    for seed in (1, 1, 2):
+        torch.manual_seed(seed)
+        runs.append(model.train()(x, graph))
+    assert torch.equal(runs[0], runs[1]) and not torch.equal(runs[0], runs[2])
+    model.pairs_per_node = NODES
+    everyone = model(x, graph)
+    model.pairs_per_node = None
+    assert torch.equal(everyone, model(x, graph))
+    with pytest.raises(ValueError, match="pairs_per_node must be at least 1"):
+        SATA(2, 2, 2, pairs_per_node=0)
+
+
+def test_with_drawn_pairs_only_their_edges_are_searched(monkeypatch):
+    monkeypatch.setattr(sata_graph, "_TILE_SIDE", {"cpu": 4})
+    model, x, edge_index = problem(torch.float64)
+    everything = model.learned_graph(x, edge_index, num_added=NODES**2)
+    model.pairs_per_node = 9
+    some = model.learned_graph(x, edge_index, num_added=NODES**2)
+    is_drawn = torch.isin(everything.added_edge_index[0], sata_graph.draw_nodes(NODES, 9, x.device, False))
+    assert 0 < is_drawn.sum() < len(is_drawn)
+    assert set(map(tuple, some.added_edge_index.T.tolist())) == set(
+        map(tuple, everything.added_edge_index[:, is_drawn].T.tolist())
+    )
+    assert_matches(some.added_weight, everything.added_weight[is_drawn])

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_map_only
 import fastfagcn as ff
 from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.ops.graph_handle import TracedGraph
+from fastfagcn.ops.unit_rows import unit_rows
 from tests.graphs import with_hubs
 
 OPS_ON_A_GRAPH = [
@@ -21,7 +22,7 @@ OPS_ON_A_GRAPH = [
 OPS = [
     *OPS_ON_A_GRAPH,
     *(f"{name}_by_handle" for name in OPS_ON_A_GRAPH),
-    *("feature_dropout", "find_graph", "list_edges"),
+    *("feature_dropout", "find_graph", "list_edges", "unit_rows"),
 ]
 
 
@@ -47,7 +48,7 @@ def record_calls(device, everything):
     prepared = ff.Graph(edge_index, nodes, self_loops=not everything)
     dropout = 0.5 * everything
     with Recorder() as recorder:
-        outs = [feature_dropout(x.cpu(), 0.5).to(device)]
+        outs = [feature_dropout(x.cpu(), 0.5).to(device), unit_rows(x, 2.0)]
         for graph in (prepared, TracedGraph(edge_index, nodes, not everything, True, False)):
             graph = graph.with_weights(weights) if everything else graph
             outs += [
