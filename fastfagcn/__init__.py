@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "APPNP": "nn.pyg.appnp",
     "FAConv": "nn.pyg.fa_conv",
     "FAGCN": "nn.fagcn",
+    "GATConv": "nn.pyg.gat_conv",
+    "GCNConv": "nn.pyg.gcn_conv",
     "Graph": "graph.graph",
     "GraphPart": "distributed.graph_part",
     "MiniBatch": "sampling.sampler",
@@ -56,8 +59,11 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.nn.fagcn import FAGCN as FAGCN
     from fastfagcn.nn.features import SparseFeatures as SparseFeatures
     from fastfagcn.nn.pyg.accelerate import accelerate as accelerate
+    from fastfagcn.nn.pyg.appnp import APPNP as APPNP
     from fastfagcn.nn.pyg.explainer import SignedAttentionExplainer as SignedAttentionExplainer
     from fastfagcn.nn.pyg.fa_conv import FAConv as FAConv
+    from fastfagcn.nn.pyg.gat_conv import GATConv as GATConv
+    from fastfagcn.nn.pyg.gcn_conv import GCNConv as GCNConv
     from fastfagcn.nn.sata import SATA as SATA
     from fastfagcn.ops.fa_aggregate import fa_aggregate as fa_aggregate
     from fastfagcn.ops.fa_coefficients import fa_coefficients as fa_coefficients

@@ -38,6 +38,10 @@ is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor
 is_zero_without_memory = Tensor._is_zerotensor
 
 
+# Tells a tracer that a condition on sizes holds.
+assume = torch._check
+
+
 def raw_stream(device_index: int) -> int:
     """The address of a GPU's current stream. The public call would add a tenth to a small graph's time."""
     return torch._C._cuda_getCurrentRawStream(device_index)
@@ -95,12 +99,27 @@ def take_attention(layer: Any) -> Tensor | None:
 
 
 class GeneralPropagate:
-    """A mix-in that lets PyG's general `propagate` stand in for the one that it generates for each layer."""
+    """A mix-in that lets PyG's general methods stand in for those that it generates for each layer."""
 
     flow: str
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """Generate nothing."""
+
+    def edge_updater(self: Any, edge_index: Any, size: Any = None, **kwargs: Any) -> Any:
+        """Unlike PyG's general method, the generated one heeds `size`, and shows hooks each edge's values."""
+        collected = self._collect(
+            self._edge_user_args, edge_index, self._check_input(edge_index, size), kwargs
+        )
+        arguments = self.inspector.collect_param_data("edge_update", collected)
+        for hook in self._edge_update_forward_pre_hooks.values():
+            call = edge_index, size, arguments
+            edge_index, size, arguments = hook(self, call) or call
+        out = self.edge_update(**arguments)
+        for hook in self._edge_update_forward_hooks.values():
+            replacement = hook(self, (edge_index, size, arguments), out)
+            out = out if replacement is None else replacement
+        return out
 
     def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
         # The generated method reads a pair as (senders, receivers), whatever the flow.

@@ -203,6 +203,16 @@ def test_cached_sparse_tensor():
     assert getattr(layer, _compat.CACHED_SPARSE_TENSOR).nnz() == 5
 
 
+def test_assume_decides_a_branch_on_a_size_that_depends_on_the_data():
+    class Found(torch.nn.Module):
+        def forward(self, x):
+            found = x.nonzero()
+            _compat.assume(found.shape[0] > 0)
+            return x if found.numel() == 0 else found
+
+    assert torch.export.export(Found(), (torch.ones(3),)).module()(torch.eye(3)[1]).tolist() == [[1]]
+
+
 def test_take_attention():
     layer, score = pyg.FAConv(2), torch.ones(3, 1)
     layer.message(torch.ones(3, 2), score, score, torch.ones(3))
@@ -220,6 +230,23 @@ def test_general_propagate_gives_the_result_of_the_generated_one(flow):
     general.load_state_dict(generated.state_dict())
     assert General.propagate is pyg.MessagePassing.propagate is not pyg.FAConv.propagate
     torch.testing.assert_close(general(x, x, EDGES), generated(x, x, EDGES))
+
+
+class GeneralGAT(_compat.GeneralPropagate, pyg.GATConv):
+    propagate = pyg.MessagePassing.propagate
+
+
+def test_edge_updater_heeds_size_and_shows_hooks_what_the_generated_one_does():
+    layers, x, outs, seen = (GeneralGAT(2, 2), pyg.GATConv(2, 2)), torch.randn(2, 2), [], []
+    layers[0].load_state_dict(layers[1].state_dict())
+    for layer in layers:
+        layer.register_edge_update_forward_pre_hook(
+            lambda _, call: (*call[:2], call[2] | {"alpha_j": -call[2]["alpha_j"]})
+        )
+        layer.register_edge_update_forward_hook(lambda _, call, out: seen.append(set(call[2])) or 2 * out)
+        outs.append(layer((x, None), EDGES, size=(2, 3)))
+    torch.testing.assert_close(*outs)
+    assert seen[0] == seen[1]
 
 
 def test_importing_compat_leaves_pyg_unloaded():

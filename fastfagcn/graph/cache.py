@@ -17,7 +17,9 @@ import torch
 from torch import Tensor
 
 from fastfagcn.graph.graph import Graph
+from fastfagcn.graph.weighting import replace_loops
 from fastfagcn.kernels.native import extension
+from fastfagcn.kernels.sort_edges import check_range
 
 # A graph up to this size outlives its tensors until the next miss, so that a caller who passes a
 # fresh copy of the same edges every time still hits.
@@ -182,20 +184,37 @@ os.register_at_fork(after_in_child=graph_cache.renew_lock)
 
 
 def find_edge_index(
-    edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool
+    edge_index: Tensor,
+    num_nodes: int,
+    self_loops: bool = False,
+    normalize: bool = False,
+    reverse: bool = False,
+    num_targets: int | None = None,
 ) -> CacheEntry:
-    """The shared entry for an `edge_index`. With `reverse`, row 1 holds the sources."""
-    return graph_cache.find((edge_index,), _build_graph, num_nodes, self_loops, normalize, reverse)
+    """The shared entry for an `edge_index`. With `reverse`, row 1 holds the sources.
+
+    There may be more targets than the `num_nodes` sources. Loops then join the numbers that both have.
+    """
+    return graph_cache.find(
+        (edge_index,), _build_graph, num_nodes, self_loops, normalize, reverse, num_targets
+    )
 
 
 def _build_graph(
-    edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool
+    given: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool, num_targets: int | None
 ) -> Graph:
+    num_targets = num_nodes if num_targets is None else num_targets
+    edge_index = given.flip(0) if reverse else given
     try:
-        return Graph(edge_index.flip(0) if reverse else edge_index, num_nodes, None, self_loops, normalize)
+        if num_targets <= num_nodes:
+            return Graph(edge_index, num_nodes, None, self_loops, normalize, num_targets=num_targets)
+        if self_loops:
+            check_range(edge_index, num_nodes, num_targets)  # before a bad loop is dropped
+            edge_index = replace_loops(edge_index, num_nodes)
+        return Graph.bipartite(edge_index, num_nodes, num_targets, None, normalize)
     except IndexError:
         if reverse:  # so that the error names the caller's row
-            Graph(edge_index, num_nodes)
+            check_range(given, num_targets, num_nodes)
         raise
 
 

@@ -25,6 +25,7 @@ from fastfagcn.graph.weighting import (
     Normalization,
     checked_normalization,
     inverse_sqrt,
+    is_readable,
     positions_with_loops,
     weighted_degrees,
 )
@@ -248,6 +249,10 @@ class Graph(Movable):
         check_vector("edge_weight", edge_weight, self.num_edges, self.device, "edge of graph.edge_index")
         return self._with_final(edge_weight)
 
+    def without_weights(self) -> Graph:
+        """The same edges at no cost, each of weight 1."""
+        return self._with_final(None)
+
     def with_scales(self, target_scale: Tensor, source_scale: Tensor) -> Graph:
         """The same edges, with j→i weighing target_scale[i] · source_scale[j]. The scales are constants."""
         for name, scale, count in (
@@ -382,6 +387,11 @@ class Graph(Movable):
         return self._structure.has_duplicates
 
     @property
+    def has_given_weights(self) -> bool:
+        """Whether it was given a weight for each edge."""
+        return self._weights is not None
+
+    @property
     def has_final_weights(self) -> bool:
         """Whether its weights were given as they are used, as by `with_weights` and `with_scales`."""
         return not self.normalize and (self._weights is not None or self._source_scale is not None)
@@ -434,7 +444,6 @@ def _is_followed(weights: Tensor) -> bool:
 
 
 def _check_degrees(name: str, degrees: Tensor) -> None:
-    # Under vmap the degrees have a hidden dimension, and their values cannot be tested.
-    if torch.func.debug_unwrap(degrees).dim() == 1 and (degrees < 0).any():
+    if is_readable(degrees) and (degrees < 0).any():
         node = int((degrees < 0).nonzero()[0])
         raise ValueError(f"{name} must not be negative, but node {node} has {degrees[node].item():g}")

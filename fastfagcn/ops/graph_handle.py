@@ -16,6 +16,7 @@ from fastfagcn.checks import accumulator_dtype
 from fastfagcn.graph.cache import CacheEntry, find_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.layout import Layout
+from fastfagcn.kernels.sort_edges import check_range
 
 # A replayed CUDA graph would skip the look-up, and go on using the first edges that it saw.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
@@ -45,23 +46,41 @@ def resolved(graph: AnyLayout) -> Layout:
 
 
 class TracedGraph(Graph):
-    """The graph of an `edge_index` that has no values yet. It is prepared or found as the program runs."""
+    """The graph of an `edge_index` that has no values yet. It is prepared or found as the program runs.
+
+    The arguments are those of `find_edge_index`. A caller that has counted the edges that remain after
+    replacing loops passes `num_edges`, since the tracer cannot tell that two such counts are equal.
+    """
 
     def __init__(
-        self, edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool
+        self,
+        edge_index: Tensor,
+        num_nodes: int,
+        self_loops: bool = False,
+        normalize: bool = False,
+        reverse: bool = False,
+        num_targets: int | None = None,
+        num_edges: int = -1,
     ) -> None:
         self.self_loops, self.normalize = self_loops, normalize
-        self._given, self._num_nodes, self._reverse = edge_index, num_nodes, reverse
+        self._given, self._reverse = edge_index, reverse
+        self._num_nodes, self._num_targets = num_nodes, num_targets
         self._key: Tensor | None = None
-        self._num_edges = -1 if self_loops else edge_index.shape[1]
+        self._num_edges = num_edges if self_loops else edge_index.shape[1]
 
     def _handle(self, row_bytes: int = 0) -> Handle:
         nodes = self._num_nodes
         if self._key is None:
             self._key = _find_graph(
-                self._given, nodes, self.self_loops, self.normalize, self._reverse, row_bytes
+                self._given,
+                nodes,
+                self.self_loops,
+                self.normalize,
+                self._reverse,
+                row_bytes,
+                self._num_targets,
             )
-        return Handle(self._key, self._weights is None, nodes, nodes, self._num_edges, self.device)
+        return Handle(self._key, self._weights is None, nodes, self.num_targets, self._num_edges, self.device)
 
     def operands(self, x: Tensor, heads: int = 1) -> tuple[Any, Tensor | None]:
         weights = None if self._weights is None else self._weights.to(accumulator_dtype(x.dtype))
@@ -72,7 +91,12 @@ class TracedGraph(Graph):
 
     def _with_final(self, weights: Tensor | None) -> Graph:
         graph = TracedGraph(
-            self._given, self._num_nodes, self.self_loops, bool(self.normalize), self._reverse
+            self._given,
+            self._num_nodes,
+            self.self_loops,
+            bool(self.normalize),
+            self._reverse,
+            self._num_targets,
         )
         graph._key, graph._num_edges, graph._weights = self._key, self._num_edges, weights
         return graph
@@ -96,7 +120,7 @@ class TracedGraph(Graph):
 
     @property
     def num_targets(self) -> int:
-        return self._num_nodes
+        return self._num_nodes if self._num_targets is None else self._num_targets
 
     @property
     def num_edges(self) -> int:
@@ -109,9 +133,15 @@ class TracedGraph(Graph):
 
 @torch.library.custom_op("fastfagcn::find_graph", mutates_args=(), tags=_TAGS)
 def _find_graph(
-    edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool, row_bytes: int
+    edge_index: Tensor,
+    num_nodes: int,
+    self_loops: bool,
+    normalize: bool,
+    reverse: bool,
+    row_bytes: int,
+    num_targets: int | None = None,
 ) -> Tensor:
-    entry = find_edge_index(edge_index, num_nodes, self_loops, normalize, reverse)
+    entry = find_edge_index(edge_index, num_nodes, self_loops, normalize, reverse, num_targets)
     entry.graph.note_use(row_bytes)
     # The callback is not a Python function, in which a Ctrl-C could arrive and be discarded.
     _entries[entry.serial] = weakref.ref(entry, partial(_entries.pop, entry.serial))
@@ -123,6 +153,18 @@ def _find_graph(
 @_find_graph.register_fake
 def _(edge_index: Tensor, *_: Any) -> Tensor:
     return edge_index.new_empty(1, dtype=torch.int64, device="cpu")
+
+
+@torch.library.custom_op("fastfagcn::checked_edges", mutates_args=(), tags=_TAGS)
+def checked_edges(edge_index: Tensor, first_count: int, second_count: int) -> Tensor:
+    """An int64 copy whose rows are below these counts. Compiled code may abort on an index out of range."""
+    check_range(edge_index, first_count, second_count)
+    return edge_index.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+
+
+@checked_edges.register_fake
+def _(edge_index: Tensor, *_: Any) -> Tensor:
+    return edge_index.new_empty(edge_index.shape, dtype=torch.int64)
 
 
 def _layout_of(key: Tensor, scaled: bool) -> Layout:

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_map_only
 
 import fastfagcn as ff
 from fastfagcn.ops.feature_dropout import feature_dropout
-from fastfagcn.ops.graph_handle import TracedGraph
+from fastfagcn.ops.graph_handle import TracedGraph, checked_edges
 from fastfagcn.ops.unit_rows import unit_rows
 from tests.graphs import with_hubs
 
@@ -22,7 +22,7 @@ OPS_ON_A_GRAPH = [
 OPS = [
     *OPS_ON_A_GRAPH,
     *(f"{name}_by_handle" for name in OPS_ON_A_GRAPH),
-    *("feature_dropout", "find_graph", "list_edges", "unit_rows"),
+    *("checked_edges", "feature_dropout", "find_graph", "list_edges", "unit_rows"),
 ]
 
 
@@ -49,6 +49,7 @@ def record_calls(device, everything):
     dropout = 0.5 * everything
     with Recorder() as recorder:
         outs = [feature_dropout(x.cpu(), 0.5).to(device), unit_rows(x, 2.0)]
+        outs.append(checked_edges(edge_index, nodes, nodes))
         for graph in (prepared, TracedGraph(edge_index, nodes, not everything, True, False)):
             graph = graph.with_weights(weights) if everything else graph
             outs += [

@@ -20,25 +20,37 @@ _STEPS = (*MESSAGE_PASSING_STEPS, "update", "edge_updater")
 class UnfusedGraph(NamedTuple):
     """A graph for PyG's own message passing."""
 
+    edges: Edges
     edge_index: Tensor  # sources and targets, loops included
     weights: Tensor  # in the dtype that the messages should have
-    in_given_form: Any
-    num_targets: int | None
     is_widened: bool  # whether that dtype is float32 or wider, whatever the features have
+
+    def in_given_form(self) -> Any:
+        return self.edges.in_given_form(self.edge_index, self.weights)
+
+    def size(self) -> tuple[int, int] | None:
+        """The `size` for `propagate`, which follows the rows of the given `edge_index`."""
+        sources, targets = self.edges.conventions.num_nodes, self.edges.num_targets
+        if targets is None:
+            return None
+        return (targets, sources) if self.edges.conventions.reverse else (sources, targets)
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.weights.dtype) if self.is_widened else tensor
 
 
 class DropIn(GeneralPropagate, MessagePassing):
     """What a fused layer adds to PyG's. A layer lists this base first, and PyG's class second."""
 
     pyg_class: ClassVar[type[MessagePassing]]
-    fused_modules: ClassVar[tuple[str, ...]] = ("aggr_module",)  # submodules that the kernels stand in for
+    takes_several_aggregations: ClassVar[bool] = True
+    fused_modules: tuple[str, ...] = ("aggr_module",)  # submodules that the kernels stand in for
     stock_steps: ClassVar[dict[str, Any]]
     backend: str | None = None
 
-    # PyG generates these two for TorchScript, and swaps them for explainers, since they ignore edge masks.
-    # A subclass would inherit the wrong ones, so a drop-in always uses the general methods.
+    # PyG generates this for TorchScript, and swaps it for explainers, since it ignores edge masks.
+    # A subclass would inherit the wrong one, so a drop-in always uses the general method.
     propagate = MessagePassing.propagate
-    edge_updater = MessagePassing.edge_updater
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -48,18 +60,20 @@ class DropIn(GeneralPropagate, MessagePassing):
     def __init__(self, *args: Any, backend: str | None, **kwargs: Any) -> None:
         aggr = kwargs.get("aggr", "add")
         aggregates_itself = type(self).aggregate is not MessagePassing.aggregate
-        if (aggr is None or isinstance(aggr, (list, tuple))) and not aggregates_itself:
+        is_refused_list = isinstance(aggr, (list, tuple)) and not self.takes_several_aggregations
+        if (aggr is None or is_refused_list) and not aggregates_itself:
             raise ValueError(f"aggr must be one aggregation, such as 'add' or 'mean', got {aggr!r}")
         super().__init__(*args, **kwargs)
         self.backend = backend
 
-    def which_path(self, x: Tensor) -> Path:
+    def which_path(self, x: Tensor | tuple[Tensor, Tensor | None]) -> Path:
         """Whether a call with features `x` would be fused here and now, and why. The graph plays no part.
 
         >>> from fastfagcn import FAConv
         >>> FAConv(8, aggr="max").which_path(torch.ones(3, 8))
         Path(fused=False, reason="aggr='max' is not a plain sum")
         """
+        x = x if isinstance(x, Tensor) else x[0]
         obstacle = obstacle_to_fusing(self, x)
         if obstacle is None:
             return Path(True, f"the {choose_backend(self.backend, x.device)} kernels apply")
@@ -69,9 +83,12 @@ class DropIn(GeneralPropagate, MessagePassing):
         """Messages are float32 or wider, unless the user's methods or parameters would receive them."""
         index, weights = edges.explicit(accumulator_dtype(dtype))
         is_widened = not overrides_a_step(self) and not list(self.aggr_module.parameters())
-        weights = weights if is_widened else weights.to(dtype)
-        in_given_form = edges.in_given_form(index, weights.detach())
-        return UnfusedGraph(index, weights, in_given_form, edges.num_targets, is_widened)
+        return UnfusedGraph(edges, index, weights if is_widened else weights.to(dtype), is_widened)
+
+    @torch.compiler.disable
+    def _convolve_uncompiled(self, *arguments: Any) -> Any:
+        """For sparse matrices, which torch.compile cannot follow. `_convolve` is a layer's whole call."""
+        return self._convolve(*arguments)
 
     @property
     def decomposed_layers(self) -> int:

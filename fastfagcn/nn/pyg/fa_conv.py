@@ -11,12 +11,13 @@ from torch_geometric.typing import SparseTensor
 from fastfagcn import checks
 from fastfagcn._compat import SUBMODULES, take_attention
 from fastfagcn.graph.graph import Graph
+from fastfagcn.nn.pyg.conventions import Conventions
 from fastfagcn.nn.pyg.drop_in import DropIn, UnfusedGraph
-from fastfagcn.nn.pyg.edges import Conventions, Edges
-from fastfagcn.nn.pyg.features import check_features, over_batch
+from fastfagcn.nn.pyg.edges import Edges
+from fastfagcn.nn.pyg.features import broadcasts, check_features, check_fits, over_batch
 from fastfagcn.nn.pyg.fusing import first_changed_module, obstacle_to_fusing
 from fastfagcn.nn.pyg.kept_graph import keep, kept_or_offered
-from fastfagcn.nn.pyg.reading import read_edges
+from fastfagcn.nn.pyg.reading import is_matrix, read_edges
 from fastfagcn.ops.fa_aggregate import aggregate_checked
 from fastfagcn.ops.fa_coefficients import fa_coefficients
 from fastfagcn.ops.operands import check_rows
@@ -47,6 +48,7 @@ class FAConv(DropIn, PyGFAConv):
     """
 
     pyg_class = PyGFAConv
+    takes_several_aggregations = False
     fused_modules = ("aggr_module", *_SCORERS)
 
     def __init__(
@@ -82,10 +84,8 @@ class FAConv(DropIn, PyGFAConv):
             return_attention_weights: if `True` or `False`, return `(out, (edges, alpha))`, with the signed
                 tanh of every edge, loops included, before dropout and weighting.
         """
-        is_matrix = isinstance(edge_index, SparseTensor) or (
-            isinstance(edge_index, Tensor) and edge_index.layout is not torch.strided
-        )
-        convolve = self._convolve_uncompiled if is_matrix else self._convolve
+        is_index = type(edge_index) is Tensor and edge_index.layout is torch.strided  # spares a call
+        convolve = self._convolve if is_index or not is_matrix(edge_index) else self._convolve_uncompiled
         return convolve(x, x_0, edge_index, edge_weight, isinstance(return_attention_weights, bool))
 
     def _convolve(
@@ -118,8 +118,6 @@ class FAConv(DropIn, PyGFAConv):
             keep(self, offered, x)
         return out
 
-    _convolve_uncompiled = torch.compiler.disable(_convolve)  # torch.compile cannot follow sparse tensors
-
     def _fused(
         self, gate: Tensor, graph: Graph, dtype: torch.dtype, with_alpha: bool, x: Tensor, x_0: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
@@ -147,13 +145,16 @@ class FAConv(DropIn, PyGFAConv):
     ) -> tuple[Tensor, Tensor | None]:
         """The same for one (n, F) matrix, by PyG's own message passing."""
         x = x[(None,) * self.node_dim]  # puts the nodes where `propagate` looks for them
-        targets = x if graph.num_targets is None else x[..., : graph.num_targets, :]
-        tensors = x, self.att_l(x), self.att_r(targets)
-        x, as_source, as_target = (t.to(graph.weights.dtype) if graph.is_widened else t for t in tensors)
-        size = None if graph.num_targets is None else (x.shape[-2], graph.num_targets)
+        num_targets = graph.edges.num_targets
+        targets = x if num_targets is None else x[..., :num_targets, :]
+        x, as_source, as_target = map(graph.widen, (x, self.att_l(x), self.att_r(targets)))
         try:
             out = self.propagate(
-                graph.in_given_form, size, x=x, alpha=(as_source, as_target), edge_weight=graph.weights
+                graph.in_given_form(),
+                graph.size(),
+                x=x,
+                alpha=(as_source, as_target),
+                edge_weight=graph.weights,
             )
         finally:
             alpha = take_attention(self)
@@ -173,17 +174,12 @@ class FAConv(DropIn, PyGFAConv):
             weight = scorer.weight
             if type(weight) is torch.nn.UninitializedParameter:
                 scorer.initialize_parameters(scorer, (x,))
-            if weight.shape != (1, x.shape[-1]):
-                raise ValueError(
-                    f"x must have the layer's {weight.shape[-1]} channels, got shape {tuple(x.shape)} "
-                    f"for a scorer of shape {tuple(weight.shape)}"
-                )
-            if x.device != weight.device:
-                raise ValueError(f"x is on {x.device}, but the layer is on {weight.device}")
-            if x.dtype is not weight.dtype and not torch.is_autocast_enabled(x.device.type):
-                raise TypeError(
-                    f"x has dtype {x.dtype}, but the layer has {weight.dtype}: cast one, or use autocast"
-                )
+            if weight.shape != (1, x.shape[-1]) or x.dtype is not weight.dtype or x.device != weight.device:
+                check_fits("x", x, weight)
+                if weight.shape[:-1] != (1,):
+                    raise ValueError(
+                        f"{name} must give one score, got a scorer of shape {tuple(weight.shape)}"
+                    )
             weights.append(weight)
         return torch.cat(weights[::-1])  # the ops take the target's first
 
@@ -210,8 +206,7 @@ class FAConv(DropIn, PyGFAConv):
         checks.check_device("x_0", x_0, x.device)
         if x_0.is_complex():
             raise TypeError(f"x_0 must be real, got {x_0.dtype}")
-        sizes = zip(reversed(x_0.shape), reversed(shape), strict=False)
-        if x_0.dim() > len(shape) or any(size != 1 and size != wanted for size, wanted in sizes):
+        if not broadcasts(x_0.shape, shape):
             raise ValueError(
                 f"x_0 must broadcast to the output's shape {tuple(shape)}, got {tuple(x_0.shape)}"
             )

@@ -1,12 +1,15 @@
-"""Node features as a layer takes them: their checks, and their batch dimensions."""
+"""Node features as a layer takes them: their checks, the dense work on them, and batch dimensions."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import UninitializedParameter
+from torch_geometric.nn import MessagePassing
 
 from fastfagcn.checks import FEATURE_DTYPES, check_dense
+from fastfagcn.nn.pyg.fusing import first_changed_module
 
 
 def check_features(x: Tensor, node_dim: int) -> None:
@@ -23,6 +26,50 @@ def check_features(x: Tensor, node_dim: int) -> None:
             f"x must have nodes in dimension node_dim={node_dim}, which is -2 or not negative, "
             f"and channels last, got shape {tuple(x.shape)}"
         )
+
+
+def check_fits(name: str, x: Tensor, weight: Tensor) -> None:
+    """Require what a linear module with this weight can be applied to."""
+    if x.shape[-1:] != weight.shape[-1:]:
+        raise ValueError(
+            f"{name} must have the layer's {weight.shape[-1]} channels, got shape {tuple(x.shape)}"
+        )
+    if x.device != weight.device:
+        raise ValueError(f"{name} is on {x.device}, but the layer is on {weight.device}")
+    if x.dtype is not weight.dtype and not (
+        x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
+    ):
+        raise TypeError(
+            f"{name} has dtype {x.dtype}, but the layer has {weight.dtype}: cast one, or use autocast"
+        )
+
+
+def check_input(layer: MessagePassing, linear: str, name: str, x: Tensor) -> None:
+    """Check the argument `name`, which may be sparse, against the layer's submodule `linear`."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    # A changed module may take anything, and keep its weight elsewhere until it is called.
+    if first_changed_module(layer, (linear,)) is None:
+        weight = getattr(layer, linear).weight
+        if type(weight) is not UninitializedParameter:
+            check_fits(name, x, weight)
+
+
+def project(layer: MessagePassing, linear: str, x: Tensor) -> Tensor:
+    """Call the layer's submodule `linear` on the features."""
+    check_input(layer, linear, "x", x)
+    return getattr(layer, linear)(x)
+
+
+def add_term(out: Tensor, term: Tensor, overwrite: bool) -> Tensor:
+    """out + term. Overwriting `out` spares the memory, and the time to fault it in."""
+    fits = overwrite and torch.promote_types(out.dtype, term.dtype) is out.dtype
+    return out.add_(term) if fits else out + term
+
+
+def broadcasts(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
+    sizes = zip(reversed(shape), reversed(wanted), strict=False)
+    return len(shape) <= len(wanted) and not any(size != 1 and size != other for size, other in sizes)
 
 
 def over_batch(function: Callable[..., Any], node_dim: int, x: Tensor, other: Tensor | None) -> list[Any]:

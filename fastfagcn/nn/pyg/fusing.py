@@ -25,11 +25,13 @@ class Path(NamedTuple):
 
 
 def stock_methods(cls: type, names: Iterable[str]) -> dict[str, Any]:
-    """The methods of these names as PyG wrote them, or None for one that has been patched already."""
+    """The methods of these names as PyG or `_compat` wrote them, or None for one that is patched already."""
     methods = {}
     for name in names:
         home = getattr(getattr(cls, name), "__globals__", {}).get("__name__", "")
-        methods[name] = getattr(cls, name) if home.startswith("torch_geometric.") else None
+        methods[name] = (
+            getattr(cls, name) if home.startswith(("torch_geometric.", _compat.__name__)) else None
+        )
     return methods
 
 
@@ -40,8 +42,8 @@ _STOCK_MODULES = {
 _PLAIN_WEIGHTS = (Parameter, Tensor, UninitializedParameter, *_compat.TRACING_TENSORS)
 
 
-def obstacle_to_fusing(layer: MessagePassing, x: Tensor) -> str | None:
-    """What the kernels would ignore or cannot do."""
+def obstacle_to_fusing(layer: MessagePassing, x: Tensor | None) -> str | None:
+    """What the kernels would ignore, or cannot do in a call that gathers `x`."""
     if layer.explain:
         return "an explainer masks the messages"
     for hooks in _compat.MESSAGE_PASSING_HOOKS:
@@ -54,6 +56,8 @@ def obstacle_to_fusing(layer: MessagePassing, x: Tensor) -> str | None:
         return f"aggr={layer.aggr!r} is not a plain sum"
     if changed is not None:
         return f"{changed} is replaced, patched or hooked"
+    if x is None:
+        return None
     if _compat.in_transform():
         return "torch.func, forward-mode AD, torch.jit.trace and ONNX need plain torch operations"
     if layer.backend == "reference" or (layer.backend is None and x.device.type not in DEVICE_TYPES.values()):

@@ -3,7 +3,7 @@
 import copy
 import warnings
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,8 @@ from fastfagcn._compat import CACHED_SPARSE_TENSOR, CACHED_TENSOR, count_writes,
 from fastfagcn.graph.cache import same_contents
 from fastfagcn.graph.structure import ordinary_tensors
 from fastfagcn.kernels.streams import is_capturing
-from fastfagcn.nn.pyg.edges import Conventions, Edges, GraphEdges, IndexEdges
+from fastfagcn.nn.pyg.conventions import Conventions
+from fastfagcn.nn.pyg.edges import Edges, GraphEdges, IndexEdges
 from fastfagcn.nn.pyg.reading import read_edges
 
 
@@ -31,7 +32,7 @@ def kept_or_offered(layer: MessagePassing, offered: Edges, x: Tensor) -> Edges:
                 setattr(layer, attribute, kept)
         return kept.reuse(offered, x)
     if offered.device != x.device:
-        raise ValueError(f"edge_index is on {offered.device}, but x is on {x.device}: move it with .to()")
+        raise offered.device_error(x)
     return offered
 
 
@@ -61,11 +62,24 @@ def _read_pyg_cache(cache: Any, conventions: Conventions) -> Edges:
     return read_edges(graph, weights, Conventions(num_nodes, reverse=conventions.reverse))
 
 
+class _Sighting(NamedTuple):
+    """An argument, and how often it had been written to."""
+
+    reference: weakref.ref
+    writes: int
+
+    @classmethod
+    def of(cls, argument: Any) -> "_Sighting":
+        return cls(weakref.ref(argument), count_writes(argument) if isinstance(argument, Tensor) else 0)
+
+    def is_same(self, other: "_Sighting") -> bool:
+        return self.reference() is other.reference() and self.writes == other.writes
+
+
 class KeptGraph:
     """Owns its data, follows the features to other devices, and warns if it is offered another graph."""
 
-    _last_argument: weakref.ref | None = None
-    _last_writes = 0
+    _last_offer: tuple[_Sighting, ...] = ()
 
     def __init__(self, edges: Edges, dtype: torch.dtype) -> None:
         if edges.graph is None:  # prepared edges already hold the graph cache's copies, which layers share
@@ -108,12 +122,12 @@ class KeptGraph:
         """Contents are compared once for each new or edited argument, so that a training loop never waits."""
         if offered.conventions.num_nodes != self.edges.conventions.num_nodes:
             return True
-        argument = offered.argument
-        writes = count_writes(argument) if isinstance(argument, Tensor) else 0
-        is_last_argument = self._last_argument is not None and self._last_argument() is argument
-        if (is_last_argument and self._last_writes == writes) or is_capturing(device):
+        has_own_weights = isinstance(offered, IndexEdges) and offered.weights is not None
+        arguments = (offered.argument, offered.weights) if has_own_weights else (offered.argument,)
+        offer, last = tuple(map(_Sighting.of, arguments)), self._last_offer
+        if (len(offer) == len(last) and all(map(_Sighting.is_same, offer, last))) or is_capturing(device):
             return False
-        self._last_argument, self._last_writes = weakref.ref(argument), writes
+        self._last_offer = offer
         return not _same_graph(offered, self.edges)
 
     def __getstate__(self) -> dict[str, Any]:

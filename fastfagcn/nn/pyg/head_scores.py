@@ -1,0 +1,29 @@
+"""The attention scores of several heads, as matrix products."""
+
+import torch
+from torch import Tensor
+
+from fastfagcn.checks import accumulator_dtype
+
+
+def head_scores(values: Tensor, *vectors: Tensor) -> list[Tensor]:
+    """For each of the (1, H, C) vectors, its dot products with the (n, H, C) values, as (n, H).
+
+    One block-diagonal product reads the values once, and makes nothing of their size.
+    """
+    stacked, heads = torch.cat(vectors), values.shape[1]
+    own_head = torch.eye(heads, dtype=stacked.dtype, device=stacked.device)
+    blocks = (stacked.unsqueeze(1) * own_head.unsqueeze(2)).flatten(2).flatten(0, 1)
+    # With the nodes in rows instead, MKL takes four times as long over this product and its gradients.
+    scores = wide_product(blocks, values.flatten(1).t())
+    return [score.t() for score in scores.split(heads)]
+
+
+def wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right in float32 or wider even under autocast, since the softmax magnifies a score's error."""
+    dtype = accumulator_dtype(torch.promote_types(left.dtype, right.dtype))
+    left, right = left.to(dtype), right.to(dtype)
+    if left.is_meta or not torch.is_autocast_enabled(left.device.type):
+        return left @ right
+    with torch.autocast(left.device.type, enabled=False):
+        return left @ right
