@@ -12,7 +12,7 @@ from torch_geometric.utils import coalesce
 
 import fastfagcn as ff
 from tests.drop_in_cases import Parent, assert_like_pyg, each_layer, results, twins, weights_for
-from tests.fa_conv_cases import WIDTH, assert_all_match, features, small_case
+from tests.fa_conv_cases import WIDTH, assert_all_match, features, gradients, small_case
 from tests.graphs import random_edges
 from tests.tolerance import assert_matches
 
@@ -74,6 +74,12 @@ def test_compile_cached_or_unfused(name, options):
     ours.compile(backend="aot_eager", fullgraph=True)
     for _ in range(2):
         assert_like_pyg((ours, theirs), x, edge_index, values.detach())
+
+
+def test_the_output_of_inductor_may_be_edited_in_place():
+    (ours, theirs), (x, _, edge_index) = twins("GATConv", bias=False), small_case()
+    layers = torch.compile(ours, fullgraph=True), theirs
+    assert_all_match(*(gradients([layer(x, edge_index).mul_(2)], x) for layer in layers))
 
 
 def test_compiled_appnp_drops_edges():

@@ -210,7 +210,10 @@ class GATConv(DropIn, PyGGATConv):
         for term in (residual, self.bias):
             if term is not None:
                 out, is_kept = add_term(out, term, overwrite=is_fused and not is_kept), False
-        return out.clone() if is_kept else out
+        if not is_kept:
+            return out
+        # Inductor would remove a clone, and an edit of the output would then change the gradients.
+        return out.neg().neg() if torch.compiler.is_compiling() else out.clone()
 
 
 def _as_rows(edge_attr: Tensor) -> Tensor:
