@@ -68,9 +68,11 @@ void bind_kernels(py::module_& module) {
 #ifdef FF_WITH_X86
   const bool has_avx2 =
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2");
+#ifdef FF_WITH_AVX512
   if (has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
     available["avx512"] = avx512::kKernels;
+#endif
   if (has_avx2) available["avx2"] = avx2::kKernels;
 #endif
   available["baseline"] = baseline::kKernels;

@@ -11,6 +11,8 @@ from pathlib import Path
 import pybind11
 import pytest
 
+from fastfagcn.kernels.backends import INSTRUCTION_SETS
+
 ROOT = Path(__file__).parents[2]
 SUITES = [
     "tests/ops/test_fa_aggregate.py",
@@ -49,6 +51,7 @@ def test_cpu_and_emulated_cuda_kernels_under_sanitizers():
     options = {
         "CMAKE_CXX_COMPILER": "g++",
         "CMAKE_CXX_FLAGS": FLAGS,
+        "FASTFAGCN_AVX512": "avx512" in INSTRUCTION_SETS,
         "FASTFAGCN_CUDA": "OFF",
         "FASTFAGCN_CUDA_EMULATOR": Path(__file__).parent / "emulator",
         "Python_EXECUTABLE": sys.executable,
