@@ -1,5 +1,6 @@
 """Every private name of torch and PyG that this package uses. tests/test_compat.py tests each of them."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -26,6 +27,11 @@ def in_transform() -> bool:
 def outside_transforms() -> AbstractContextManager[Any]:
     """A context whose new tensors are not wrapped by an active `torch.func` transform."""
     return torch._C._DisableFuncTorch()
+
+
+def apply_outside_transforms(function: Any) -> Callable[..., Any]:
+    """`function.apply` without its handling of `torch.func`, which takes as long as a tiny kernel."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 # How many dispatch modes are active, such as a fake mode or a FLOP counter. Each wants to see every op.

@@ -126,8 +126,9 @@ def check_count(name: str, value: int, minimum: int = 0) -> None:
 
 def checked_edge_index(edge_index: Tensor) -> Tensor:
     """An edge list as int64 or int32. Only its form is checked here, and its values as it is sorted."""
-    check_dense("edge_index", edge_index)
-    if edge_index.dtype not in INDEX_DTYPES:
+    is_dense = isinstance(edge_index, Tensor) and edge_index.layout is torch.strided
+    if not is_dense or edge_index.dtype not in INDEX_DTYPES:
+        check_dense("edge_index", edge_index)
         raise TypeError(f"edge_index must be int64, int32, int16, int8 or uint8, got {edge_index.dtype}")
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
         hint = "; transpose it" if edge_index.dim() == 2 and edge_index.shape[1] == 2 else ""

@@ -74,6 +74,16 @@ def test_outside_transforms():
     assert probe.answers() == [[True, False]]
 
 
+def test_apply_outside_transforms():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: 2 * x)
+        backward = staticmethod(lambda ctx, grad: 3 * grad)
+
+    x = torch.ones((), requires_grad=True)
+    out = _compat.apply_outside_transforms(Double)(x)
+    assert out == 2 and torch.autograd.grad(out, x)[0] == 3
+
+
 def test_count_dispatch_modes():
     assert _compat.count_dispatch_modes() == 0
     for mode in (FlopCounterMode(display=False), FakeTensorMode()):

@@ -30,7 +30,7 @@ from fastfagcn.graph.weighting import (
     weighted_degrees,
 )
 from fastfagcn.kernels.layout import Adjacency, Layout
-from fastfagcn.kernels.streams import share_between_streams
+from fastfagcn.kernels.streams import keep_for_current_stream, share_between_streams
 
 
 class Graph(Movable):
@@ -93,12 +93,6 @@ class Graph(Movable):
             check_vector("degrees", degrees, num_nodes, edge_index.device, "node")
             check_plain("degrees", degrees)
         self.self_loops, self.normalize = bool(self_loops), checked_normalization(normalize)
-        lacks_degrees = self.normalize is True and not self_loops and degrees is None
-        if lacks_degrees and num_targets < num_nodes and edge_index.shape[1]:
-            raise ValueError(
-                f"the nodes past num_targets={num_targets} have in-degree 0, so their edges would weigh 0: "
-                "pass the full graph's degrees=, or use Graph.bipartite, which counts a source's out-degree"
-            )
         with ordinary_tensors():
             self._structure = Structure.from_edges(
                 edge_index,
@@ -107,6 +101,16 @@ class Graph(Movable):
                 drop_loops=self.self_loops,
                 add_loops=self.self_loops,
             )
+            lacks_degrees = self.normalize is True and not self_loops and degrees is None
+            if (
+                lacks_degrees
+                and num_targets < num_nodes
+                and self.outgoing.offsets[num_targets] < self.num_edges
+            ):
+                raise ValueError(
+                    f"the nodes past num_targets={num_targets} have in-degree 0, so their edges weigh 0: "
+                    "pass the full graph's degrees=, or use Graph.bipartite, which counts out-degrees"
+                )
             self._weigh(edge_index, edge_weight, degrees)
 
     @classmethod
@@ -349,6 +353,8 @@ class Graph(Movable):
     @property
     def edge_index(self) -> Tensor:
         """The edges in their given order and then any added loops, as int64. Made on demand."""
+        if self.device.type == "cuda" and not torch.compiler.is_compiling():
+            keep_for_current_stream(self.pattern(), None)
         return self._structure.incoming.list_edges()
 
     @property

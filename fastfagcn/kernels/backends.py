@@ -33,9 +33,8 @@ if "cuda" in extension.KERNELS and torch.version.hip is None:
     DEVICE_TYPES["cuda"] = "cuda"
 if find_spec("triton"):
     DEVICE_TYPES["triton"] = "cuda"
-DEFAULT_BACKENDS = {
-    served: name for name, served in reversed(DEVICE_TYPES.items())
-}  # The first is the fastest.
+# Where several serve one type of device, the first is the fastest.
+_DEFAULTS = {served: name for name, served in reversed(DEVICE_TYPES.items())}
 _TRITON_INTERPRETS = os.environ.get("TRITON_INTERPRET") == "1"
 
 
@@ -52,7 +51,7 @@ def choose_backend(backend: str | None, device: torch.device) -> str:
     """The fastest backend for `device` if none is named; otherwise check that the named one can run there."""
     device_type = device.type
     if backend is None:
-        return DEFAULT_BACKENDS.get(device_type, "reference")
+        return _DEFAULTS.get(device_type, "reference")
     if backend not in BACKENDS:
         raise ValueError(f"backend must be None or one of {BACKENDS}, got {backend!r}")
     if backend == "reference":

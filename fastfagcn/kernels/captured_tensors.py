@@ -9,15 +9,21 @@ import threading
 from collections.abc import Iterable
 from ctypes import byref, c_int, c_uint64, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 _SEMAPHORE_BYTES = 64
 _NO_DESTRUCTOR_SYNC = _MOVE_REFERENCE = 1
 
+
+class _Capture(NamedTuple):
+    destroyed: c_void_p  # the semaphore
+    tensors: dict[int, Tensor]
+
+
 _lock = threading.Lock()
-_held: dict[int, tuple[c_void_p, dict[int, Tensor]]] = {}  # by the capture's id
+_held: dict[int, _Capture] = {}  # by the capture's id
 
 
 @cache
@@ -52,8 +58,8 @@ def hold_for_capture(stream: int, tensors: Iterable[Tensor]) -> None:
                 )
             )
             _check(driver.cuGraphRetainUserObject(graph, user_object, 1, _MOVE_REFERENCE))
-            _held[capture.value] = destroyed, {}
-        _held[capture.value][1].update((id(tensor), tensor) for tensor in tensors)
+            _held[capture.value] = _Capture(destroyed, {})
+        _held[capture.value].tensors.update((id(tensor), tensor) for tensor in tensors)
 
 
 def release_finished_captures() -> None:

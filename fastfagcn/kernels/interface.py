@@ -74,7 +74,7 @@ class EdgeDot(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A backend. All tensors are contiguous, and the width is at least 1."""
+    """A backend. All tensors are contiguous, and the batch, the heads and the width are at least 1."""
 
     def aggregate(self, executor: Executor, call: Aggregate) -> None: ...
 
@@ -144,7 +144,25 @@ def plan_walk(
     )
 
 
+def run_gather(kernels: Kernels, call: Aggregate) -> None:
+    walk = call.walk
+    if walk.batch and walk.heads and walk.width:
+        run_on(call.out.device, kernels.aggregate, call)
+        return
+    for gradient in (
+        call.grad_parameters,
+        call.grad_row_scores,
+        call.grad_column_scores,
+        call.grad_edge_scores,
+    ):
+        if gradient is not None:
+            gradient.zero_()
+
+
 def dot_each_edge(kernels: Kernels, call: EdgeDot) -> None:
-    if call.walk.seed is not None:  # The kernels may leave dropped edges unwritten.
+    walk = call.walk
+    has_terms = walk.batch and walk.heads and walk.width
+    if walk.seed is not None or not has_terms:  # The kernels may leave dropped edges unwritten.
         call.out.zero_()
-    run_on(call.out.device, kernels.edge_dot, call)
+    if has_terms:
+        run_on(call.out.device, kernels.edge_dot, call)

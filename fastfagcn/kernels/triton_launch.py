@@ -16,7 +16,7 @@ from fastfagcn.kernels.triton_nodes import differentiate_targets, prepare_nodes,
 _THREADS = 128
 # By the size of an element. Left to itself, ptxas saves registers by fetching one row at a time.
 _REGISTERS = {2: 96, 4: 64, 8: 128}
-_MORE_FOR_SOFTMAX = 32
+_MORE_REGISTERS = 32  # for the softmax and for batches
 _NODES_PER_THREAD = 4
 _EDGES_AT_A_PEAK = 8  # that `find_peaks` reads at a time
 _MOST_PARTS = 1024
@@ -136,7 +136,7 @@ def _gather(call: Aggregate, shape: _Shape, row_gradients: Tensor | None) -> Non
             x=call.x, grad_x0=call.grad_x0,
             partials=partials, softmax_partials=softmax_partials, row_gradients=row_gradients,
             STRIDE=shape.stride, MERGE=merge, EVICTION="evict_first" if walk.streamed and not merge else "",
-            maxnreg=_REGISTERS[gathered.itemsize] + _MORE_FOR_SOFTMAX * is_softmax,
+            maxnreg=_REGISTERS[gathered.itemsize] + _MORE_REGISTERS * (is_softmax or walk.batch > 1),
         )  # fmt: skip
 
 

@@ -188,7 +188,8 @@ class SATA(nn.Module):
         return LearnedGraph(graph.edge_index, kept, added, self.added_weight * excess)
 
     def extra_repr(self) -> str:
-        return f"prune={self.prune}, augment={self.augment}, direction={self.direction!r}"
+        drawn = "" if self.pairs_per_node is None else f", pairs_per_node={self.pairs_per_node}"
+        return f"prune={self.prune}, augment={self.augment}, direction={self.direction!r}{drawn}"
 
     @property
     def _augments(self) -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fastfagcn._compat import (
+    apply_outside_transforms,
     count_dispatch_modes,
     in_transform,
     is_batch_of_gradients,
@@ -76,15 +77,16 @@ def define_op(
         if torch.compiler.is_compiling() or count_dispatch_modes() or not _is_addressable(call):
             arguments = flatten(call)
             results = (by_handle if _has_handle(call) else registered)(*arguments)
+            results = results if isinstance(results, Tensor) else op.results_type(*results)
             if backward is None:
-                return op.results_type(*results)
+                return results
         elif backward is None:
             return forward(call)
         elif torch.is_grad_enabled():
             return with_autograd(*call)
         else:
             results = forward(call)
-        return results if isinstance(results, Tensor) else results[0]
+        return results if isinstance(results, Tensor) else results.out
 
     return run
 
@@ -93,13 +95,8 @@ class _Op:
     """An op's functions, adapted to torch's two ways of defining one."""
 
     def __init__(self, forward: Any, fake: Any, backward: Any, unread: Any, check: Any) -> None:
-        self.forward, self.fake, self.backward, self.unread, self.check = (
-            forward,
-            fake,
-            backward,
-            unread,
-            check,
-        )
+        self.forward, self.fake, self.backward = forward, fake, backward
+        self.unread, self.check = unread, check
         self.call_type, self.results_type = get_type_hints(forward).values()
         # The call and its results are saved as one list. These are its tensors' places and names.
         fields = [*get_type_hints(self.call_type).items()]
@@ -112,14 +109,18 @@ class _Op:
         values = list(call) if isinstance(results, Tensor) else [*call, *results]
         saved, unread = [], self.unread(call)
         for place, name in self.tensors:
-            saved.append(None if name in unread else values[place])
-            values[place] = None
+            tensor = None if name in unread else values[place]
+            saved.append(tensor)
+            values[place] = None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
         ctx.save_for_backward(*saved)
         ctx.others = values
 
     def gradients(self, ctx: Any, grad: Tensor, needs: Collection[str]) -> Gradients:
         values = ctx.others.copy()
-        for (place, _), tensor in zip(self.tensors, ctx.saved_tensors, strict=True):
+        for (place, name), tensor in zip(self.tensors, ctx.saved_tensors, strict=True):
+            # Assigning to `.data`, as `Module.to` does, escapes autograd's check, and kernels trust sizes.
+            if tensor is not None and values[place] != (tensor.shape, tensor.dtype, tensor.device):
+                raise RuntimeError(f"{name} has changed its shape, dtype or device since the forward pass")
             values[place] = tensor
         count = len(self.call_type._fields)
         results = None if self.results_type is Tensor else self.results_type(*values[count:])
@@ -145,8 +146,7 @@ class _Op:
         backward = self.wire_backward(self.call_type._fields)
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(name, (torch.autograd.Function,), methods)
-        # `Function.apply` only adds the handling of `torch.func`, which never reaches a kernel.
-        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+        return apply_outside_transforms(function)
 
     def register(self, name: str, graph_type: type, *tags: torch.Tag) -> Any:
         """The op for `torch.ops.fastfagcn`, whose graph arrives as the fields of a `graph_type`."""

@@ -14,9 +14,9 @@ from fastfagcn.checks import (
     check_scalar,
 )
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import KERNELS
-from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, dot_each_edge, plan_walk
-from fastfagcn.kernels.native import new_tensor, run_on
+from fastfagcn.kernels.backends import KERNELS, choose_backend
+from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, dot_each_edge, plan_walk, run_gather
+from fastfagcn.kernels.native import new_tensor
 from fastfagcn.ops.dispatch import (
     Backward,
     Gradients,
@@ -27,7 +27,6 @@ from fastfagcn.ops.dispatch import (
 )
 from fastfagcn.ops.graph_handle import AnyLayout, resolved
 from fastfagcn.ops.operands import (
-    backend_for,
     check_features,
     check_graph,
     check_like_sums,
@@ -129,7 +128,7 @@ def aggregate_checked(
         eps_tensor, eps = eps.to(x.device, gate.dtype), 0.0
     elif eps == 0:
         x0 = None
-    backend, (layout, weights) = backend_for(backend, x), graph.operands(x)
+    backend, (layout, weights) = choose_backend(backend, x.device), graph.operands(x)
     trained = x, gate, bias, x0, eps_tensor, weights
     seed, for_training = draw_seed(dropout, x.device) if dropout else None, needs_gradient(*trained)
     return _op(_Call(*trained, layout, seed, float(dropout), float(eps), for_training, backend))
@@ -192,7 +191,11 @@ def _new_results(call: _Call) -> _Results:
 def _forward(call: _Call) -> _Results:
     results = _new_results(call)
     walk = plan_walk(
-        *(resolved(call.graph), call.x, call.weights, call.seed, call.dropout),
+        resolved(call.graph),
+        call.x,
+        call.weights,
+        call.seed,
+        call.dropout,
         gate="tanh",
         target_terms=results.target_terms,
         source_terms=results.source_terms,
@@ -207,7 +210,7 @@ def _forward(call: _Call) -> _Results:
         eps_tensor=call.eps_tensor,
         eps=call.eps,
     )
-    run_on(call.x.device, KERNELS[call.backend].aggregate, gather)
+    run_gather(KERNELS[call.backend], gather)
     return results
 
 
@@ -274,7 +277,11 @@ def _gradients(step: _GradientsCall) -> _Gradients:
     call, gradients = step.call, _new_gradients(step)
     kernels, x = KERNELS[call.backend], call.x.contiguous()
     walk = plan_walk(
-        *(resolved(call.graph), step.grad, call.weights, call.seed, call.dropout),
+        resolved(call.graph),
+        step.grad,
+        call.weights,
+        call.seed,
+        call.dropout,
         backward=True,
         gate="tanh",
         target_terms=step.target_terms,
@@ -292,7 +299,7 @@ def _gradients(step: _GradientsCall) -> _Gradients:
         grad_x0=gradients.x0,
         grad_parameters=gradients.parameters,
     )
-    run_on(x.device, kernels.aggregate, gather)
+    run_gather(kernels, gather)
     if gradients.weights is not None:
         dot_each_edge(kernels, EdgeDot(walk._replace(weights=None), x, gradients.weights))
     return gradients

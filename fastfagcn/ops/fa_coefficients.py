@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fastfagcn.graph.graph import Graph
+from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.ops.fa_aggregate import checked_gate
 from fastfagcn.ops.sparse_products import edge_dot
 from fastfagcn.reference import sparse as reference
@@ -22,6 +23,7 @@ def fa_coefficients(
     [-1.0]
     """
     gate, bias = checked_gate(x, graph, gate, bias)
+    backend = choose_backend(backend, x.device)
     if x.dim() > 2:  # `edge_dot` takes no batch.
         return reference.fa_coefficients(x, graph.edge_index, gate, bias).to(x.dtype)
     with torch.autocast(x.device.type, enabled=False):

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype, check_count, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import backend_for, check_features, check_graph, check_one_kind_of_node
+from fastfagcn.kernels.backends import choose_backend
+from fastfagcn.ops.operands import check_features, check_graph, check_one_kind_of_node
 from fastfagcn.ops.sparse_products import Spmm, spmm_op
 
 
@@ -40,7 +41,7 @@ def frequency_filter(
         check_scalar("eps", eps, x.device)
     else:
         check_number("eps", eps)
-    backend, (layout, weights) = backend_for(backend, x), graph.operands(x)
+    backend, (layout, weights) = choose_backend(backend, x.device), graph.operands(x)
     # eps·I − Ā is −(Ā − eps·I), so each step adds a multiple of x, and the sign is settled at the end.
     shift = eps if kind == "low" else -eps
     is_square = graph.num_targets == graph.num_nodes

@@ -35,9 +35,12 @@ def gate_coefficients(
         raise ValueError(f"target_score must have shape (m, H) or (m,), got {tuple(target_score.shape)}")
     check_device("target_score", target_score, graph.device)
     heads, dtype = target_score.shape[1:], target_score.dtype
-    scores = checked_scores(
-        graph, target_score, heads, target_score, source_score, edge_score, gate, negative_slope
+    # No values say whether 16 bits are in use, so any score that has them may meet float32 ones.
+    given = [score for score in (source_score, edge_score) if isinstance(score, Tensor)]
+    like = next(
+        (s for s in given if s.is_floating_point() and s.itemsize == 2 and dtype.itemsize == 4), target_score
     )
+    scores = checked_scores(graph, like, heads, target_score, source_score, edge_score, gate, negative_slope)
     targets, sources, edges = scores
     gates = reference.gate_coefficients(
         graph.edge_index,

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype, check_dense, check_finite, check_floating, check_probability
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import KERNELS
+from fastfagcn.kernels.backends import KERNELS, choose_backend
 from fastfagcn.kernels.interface import (
     KEPT_DTYPES,
     Aggregate,
@@ -16,9 +16,10 @@ from fastfagcn.kernels.interface import (
     dot_each_edge,
     new_terms,
     plan_walk,
+    run_gather,
 )
 from fastfagcn.kernels.layout import MAX_SIZE
-from fastfagcn.kernels.native import new_tensor, run_on
+from fastfagcn.kernels.native import new_tensor
 from fastfagcn.ops.dispatch import (
     Backward,
     Gradients,
@@ -29,7 +30,6 @@ from fastfagcn.ops.dispatch import (
 )
 from fastfagcn.ops.graph_handle import AnyLayout, resolved
 from fastfagcn.ops.operands import (
-    backend_for,
     check_graph,
     check_like_sums,
     check_placement,
@@ -87,10 +87,22 @@ def gated_aggregate(
         graph, values, heads, target_score, source_score, edge_score, gate, negative_slope
     )
     check_probability("dropout", dropout)
-    backend, (layout, weights) = backend_for(backend, values), graph.operands(values, _count_heads(values))
+    backend, (layout, weights) = (
+        choose_backend(backend, values.device),
+        graph.operands(values, _count_heads(values)),
+    )
     trained = values, *scores, weights
-    options = gate, float(negative_slope), needs_gradient(*trained), "reference" if 0 in heads else backend
-    return _op(_Call(*trained, layout, draw_seed(dropout, values.device), float(dropout), *options))
+    call = _Call(
+        *trained,
+        graph=layout,
+        seed=draw_seed(dropout, values.device),
+        dropout=float(dropout),
+        gate=gate,
+        negative_slope=float(negative_slope),
+        for_training=needs_gradient(*trained),
+        backend=backend,
+    )
+    return _op(call)
 
 
 def _check_values(values: Tensor, graph: Graph | AnyLayout) -> None:
@@ -216,7 +228,11 @@ def _plan_walk(call: _Call, gathered: Tensor, softmax_terms: Tensor | None, back
             f"edge_score has {call.edge_score.numel():,} values, but at most {MAX_SIZE:,} are supported"
         )
     return plan_walk(
-        *(resolved(call.graph), gathered, call.weights, call.seed, call.dropout),
+        resolved(call.graph),
+        gathered,
+        call.weights,
+        call.seed,
+        call.dropout,
         backward=backward,
         heads=_count_heads(gathered),
         gate=call.gate,
@@ -237,7 +253,7 @@ def _forward(call: _Call) -> _Results:
         row_scores=call.target_score.contiguous(),
         column_scores=call.source_score.contiguous(),
     )
-    run_on(call.values.device, KERNELS[call.backend].aggregate, gather)
+    run_gather(KERNELS[call.backend], gather)
     return results
 
 
@@ -311,7 +327,7 @@ def _gradients(step: _GradientsCall) -> _Gradients:
     )
     if gradients.edge_score is not None and call.seed is not None:  # Dropped edges may be left unwritten.
         gradients.edge_score.zero_()
-    run_on(values.device, kernels.aggregate, gather)
+    run_gather(kernels, gather)
     if gradients.weights is not None:
         dot_each_edge(kernels, EdgeDot(walk._replace(weights=None), values, gradients.weights))
     return gradients

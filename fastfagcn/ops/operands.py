@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastfagcn.checks import MAX_WIDTH, accumulator_dtype, check_device, check_matrix
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import DEFAULT_BACKENDS, choose_backend
+from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.layout import MAX_SIZE
 from fastfagcn.ops.graph_handle import AnyLayout
 from fastfagcn.reference.dropout import dropout_factors
@@ -62,6 +62,10 @@ def check_placement(name: str, x: Tensor, graph: Graph | AnyLayout, heads: int =
 
 def check_rows(name: str, graph: Graph | AnyLayout, copies: int) -> None:
     """The kernels number the rows of all `copies`, a batch's matrices or the heads, with 32 bits."""
+    if (
+        torch.compiler.is_compiling()
+    ):  # A test would bound a dynamic size. The registered op makes it instead.
+        return
     for rows in (copies * graph.num_nodes, copies * graph.num_targets):
         if rows > MAX_SIZE:
             raise ValueError(f"{name} has {rows:,} rows in all, but at most {MAX_SIZE:,} are supported")
@@ -90,16 +94,6 @@ def check_replay(call: SparseCall, x: Tensor, weights: Tensor | None) -> None:
         check_device("the dropout seed", call.seed, x.device)
     if weights is not None:
         check_like_sums("edge_weight", weights, x)
-
-
-def backend_for(backend: str | None, x: Tensor) -> str:
-    """The kernels need at least one channel and one slice of the batch."""
-    backend = (
-        DEFAULT_BACKENDS.get(x.device.type, "reference")
-        if backend is None
-        else choose_backend(backend, x.device)
-    )
-    return "reference" if x.shape[-1] == 0 or 0 in x.shape[:-2] else backend
 
 
 def draw_seed(dropout: float, device: torch.device) -> Tensor | None:

@@ -7,13 +7,12 @@ from torch import Tensor
 
 from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_matrix, check_probability
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import KERNELS
-from fastfagcn.kernels.interface import Aggregate, EdgeDot, dot_each_edge, new_terms, plan_walk
-from fastfagcn.kernels.native import new_tensor, run_on
+from fastfagcn.kernels.backends import KERNELS, choose_backend
+from fastfagcn.kernels.interface import Aggregate, EdgeDot, dot_each_edge, new_terms, plan_walk, run_gather
+from fastfagcn.kernels.native import new_tensor
 from fastfagcn.ops.dispatch import Backward, Gradients, define_op, kernels_can_take
 from fastfagcn.ops.graph_handle import AnyLayout, resolved
 from fastfagcn.ops.operands import (
-    backend_for,
     check_features,
     check_graph,
     check_replay,
@@ -38,7 +37,7 @@ def spmm(
     check_graph(graph)
     check_features("x", x, graph, of_targets=transpose, batched=True)
     check_probability("dropout", dropout)
-    backend, (layout, weights) = backend_for(backend, x), graph.operands(x)
+    backend, (layout, weights) = choose_backend(backend, x.device), graph.operands(x)
     seed = draw_seed(dropout, x.device)
     return spmm_op(Spmm(x, weights, layout, backend, seed, float(dropout), bool(transpose)))
 
@@ -55,7 +54,7 @@ def edge_dot(left: Tensor, right: Tensor, graph: Graph, *, backend: str | None =
     """
     check_graph(graph)
     _check_factors(left, right, graph)
-    return _edge_dot_op(_EdgeDot(left, right, graph.pattern(), backend_for(backend, right)))
+    return _edge_dot_op(_EdgeDot(left, right, graph.pattern(), choose_backend(backend, right.device)))
 
 
 def row_sums(graph: Graph, *, dtype: torch.dtype = torch.float32, backend: str | None = None) -> Tensor:
@@ -108,12 +107,16 @@ def _spmm(call: Spmm) -> Tensor:
     graph, x, out = resolved(call.graph), call.x, _new_product(call)
     graph, is_scaled = graph.transposed() if call.transpose else graph, graph.target_scale is not None
     walk = plan_walk(
-        *(graph, x, call.weights, call.seed, call.dropout),
+        graph,
+        x,
+        call.weights,
+        call.seed,
+        call.dropout,
         target_terms=new_terms(x, out.shape[:-1]) if is_scaled else None,
         source_terms=new_terms(x, x.shape[:-1]) if is_scaled else None,
     )
     gather = Aggregate(walk, out, x0=walk.gathered if call.shift else None, eps=call.shift)
-    run_on(x.device, KERNELS[call.backend].aggregate, gather)
+    run_gather(KERNELS[call.backend], gather)
     return out
 
 

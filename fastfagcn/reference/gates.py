@@ -5,9 +5,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastfagcn.checks import scale_dtype
+from fastfagcn.kernels.interface import GATE_KINDS
 from fastfagcn.reference.sparse import gather_rows, scatter_rows, spmm
 
-GATES = ("tanh", "sigmoid", "relu", "softmax")
+GATES = tuple(filter(None, GATE_KINDS))
 
 
 def gate_coefficients(

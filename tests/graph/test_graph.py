@@ -193,7 +193,11 @@ def test_index_out_of_range(device, sort, edge):
             "edge_weight must not be negative, but node 0 has -1",
         ),
         ({"normalize": "sum"}, ValueError, "normalize must be True, False or 'mean'"),
-        ({"num_nodes": 5, "num_targets": 3, "self_loops": False}, ValueError, r"degrees=.*Graph\.bipartite"),
+        (
+            {"edge_index": EDGES[:, [0, 2]], "num_targets": 2, "self_loops": False},
+            ValueError,
+            r"degrees=.*Graph\.bipartite",
+        ),
         ({"degrees": torch.ones(2)}, ValueError, "degrees must have shape"),
         ({"degrees": -torch.ones(3)}, ValueError, "degrees must not be negative"),
         ({"degrees": torch.ones(3), "normalize": False}, ValueError, "degrees has no effect"),

@@ -45,7 +45,7 @@ def case_of_size(nodes, has_values, dtype=torch.float64):
 
 def dynamic_shapes(has_values):
     edges = Dim("edges")
-    return {0: Dim("nodes", max=2**28)}, {1: edges}, *[{0: edges}] * has_values
+    return {0: Dim("nodes")}, {1: edges}, *[{0: edges}] * has_values
 
 
 @with_values
@@ -111,7 +111,7 @@ def test_an_exported_pair_may_have_more_or_fewer_targets_than_sources():
         )
 
     shapes = (
-        ({0: Dim("sources", max=2**28)}, {0: Dim("targets", max=2**28)}),
+        ({0: Dim("sources")}, {0: Dim("targets")}),
         {1: Dim("edges")},
         None,
         None,

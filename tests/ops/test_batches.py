@@ -113,3 +113,26 @@ def test_batches_that_do_not_match_or_fit_are_refused():
         ff.edge_dot(x, x, graph)
     with pytest.raises(ValueError, match="x has 2,147,483,648 rows"):
         ff.spmm(x[0].expand(2**29, 4, 2), graph)
+
+
+def test_an_exported_program_takes_any_batch_size_and_empty_ones():
+    graph = ff.Graph(*random_edges(5, 9))
+
+    class Layers(torch.nn.Module):
+        def forward(self, x, gate, values):
+            scores = values.sum(2)
+            return ff.spmm(ff.fa_aggregate(x, graph, gate), graph), ff.gated_aggregate(
+                values, graph, scores, scores
+            )
+
+    def inputs(batch):
+        return [torch.randn(size, requires_grad=True) for size in ((batch, 5, 4), (2, 4), (5, batch, 4))]
+
+    shapes = {0: torch.export.Dim("batch")}, None, {1: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(Layers(), tuple(inputs(3)), dynamic_shapes=shapes).module()
+    for batch in (0, 7):
+        leaves, runs = inputs(batch), []
+        for function in (program, Layers()):
+            outs = function(*leaves)
+            runs.append([*outs, *torch.autograd.grad(sum(out.sum() for out in outs), leaves)])
+        assert all(map(torch.equal, *runs))

@@ -325,3 +325,22 @@ def test_an_exported_program_refuses_other_dtypes():
         with pytest.raises(TypeError, match="dtype"):
             program(*inputs[:changed], tensor.double(), *inputs[changed + 1 :])
     assert all(map(torch.equal, program(*inputs), Layer()(*inputs)))
+
+
+@pytest.mark.parametrize("change", [lambda data: data[:1], torch.Tensor.half])
+def test_a_parameter_that_was_swapped_since_the_forward_pass_is_refused(change):
+    graph, x = ff.Graph(*random_edges(6, 20)), torch.nn.Parameter(torch.randn(6, 8))
+    outs = ff.fa_aggregate(x, graph, torch.ones(2, 8)), ff.gated_aggregate(x, graph, *torch.ones(2, 6))
+    x.data = change(x.data)
+    for out in outs:
+        with pytest.raises(RuntimeError, match="has changed its shape, dtype or device"):
+            out.sum().backward()
+
+
+def test_options_that_would_be_misread_are_refused_and_mixed_scores_are_served():
+    graph, x = ff.Graph(*random_edges(6, 20)), torch.randn(2, 6, 2)
+    with pytest.raises(ValueError, match="backend must be"):
+        ff.fa_coefficients(x, graph, x[0, :2], backend="fast")
+    with pytest.raises(ValueError, match="normalize must be True or False"):
+        ff.FAConv(2, normalize="mean")
+    assert ff.gate_coefficients(graph, x[0], x[1].bfloat16()).dtype is torch.float32

@@ -9,6 +9,7 @@ from torch_geometric.typing import SparseTensor
 
 from fastfagcn import checks
 from fastfagcn.graph.graph import Graph
+from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.layout import Layout
 from fastfagcn.nn.pyg.drop_in import UnfusedGraph
 from fastfagcn.nn.pyg.features import check_features
@@ -94,7 +95,7 @@ class APPNP(WeightedSum, PyGAPPNP):
                 layout, damping = layout._replace(target_scale=layout.target_scale * damping), None
             elif weights is not None:
                 weights, damping = weights * damping, None
-        backend, seed = operands.backend_for(self.backend, x), operands.draw_seed(dropout, x.device)
+        backend, seed = choose_backend(self.backend, x.device), operands.draw_seed(dropout, x.device)
         h, teleport = x, alpha * x
         for step in range(1, self.K + 1):
             # With one seed and a rising probability, an edge that is dropped stays dropped.

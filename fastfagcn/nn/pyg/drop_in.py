@@ -65,6 +65,8 @@ class DropIn(GeneralPropagate, MessagePassing):
             raise ValueError(f"aggr must be one aggregation, such as 'add' or 'mean', got {aggr!r}")
         super().__init__(*args, **kwargs)
         self.backend = backend
+        if isinstance(normalize := getattr(self, "normalize", None), str):  # which PyG would take for True
+            raise ValueError(f"a layer's normalize must be True or False, got {normalize!r}: use aggr='mean'")
 
     def which_path(self, x: Tensor | tuple[Tensor, Tensor | None]) -> Path:
         """Whether a call with features `x` would be fused here and now, and why. The graph plays no part.

@@ -1,5 +1,6 @@
 """PyG's FAConv on the fused kernels."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -127,11 +128,11 @@ class FAConv(DropIn, PyGFAConv):
             checks.check_probability("dropout", dropout)
         if x.dtype is not dtype or gate.dtype is not dtype or dtype.itemsize < 4:  # even idle casts take time
             x, gate = x.to(dtype), gate.to(checks.accumulator_dtype(dtype))
-        if x.dim() > 2:
-            check_rows("x", graph, copies=x.numel() // max(graph.num_nodes * x.shape[-1], 1))
         moves_nodes = self.node_dim not in (-2, x.dim() - 2)
         if moves_nodes:  # The ops take them next to last.
             x, x_0 = x.movedim(self.node_dim, -2), None if x_0 is None else x_0.movedim(self.node_dim, -2)
+        if x.dim() > 2:
+            check_rows("x", graph, copies=math.prod(x.shape[:-2]))
         out = aggregate_checked(x, graph, gate, None, x_0, self.eps, dropout, self.backend)
         out = out.movedim(-2, self.node_dim) if moves_nodes else out
         if not with_alpha:
