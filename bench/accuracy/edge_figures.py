@@ -29,6 +29,9 @@ def measure_edges(folder: Path, dataset: Dataset, training_nodes: np.ndarray, de
 
 
 def _by_class(edges: pd.DataFrame, column: str, lowest: float) -> dict[str, Any]:
+    # Each layer's value counts by itself, since their mean would hide a layer of the other sign.
+    columns = [name for name in edges if name.startswith("layer_")] or [column]
+    pooled = edges.melt(["source_class", "target_class"], columns)
     return {
         kind: {
             "count": len(values),
@@ -36,5 +39,5 @@ def _by_class(edges: pd.DataFrame, column: str, lowest: float) -> dict[str, Any]
             "sum": float(values.sum(dtype=float)),
             "histogram": np.histogram(values.astype(float).clip(lowest, 1), BINS, (lowest, 1))[0].tolist(),
         }
-        for kind, values in zip(KINDS, split_by_class(edges, column), strict=True)
+        for kind, values in zip(KINDS, split_by_class(pooled, "value"), strict=True)
     }
