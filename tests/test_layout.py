@@ -13,7 +13,7 @@ import fastfagcn
 PACKAGE = Path(fastfagcn.__file__).parent
 APPLICATION = ["__main__", "cli", "training", "data"]
 LIBRARY = ["sampling", "distributed", "nn", "ops", "reference", "graph", "kernels"]
-BOTTOM = ["checks", "host_memory", "_compat", "_native", "__version__"]
+BOTTOM = ["checks", "host_memory", "progress", "_compat", "_native", "__version__"]
 LAYERS = APPLICATION + LIBRARY + BOTTOM
 HEAVY = ["matplotlib", "pandas", "pyarrow"]
 # The package's own __init__.py stands above every layer, since it names them all.

@@ -11,9 +11,10 @@ import numpy as np
 from scipy import sparse
 
 from fastfagcn.data.dataset import MAX_COUNT, UNLABELLED, Dataset, Split
-from fastfagcn.data.errors import DataError, reading, shown
+from fastfagcn.data.errors import DataError, check_room, reading, shown
 
 MAX_CLASSES = 1 << 20
+MAX_SPLITS = 10_000
 _BLOCK_VALUES = 1 << 22
 
 
@@ -79,6 +80,8 @@ def as_features(where: str, x: np.ndarray | sparse.sparray, num_nodes: int) -> n
         raise DataError(f"{where} must have one row for each of the {num_nodes} nodes, got shape {x.shape}")
     _check_numeric(where, x)
     if isinstance(x, np.ndarray):
+        if x.dtype != np.float32:
+            check_room(where, 4 * x.size)
         x = np.ascontiguousarray(_as_float32(x))
         for _ in feature_blocks(where, x):
             pass
@@ -139,24 +142,32 @@ def splits_from_masks(where: str, masks: Sequence[np.ndarray | None], num_nodes:
         return []
     parts = []
     for name, mask in zip(Split._fields, masks, strict=True):
-        mask = np.zeros(num_nodes, bool) if mask is None else mask
+        if mask is None:
+            parts.append([np.empty(0, np.int64)])
+            continue
         if mask.ndim not in (1, 2) or num_nodes not in mask.shape:
             raise DataError(f"{where}: the {name} mask has shape {mask.shape}, for {num_nodes} nodes")
+        rows = np.atleast_2d(mask if mask.shape[-1] == num_nodes else mask.T)
+        if len(rows) > MAX_SPLITS:
+            raise DataError(
+                f"{where}: the {name} mask has {len(rows)} splits, over the limit of {MAX_SPLITS}"
+            )
         _check_numeric(f"{where}: the {name} mask", mask)
-        if not np.isin(mask, (0, 1)).all():
+        if not ((mask == 0) | (mask == 1)).all():
             raise DataError(f"{where}: the {name} mask holds values other than 0 and 1")
-        parts.append(np.atleast_2d(mask if mask.shape[-1] == num_nodes else mask.T))
-    if len({len(part) for part in parts} - {1}) > 1:
+        check_room(f"{where}: the {name} mask", 8 * int(np.count_nonzero(mask)))
+        parts.append(list(map(np.flatnonzero, rows)))
+    if len(counts := set(map(len, parts)) - {1}) > 1:
         raise DataError(f"{where}: the masks hold different numbers of splits, {list(map(len, parts))}")
     # Some data sets pair many training masks with one test mask.
-    splits = [Split(*map(np.flatnonzero, rows)) for rows in zip(*np.broadcast_arrays(*parts), strict=True)]
-    check_disjoint(where, splits, num_nodes)
+    splits = [Split(*(part[k % len(part)] for part in parts)) for k in range(max(counts, default=1))]
+    check_disjoint(where, splits)
     return splits
 
 
-def check_disjoint(where: str, splits: Sequence[Split], num_nodes: int) -> None:
+def check_disjoint(where: str, splits: Sequence[Split]) -> None:
     for number, split in enumerate(splits):
-        uses = np.bincount(np.concatenate(split), minlength=num_nodes)
+        uses = np.bincount(np.concatenate(split))
         if uses.max(initial=0) > 1:
             raise DataError(f"{where}: node {uses.argmax()} is in two parts of split {number}")
 
@@ -179,7 +190,7 @@ def checked_dataset(dataset: Dataset) -> Dataset:
     ):
         raise DataError(f"{where}: ids must hold a text for each of the {num_nodes} nodes")
     splits = [as_split(f"{where}: splits[{k}]", split, num_nodes) for k, split in enumerate(dataset.splits)]
-    check_disjoint(where, splits, num_nodes)
+    check_disjoint(where, splits)
     return replace(dataset, x=x, y=y, splits=splits)
 
 

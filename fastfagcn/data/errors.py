@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from lzma import LZMAError
 from tokenize import TokenError
 
+from fastfagcn.host_memory import format_bytes, host_memory
+
 
 class DataError(ValueError):
     """Data that cannot be used. The message names the file and the place."""
@@ -39,6 +41,15 @@ def reading(source: object) -> Iterator[None]:
         detail = "".join(c if c.isprintable() else " " for c in str(error)[:300]).strip()
         reason = getattr(error, "strerror", None) or f"truncated, damaged or in another format ({detail})"
         raise DataError(f"{source}: {reason}") from error
+
+
+def check_room(where: object, needed: int) -> None:
+    """A small file can expand to any size, and the system kills a process that fills the memory."""
+    if needed > (available := host_memory()):
+        raise DataError(
+            f"{where}: does not fit in memory (reading it takes at least {format_bytes(needed)} "
+            f"of {format_bytes(available)})"
+        )
 
 
 def shown(text: object) -> str:

@@ -10,10 +10,11 @@ from fastfagcn.data import pyg
 from fastfagcn.data.alignment import align_features
 from fastfagcn.data.arrays import checked_dataset
 from fastfagcn.data.dataset import Dataset, Split
-from fastfagcn.data.errors import DataError, reading, some_of
+from fastfagcn.data.errors import DataError, reading, shown, some_of
 from fastfagcn.data.npz import read_npz
 from fastfagcn.data.prepared import MANIFEST, open_prepared
 from fastfagcn.data.text_file import uncompressed_name
+from fastfagcn.progress import stage
 
 _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".npy", ".mat", ".json", ".gml", ".graphml", ".gexf")
@@ -49,7 +50,7 @@ def load_dataset(
         raise ValueError(f"skip must be a list of 'label', 'split' or both, got {skip!r}")
     if isinstance(source, str | os.PathLike):
         table = None if nodes is None else Path(nodes).expanduser()
-        with reading(source):
+        with stage(f"reading {shown(Path(source).name)}"), reading(source):
             dataset = _read_path(source, table, label, features, skip)
     else:
         _refuse_table_options(type(source).__name__, nodes, label)

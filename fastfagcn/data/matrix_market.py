@@ -1,6 +1,7 @@
 """Reads an adjacency matrix in Matrix Market format."""
 
 import io
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,19 +16,15 @@ from fastfagcn.data.ids import look_up
 from fastfagcn.data.node_table import Nodes
 from fastfagcn.data.npz import edges_of_adjacency
 from fastfagcn.data.table import first
-from fastfagcn.data.text_file import read_text_bytes, uncompressed_name
+from fastfagcn.data.text_file import MAX_LINE_BYTES, read_text_bytes, uncompressed_name
 
 
 def read_matrix_market(path: Path, nodes: Nodes | None) -> Dataset:
     """Entry (i, j) is an edge i→j. A node table may number the rows from 1, like the file, or from 0."""
     # SciPy's parser can run past the end of a last line that has no line break.
-    content = read_text_bytes(path) + b"\n"
+    content = read_text_bytes(path, partial(_announced_entries, path)) + b"\n"
     with reading(path):
-        rows, columns, entries, form, _, symmetry = scipy.io.mminfo(io.BytesIO(content))
-        as_count(f"{path}: the size", max(rows, columns))
-        # SciPy writes out of bounds when such a matrix has too many values.
-        if form == "array" and symmetry != "general":
-            raise DataError(f"{path}: a {symmetry} matrix must be in coordinate format")
+        entries = _announced_entries(path, content[:MAX_LINE_BYTES])
         # SciPy allocates what the header announces before it reads a line.
         if entries > len(content):
             raise DataError(f"{path}: is truncated; it announces {entries} entries in {len(content)} bytes")
@@ -43,3 +40,14 @@ def read_matrix_market(path: Path, nodes: Nodes | None) -> Dataset:
     if (row := first(numbers < 0)) is not None:
         raise DataError(f"{nodes.path}: has no id '{row + start}' for row {row + 1} of {path}")
     return nodes.with_edges(name, numbers[edge_index])
+
+
+def _announced_entries(path: Path, start: bytes | bytearray) -> int:
+    """Check the header, which is in `start`."""
+    rows, columns, entries, form, _, symmetry = scipy.io.mminfo(io.BytesIO(start + b"\n"))
+    as_count(f"{path}: the size", max(rows, columns))
+    as_count(f"{path}: the number of entries", entries)
+    # SciPy writes out of bounds when such a matrix has too many values.
+    if form == "array" and symmetry != "general":
+        raise DataError(f"{path}: a {symmetry} matrix must be in coordinate format")
+    return entries

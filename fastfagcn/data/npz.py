@@ -10,20 +10,24 @@ from scipy import sparse
 from fastfagcn.data import arrays
 from fastfagcn.data.dataset import MAX_COUNT, Dataset, Split
 from fastfagcn.data.edges import both_directions
-from fastfagcn.data.errors import DataError, reading
+from fastfagcn.data.errors import DataError, check_room, reading
 
 
 class Archive(NpzFile):
     """The arrays of an .npz file, read one by one, so that pickled entries that nobody needs do no harm."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._bytes_read = path, 0
         with reading(path):
             super().__init__(path, allow_pickle=False)  # type: ignore[arg-type]
 
     def __getitem__(self, key: str) -> np.ndarray:
         if key not in self.files:
             raise DataError(f"{self.path}: has no array {key!r}; it holds {self.files}")
+        assert self.zip is not None
+        entries = (entry for entry in self.zip.infolist() if entry.filename.removesuffix(".npy") == key)
+        self._bytes_read += max(entry.file_size for entry in entries)
+        check_room(self.place(key), self._bytes_read)
         with reading(self.place(key)):
             try:
                 return np.asarray(super().__getitem__(key))

@@ -12,6 +12,7 @@ from fastfagcn.data import arrays
 from fastfagcn.data.atomic import replacing
 from fastfagcn.data.dataset import Dataset, Split
 from fastfagcn.data.errors import DataError, reading, shown
+from fastfagcn.progress import stage
 
 MANIFEST = "dataset.json"
 VERSION = 1
@@ -55,7 +56,7 @@ def save_dataset(dataset: Dataset, folder: str | Path) -> None:
         "class_names": list(dataset.class_names),
         "feature_names": None if dataset.feature_names is None else list(dataset.feature_names),
     }
-    with replacing(folder) as draft:
+    with stage(f"writing {shown(folder.name)}"), replacing(folder) as draft:
         draft.mkdir()
         np.save(draft / "edge_index.npy", arrays.as_edge_index("edge_index", dataset.edge_index, num_nodes))
         if sparse.issparse(x):
@@ -115,7 +116,7 @@ def open_prepared(folder: Path) -> Dataset:
         )
         for k in range(manifest["num_splits"])
     ]
-    arrays.check_disjoint(str(folder), splits, num_nodes)
+    arrays.check_disjoint(str(folder), splits)
     names = manifest["class_names"], manifest["feature_names"]
     return Dataset(manifest["name"], edge_index, num_nodes, x, y, ids, *names, splits)
 

@@ -7,8 +7,10 @@ import numpy as np
 from fastfagcn.data.arrays import row_blocks
 from fastfagcn.data.dataset import Dataset
 from fastfagcn.data.edges import edge_keys
+from fastfagcn.progress import stage
 
 
+@stage("describing the graph")
 def summarize(dataset: Dataset) -> dict[str, Any]:
     """Describe `dataset` in values that JSON can hold. The features are not read.
 

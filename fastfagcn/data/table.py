@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastfagcn.data.errors import DataError, reading, shown
+from fastfagcn.data.errors import DataError, check_room, reading, shown
 
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
@@ -109,7 +109,12 @@ def read_parquet(path: Path) -> Table:
     import pyarrow.parquet
 
     with reading(path), pa.OSFile(str(path)) as file:
-        table = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True).read()
+        parquet = pyarrow.parquet.ParquetFile(file, page_checksum_verification=True)
+        # Repeats take no room in the file. In memory a value takes about 4 bytes, and a row's number 8.
+        groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+        count = sum(group.column(k).num_values for group in groups for k in range(group.num_columns))
+        check_room(path, 4 * count + 8 * parquet.metadata.num_rows)
+        table = parquet.read()
         table.validate(full=True)
         names, columns = list(map(column_name, table.column_names)), table.columns
         # pandas stores an index of evenly spaced integers as a description rather than a column.

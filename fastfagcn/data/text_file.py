@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fastfagcn.data.errors import DataError, reading
+from fastfagcn.data.errors import DataError, check_room, reading
 
 MAX_LINE_BYTES = 1 << 24
+# Parsing holds at least the text, the parser's copy of it, and the cells.
+_COPIES_OF_TEXT = 3
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
@@ -24,19 +26,28 @@ def line_at(content: bytearray, offset: int) -> int:
     return 1 + (content.count(b"\n", 0, offset) or content.count(b"\r", 0, offset))
 
 
-def read_text_bytes(path: Path) -> bytearray:
-    """The decompressed contents of a UTF-8 file, without a byte-order mark."""
+def read_text_bytes(path: Path, check_start: Callable[[bytes], object] | None = None) -> bytearray:
+    """The decompressed contents of a UTF-8 file, without a byte-order mark.
+
+    `check_start` gets the first block, and may refuse the file before the rest is read.
+    """
     content = bytearray()
 
     def error(offset: int, problem: str) -> DataError:
         return DataError(f"{path}, line {line_at(content, offset)}: {problem}")
 
     with reading(path), _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-        # Block by block, so that a small archive of one endless line is refused before it fills the memory.
+        check_room(path, _COPIES_OF_TEXT * path.stat().st_size)
+        # Block by block, so that a small archive of endless text is refused before it fills the memory.
         while block := file.read(MAX_LINE_BYTES):
             if len(block) == MAX_LINE_BYTES and b"\n" not in block and b"\r" not in block:
                 raise error(len(content), f"is longer than {MAX_LINE_BYTES >> 20} MiB")
-            content += block if content else block.removeprefix(codecs.BOM_UTF8)
+            check_room(path, _COPIES_OF_TEXT * (len(content) + len(block)))
+            if not content:
+                block = block.removeprefix(codecs.BOM_UTF8)
+                if check_start is not None:
+                    check_start(block)
+            content += block
     # UTF-16 and binary files can be valid UTF-8, but they hold zero bytes.
     fault = content.find(b"\0")
     try:

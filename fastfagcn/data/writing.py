@@ -9,8 +9,9 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from fastfagcn.data.atomic import replacing
-from fastfagcn.data.errors import DataError
+from fastfagcn.data.errors import DataError, shown
 from fastfagcn.data.formulas import escape
+from fastfagcn.progress import stage
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -42,7 +43,7 @@ def write_table(frame: "pd.DataFrame", path: str | Path) -> None:
         )
     table = pa.table({str(name): pa.array(column) for name, column in frame.items()})
     suffix = Path(path).suffix.lower()
-    with replacing(path) as draft:
+    with stage(f"writing {shown(Path(path).name)}"), replacing(path) as draft:
         if suffix == ".parquet":
             pa.parquet.write_table(table, draft)
         else:

@@ -117,7 +117,8 @@ def test_matrix_market(load):
         (MATRIX[:-6], "truncated"),
         (MATRIX.replace("3 1 2", "4 1 2"), "Line 5"),
         (MATRIX.replace("3 3 3", "3 4 3"), "must be square"),
-        (MATRIX.replace("3 3 3", f"3 3 {10**12}"), "truncated"),
+        (MATRIX.replace("3 3 3", f"3 3 {10**9}"), "truncated"),
+        (MATRIX.replace("3 3 3", f"3 3 {10**12}"), "the number of entries must be"),
         (MATRIX.replace("3 3 3", f"{2**31} {2**31} 3"), "the size must be"),
         (
             "%%MatrixMarket matrix array real skew-symmetric\n1 1\n" + "1\n" * 9,

@@ -207,11 +207,9 @@ def test_replayed_epochs_equal_eager_ones(data_dir, monkeypatch, graph, options)
     assert ff.train(dataset, epochs=30, capture=False, **options).runs == replayed.runs
 
 
-def test_a_container_limits_the_memory_that_is_counted_on(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastfagcn.host_memory._CONTAINER_LIMIT", limit := tmp_path / "memory.max")
-    limit.write_text("max\n")
+def test_a_container_limits_the_memory_that_is_counted_on(monkeypatch):
     assert ff.info(device="cpu")["device_bytes"] > 1 << 20
-    limit.write_text(f"{1 << 20}\n")
+    monkeypatch.setattr("fastfagcn.host_memory._cgroup_limits", lambda process: [1 << 20])
     assert ff.info(device="cpu")["device_bytes"] == 1 << 20
     with pytest.raises(MemoryError, match=r"of its 1 MiB.*--recompute"):
         ff.train(device="cpu")
