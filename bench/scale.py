@@ -5,7 +5,7 @@
 
     full        peak memory and step time of `fastfagcn.train` at this size and a tenth of it, on the CPU
     capped      sampled training and `predict`, under an RLIMIT_DATA below the size of the feature file
-    accuracy    sampled against full-graph training on pubmed and photo, with the same budget of steps
+    accuracy    sampled against full-graph FAGCN, GCN and GAT on pubmed and photo, with equally many steps
     billion     full-graph steps on 1 billion edges, on one GPU
 
 Each measurement on the CPU is a new process, whose peak includes Python, torch and the data.
@@ -24,6 +24,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
+from itertools import product
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -148,16 +149,22 @@ def capped(options: argparse.Namespace) -> None:
 
 def accuracy(options: argparse.Namespace) -> None:
     print("| test accuracy, % | full graph | sampled | difference |\n|---|---:|---:|---:|")
-    for name in ("pubmed", "photo"):
+    models = [("fagcn", 32), ("gcn", 16), ("gcn", 64), ("gat", 64)]
+    for name, (model, hidden) in product(("pubmed", "photo"), models):
         dataset = load_dataset(options.data / f"{name}.npz")
-        train = partial(ff.train, dataset, runs=options.runs, device=options.device)
+        train = partial(
+            ff.train, dataset, model=model, hidden=hidden, runs=options.runs, device=options.device
+        )
         whole = train()
         steps = math.ceil(len(split_of_run(dataset, whole.settings, 0).train) / SAMPLING["batch_size"])
         sampled = train(epochs=whole.settings.epochs // steps, **SAMPLING)
         figures = (
             f"{100 * result.test_mean:.1f} ± {100 * result.test_std:.1f}" for result in (whole, sampled)
         )
-        print(f"| {name} | {' | '.join(figures)} | {100 * (sampled.test_mean - whole.test_mean):+.1f} |")
+        difference = 100 * (sampled.test_mean - whole.test_mean)
+        print(
+            f"| {model}, width {hidden}, on {name} | {' | '.join(figures)} | {difference:+.1f} |", flush=True
+        )
 
 
 @torch.no_grad()

@@ -20,8 +20,10 @@ _HOMES = {
     "NeighborLoader": "sampling.loader",
     "NeighborSampler": "sampling.sampler",
     "PartitionedFAGCN": "distributed.model",
+    "PartitionedModel": "distributed.model",
     "SATA": "nn.sata",
     "SampledFAGCN": "sampling.sampler",
+    "SampledModel": "sampling.sampler",
     "Settings": "training.settings",
     "SignedAttentionExplainer": "nn.pyg.explainer",
     "SparseFeatures": "nn.features",
@@ -45,6 +47,7 @@ _HOMES = {
     "predict": "training.predict",
     "release_memory": "graph.cache",
     "row_sums": "ops.sparse_products",
+    "show_progress": "progress",
     "spmm": "ops.sparse_products",
     "train": "training.train",
 }
@@ -52,6 +55,7 @@ _HOMES = {
 if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test keeps the two lists equal.
     from fastfagcn.distributed.graph_part import GraphPart as GraphPart
     from fastfagcn.distributed.model import PartitionedFAGCN as PartitionedFAGCN
+    from fastfagcn.distributed.model import PartitionedModel as PartitionedModel
     from fastfagcn.graph.cache import graph_cache as graph_cache
     from fastfagcn.graph.cache import release_memory as release_memory
     from fastfagcn.graph.graph import Graph as Graph
@@ -76,11 +80,13 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.ops.sparse_products import edge_dot as edge_dot
     from fastfagcn.ops.sparse_products import row_sums as row_sums
     from fastfagcn.ops.sparse_products import spmm as spmm
+    from fastfagcn.progress import show_progress as show_progress
     from fastfagcn.sampling.layerwise import layerwise_logits as layerwise_logits
     from fastfagcn.sampling.loader import NeighborLoader as NeighborLoader
     from fastfagcn.sampling.sampler import MiniBatch as MiniBatch
     from fastfagcn.sampling.sampler import NeighborSampler as NeighborSampler
     from fastfagcn.sampling.sampler import SampledFAGCN as SampledFAGCN
+    from fastfagcn.sampling.sampler import SampledModel as SampledModel
     from fastfagcn.training.explain import explain as explain
     from fastfagcn.training.info import info as info
     from fastfagcn.training.plots import plot_explanation as plot_explanation

@@ -3,11 +3,17 @@
 import multiprocessing
 import os
 import socket
+import subprocess
+import sys
+from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
+
+PATIENCE_SECONDS = 180
 
 # Ranks are forked from a server that has imported these once.
 multiprocessing.set_forkserver_preload(["fastfagcn.training.train", "torch._dynamo", "hypothesis", "pytest"])
@@ -43,3 +49,23 @@ def on_ranks(tmp_path_factory, loopback):
         )
 
     return run
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def launch(options, port, environment, folder, *program):
+    """One torchrun agent on loopback."""
+    options += f" --master-addr 127.0.0.1 --master-port {port} --local-addr 127.0.0.1"
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split(), *program]
+    environment = {**os.environ, **environment, "PYTHONPATH": str(Path(__file__).parents[1])}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as job:
+        try:
+            yield job
+        finally:
+            job.terminate()  # which torchrun passes on to its ranks

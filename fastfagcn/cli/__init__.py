@@ -15,9 +15,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     command = arguments.pop("command")
     try:
-        from fastfagcn.cli.commands import COMMANDS
+        from fastfagcn.cli.commands import run_command
 
-        COMMANDS[command](**arguments)
+        run_command(command, arguments)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would complain again as it flushes on exit.

@@ -1,16 +1,18 @@
 """Each command calls one public function, and prints or writes what it returns."""
 
 import json
-import sys
-from contextlib import closing
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from fastfagcn.cli.progress import ProgressBar
+from tqdm import tqdm
+
+from fastfagcn.cli.progress import TrainingNotes, note
 from fastfagcn.cli.text import describe_explanation, describe_info, describe_training, printable
 from fastfagcn.data import DataError, load_dataset, save_dataset
 from fastfagcn.data.atomic import replacing
 from fastfagcn.data.writing import check_table_path, write_table
+from fastfagcn.progress import show_progress, stage
 from fastfagcn.training import ranks
 from fastfagcn.training.explain import explain, nothing_learned
 from fastfagcn.training.info import info
@@ -27,8 +29,7 @@ def info_command(as_json: bool = False, **arguments: Any) -> None:
 
 
 def train_command(as_json: bool = False, **arguments: Any) -> None:
-    with closing(ProgressBar()) as progress:
-        result = train(out_under=DEFAULT_RUNS_FOLDER, progress=progress, **arguments)
+    result = train(out_under=DEFAULT_RUNS_FOLDER, progress=TrainingNotes(), **arguments)
     text = f"{describe_training(result)}\nsaved in {printable(str(result.folder))}"
     _show(json.dumps(result.as_dict()) if as_json else text)
 
@@ -60,16 +61,17 @@ def explain_command(
         if table is not None:
             write_table(table, path)
             written.append(str(path))
-    for name, figure in plot_explanation(explanation).items():
-        with replacing(folder / f"{name}.png") as draft:
-            figure.savefig(draft, format="png")
-        written.append(str(folder / f"{name}.png"))
+    with stage("plotting"):
+        for name, figure in plot_explanation(explanation).items():
+            with replacing(folder / f"{name}.png") as draft:
+                figure.savefig(draft, format="png")
+            written.append(str(folder / f"{name}.png"))
     _mention_if_unfinished(arguments["folder"])
     if explanation.classes_are_predicted:
-        print("no edge joins two labelled nodes: the classes are the predicted ones", file=sys.stderr)
+        note("no edge joins two labelled nodes: the classes are the predicted ones")
     summary = explanation.summary()
     if explanation.edges is None:
-        print(nothing_learned(explanation.model), file=sys.stderr)
+        note(nothing_learned(explanation.model))
     lines = [describe_explanation(summary)] if summary else []
     text = "\n".join([*lines, *(f"wrote {printable(path)}" for path in written)])
     _show(json.dumps({**summary, "files": written}) if as_json else text)
@@ -83,7 +85,7 @@ def prepare_command(data: str, out: str, **arguments: Any) -> None:
     _show(f"wrote {dataset.num_nodes:,} nodes and {dataset.num_edges:,} edges to {printable(out)}")
 
 
-COMMANDS: dict[str, Any] = {
+_COMMANDS: dict[str, Any] = {
     "info": info_command,
     "train": train_command,
     "predict": predict_command,
@@ -92,17 +94,19 @@ COMMANDS: dict[str, Any] = {
 }
 
 
+def run_command(name: str, arguments: dict[str, Any]) -> None:
+    with show_progress() if ranks.is_main() else nullcontext():
+        _COMMANDS[name](**arguments)
+
+
 def _show(text: str) -> None:
     if ranks.is_main():
-        print(text)
+        tqdm.write(text)
 
 
 def _mention_if_unfinished(folder: str) -> None:
     if ranks.is_main() and not RunFolder(folder).is_finished():
-        print(
-            f"{printable(folder)} has not finished training: these are its best weights so far",
-            file=sys.stderr,
-        )
+        note(f"{folder} has not finished training: these are its best weights so far")
 
 
 def _protect_inputs(outputs: list[Path], arguments: dict[str, Any]) -> None:

@@ -1,11 +1,19 @@
 """The messages between ranks. Every rank of the group must make the same calls in the same order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from threading import Event
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+T = TypeVar("T")
+
+# How often a rank that works alone tells the others that it still does.
+HEARTBEAT_SECONDS = 1.0
 
 
 @contextmanager
@@ -22,14 +30,57 @@ def naming_lost_peers() -> Iterator[None]:
         ) from error
 
 
-class Peers:
-    """The ranks of a process group, whose messages are contiguous tensors on `device`."""
+def served_devices(group: dist.ProcessGroup | None) -> dict[str, str]:
+    """The group's backend for each type of device. `get_backend` says "undefined" if none was named."""
+    pairs = (pair.partition(":") for pair in dist.get_backend_config(group).split(","))
+    return {device: backend for device, _, backend in pairs}
 
-    def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
-        self.group, self.device = group, device
-        self.rank, self.count = dist.get_rank(group), dist.get_world_size(group)
+
+class Peers:
+    """The ranks of a process group, whose messages are contiguous tensors on `device`.
+
+    By default that is the CPU, or the current GPU if the group cannot send from the CPU.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None, device: torch.device | str | None = None) -> None:
+        self.group, self.rank, self.count = group, dist.get_rank(group), dist.get_world_size(group)
         if self.rank < 0:
             raise ValueError("group does not include this rank")
+        if device is None:
+            device = "cpu" if "cpu" in served_devices(group) else "cuda"
+        self.device = torch.empty(0, device=device).device  # "cuda" becomes the current GPU
+
+    def call_on_first(self, function: Callable[[], T]) -> T | None:
+        """Rank 0 calls the function, which must send no message, and the others wait and get None.
+
+        A thread sends them heartbeats meanwhile. The group's timeout, which for NCCL is 10 minutes, therefore
+        limits how long rank 0 may be silent, and not how long it may work.
+        """
+        if self.rank:
+            while self._heartbeat():
+                pass
+            return None
+        ended = Event()
+
+        def keep_beating() -> None:
+            while not ended.wait(HEARTBEAT_SECONDS):
+                self._heartbeat(is_working=True)
+
+        with ThreadPoolExecutor(1, "fastfagcn-heartbeat") as pool:
+            beating = pool.submit(keep_beating)
+            try:
+                result = function()
+            finally:
+                ended.set()
+        beating.result()
+        self._heartbeat(is_working=False)
+        return result
+
+    def _heartbeat(self, is_working: bool = False) -> bool:
+        """Whether rank 0 says that it is working."""
+        # A new thread's current GPU is the first, which may be another rank's.
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            return bool(self.broadcast(torch.tensor([int(is_working)], device=self.device)))
 
     @naming_lost_peers()
     def sum(self, tensor: Tensor) -> Tensor:

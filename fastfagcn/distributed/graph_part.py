@@ -2,17 +2,28 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastfagcn.checks import check_count, check_dense, check_device, check_matrix, checked_edge_index
-from fastfagcn.distributed.collectives import Peers
+from fastfagcn.checks import (
+    accumulator_dtype,
+    check_count,
+    check_dense,
+    check_device,
+    check_matrix,
+    checked_edge_index,
+)
+from fastfagcn.distributed.collectives import Peers, served_devices
 from fastfagcn.distributed.exchange import Boundary
 from fastfagcn.distributed.partition import EdgeList, Partition
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import MAX_SIZE, ordinary_tensors
-from fastfagcn.graph.weighting import inverse_sqrt
+from fastfagcn.graph.weighting import Normalization, checked_normalization, inverse_sqrt, weighted_degrees
+from fastfagcn.nn.steps import Conventions, check_constant_weights
+from fastfagcn.progress import stage
 
 Device = torch.device | str | None
 
@@ -27,7 +38,7 @@ class GraphPart:
     nodes' rows of the whole graph's result. So does `spmm`.
 
     Args:
-        edge_index, num_nodes, self_loops, normalize: as for `Graph`.
+        edge_index, num_nodes, edge_weight, self_loops, normalize: as for `Graph`. The weights are constants.
         device: where the part lives; by default the current GPU under NCCL, and otherwise with `edge_index`.
         group: a torch.distributed process group; by default all ranks.
 
@@ -35,6 +46,7 @@ class GraphPart:
         nodes: int64 (m,), on the CPU: the ids of this rank's nodes, in the order of its rows.
         graph: a `Graph` with those m targets, followed by the boundary: their sources on other ranks.
         num_nodes: the number of nodes in the whole graph.
+        conventions: its `self_loops` and `normalize`.
 
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     >>> part = GraphPart(torch.tensor([[0, 1], [1, 2]]), 3)
@@ -43,15 +55,16 @@ class GraphPart:
     >>> dist.destroy_process_group()
     """
 
-    is_simple_undirected = False
+    _is_undirected = False
 
     def __init__(
         self,
         edge_index: Tensor,
         num_nodes: int,
+        edge_weight: Tensor | None = None,
         *,
         self_loops: bool = True,
-        normalize: bool = True,
+        normalize: Normalization = True,
         device: Device = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
@@ -59,20 +72,22 @@ class GraphPart:
         check_count("num_nodes", num_nodes)
         if num_nodes > MAX_SIZE:
             raise ValueError(f"num_nodes must be at most {MAX_SIZE:,}, got {num_nodes:,}")
+        self.conventions = Conventions(bool(self_loops), checked_normalization(normalize))
+        if edge_weight is not None:
+            check_constant_weights(edge_weight, edge_index, normalize)
         if not dist.is_initialized():
             raise RuntimeError(
                 "a GraphPart needs other ranks: call torch.distributed.init_process_group first"
             )
         if device is None:
-            device = "cuda" if dist.get_backend(group) == "nccl" else edge_index.device
-        self.num_nodes = int(num_nodes)
-        self.peers = Peers(group, torch.empty(0, device=device).device)  # "cuda" becomes the current GPU
-        with ordinary_tensors():
-            self.graph = self._own_graph(edge_index, self_loops)
-            if normalize:
-                # A node's owner has all the edges into it, and so its true degree.
-                scale = inverse_sqrt(self.graph.incoming.offsets.diff().double())
-                self.graph = self.graph.with_scales(scale, self._boundary(scale.unsqueeze(1)).squeeze(1))
+            # A group that does not include this rank has no backend to ask for, and `Peers` refuses it.
+            has_nccl = dist.get_rank(group) >= 0 and served_devices(group).get("cuda") == "nccl"
+            device = "cuda" if has_nccl else edge_index.device
+        self.num_nodes, self.peers = int(num_nodes), Peers(group, device)
+        with ordinary_tensors(), stage("dividing the graph"):
+            self.graph = self._own_graph(edge_index, edge_weight)
+            if self.conventions.normalize is True:
+                self.graph = self._normalized(self.graph, edge_weight)
         self._boundary.bytes_sent = 0
 
     @classmethod
@@ -81,37 +96,67 @@ class GraphPart:
         edge_index: Tensor,
         num_nodes: int,
         *,
+        self_loops: bool = False,
+        normalize: Normalization = True,
         device: Device = None,
         group: dist.ProcessGroup | None = None,
     ) -> GraphPart:
-        """A part of `Graph.undirected(edge_index, num_nodes)`, which is what FAGCN takes."""
+        """A part of `Graph.undirected`, as FAGCN takes it, or with a loop at each node as GCN does."""
         part = cls.__new__(cls)
-        part.is_simple_undirected = True
-        cls.__init__(part, edge_index, num_nodes, self_loops=False, device=device, group=group)
+        part._is_undirected = True
+        cls.__init__(
+            part,
+            edge_index,
+            num_nodes,
+            self_loops=self_loops,
+            normalize=normalize,
+            device=device,
+            group=group,
+        )
         return part
 
-    def _own_graph(self, edge_index: Tensor, self_loops: bool) -> Graph:
+    def _own_graph(self, edge_index: Tensor, edge_weight: Tensor | None) -> Graph:
         peers, array = self.peers, edge_index.numpy(force=True)
-        edges = EdgeList(array, self.num_nodes, self.is_simple_undirected)
+        edges = EdgeList(array, self.num_nodes, self._is_undirected, edge_weight)
         facts = peers.gather_numbers([self.num_nodes, array.shape[1], edges.checksum()])
         if len(differing := (facts != facts[0]).any(1).nonzero()):
             raise ValueError(
                 f"every rank must have the same whole graph, but rank {int(differing[0])} has another "
-                "edge_index or num_nodes than rank 0"
+                "edge_index, edge_weight or num_nodes than rank 0"
             )
         for node in (array.min(), array.max()) if array.size else ():
             if not 0 <= node < self.num_nodes:
                 raise ValueError(f"edge_index holds {node}, outside 0 to {self.num_nodes - 1}")
-        if peers.rank == 0:
-            partition = edges.partition(peers.count, peers.device)
-        else:
-            partition = Partition.empty(self.num_nodes, peers.count)
+        partition = peers.call_on_first(partial(edges.partition, peers.count, peers.device))
+        partition = partition or Partition.empty(self.num_nodes, peers.count)
         partition = Partition(*(peers.broadcast(field.to(peers.device)).cpu() for field in partition))
         self.nodes = partition.order.tensor_split(partition.bounds[1:-1])[peers.rank].long()
-        local_edges, wanted = edges.local_edges(partition, peers.rank)
-        self._boundary = Boundary(peers, partition.bounds, wanted)
-        own, local_edges = len(self.nodes), local_edges.to(peers.device)
-        return Graph(local_edges, own + len(wanted), self_loops=self_loops, normalize=False, num_targets=own)
+        local, own = edges.local_edges(partition, peers.rank), len(self.nodes)
+        self._boundary = Boundary(peers, partition.bounds, local.wanted)
+        self_loops, normalize = self.conventions
+        return Graph(
+            local.edge_index.to(peers.device),
+            own + len(local.wanted),
+            None if local.weights is None else local.weights.to(peers.device),
+            self_loops,
+            "mean" if normalize == "mean" else False,  # The other normalisation needs the boundary's degrees.
+            num_targets=own,
+        )
+
+    def _normalized(self, graph: Graph, edge_weight: Tensor | None) -> Graph:
+        """A node's owner has all the edges into it, and so its true degree, which it tells the others."""
+
+        def scaled_by(degrees: Tensor) -> Graph:
+            scale = inverse_sqrt(degrees)
+            return graph.with_scales(scale, self._boundary(scale.unsqueeze(1)).squeeze(1))
+
+        if edge_weight is None:
+            return scaled_by(graph.incoming.offsets.diff().double())
+        weights = graph.weights(torch.float64)
+        factors = scaled_by(weighted_degrees(graph.edge_index[1], weights, graph.num_targets))
+        return graph.with_weights(
+            (weights * factors.weights(torch.float64)).to(accumulator_dtype(edge_weight.dtype))
+        )
 
     @property
     def bytes_sent(self) -> int:

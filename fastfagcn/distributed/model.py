@@ -1,5 +1,7 @@
-"""FAGCN on one rank's part of a graph."""
+"""A model on one rank's part of a graph."""
 
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,38 +11,37 @@ from torch.utils.checkpoint import checkpoint
 
 from fastfagcn.distributed.collectives import Peers
 from fastfagcn.distributed.graph_part import GraphPart
-from fastfagcn.nn.fagcn import FAGCN
+from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.nn.steps import check_conventions, check_model, checked_layer, run_layers
 
 
-class PartitionedFAGCN(nn.Module):
-    """Runs a `FAGCN` across ranks: from the features of `part.nodes` to their logits on the whole graph.
+class PartitionedModel(nn.Module):
+    """Runs a model across ranks: from the features of `part.nodes` to their logits on the whole graph.
 
-    The model takes rank 0's weights now, and stays the one to save. `backward` leaves the same gradients on
-    every rank: those of the sum of the ranks' losses. All must call it, even with a loss over no nodes.
+    The model is any module with `num_layers` and the steps `embed`, `propagate` and `classify`. It takes rank
+    0's weights and buffers now, and stays the one to save. `backward` leaves the same gradients on every
+    rank: those of the sum of the ranks' losses. All must call it, even with a loss over no nodes.
 
+    >>> from fastfagcn import FAGCN
     >>> import torch.distributed as dist
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     >>> part = GraphPart.undirected(torch.tensor([[0, 1], [1, 2]]), 4)
-    >>> PartitionedFAGCN(FAGCN(8, 16, 3), part)(torch.randn(4, 8)[part.nodes]).shape
+    >>> PartitionedModel(FAGCN(8, 16, 3), part)(torch.randn(4, 8)[part.nodes]).shape
     torch.Size([4, 3])
     >>> dist.destroy_process_group()
     """
 
-    def __init__(self, model: FAGCN, part: GraphPart) -> None:
+    def __init__(self, model: Any, part: GraphPart) -> None:
         super().__init__()
-        if not isinstance(model, FAGCN):
-            raise TypeError(f"model must be a FAGCN to run across ranks, got {type(model).__name__}")
-        if not isinstance(part, GraphPart) or not part.is_simple_undirected:
-            raise ValueError(
-                "part must have FAGCN's conventions: use GraphPart.undirected(edge_index, num_nodes)"
-            )
-        weight = model.decoder.weight
-        if weight.device != part.graph.device:
-            raise ValueError(f"model is on {weight.device}, but part is on {part.graph.device}")
-        for parameter in model.parameters():
-            part.peers.broadcast(parameter.detach())
-        part.graph.tune(model.hidden_channels, weight.dtype)
+        check_model(model)
+        if not isinstance(part, GraphPart):
+            raise TypeError(f"part must be a GraphPart, got {type(part).__name__}")
+        check_conventions("part", part.conventions, model)
+        for tensor in chain(model.parameters(), model.buffers()):
+            if tensor.device != part.graph.device:
+                raise ValueError(f"model is on {tensor.device}, but part is on {part.graph.device}")
+            tensor.detach().copy_(part.peers.broadcast(tensor.detach().contiguous()))
         self.part, self.layers, self.training = part, _Layers(model), model.training
 
     def forward(self, x: Tensor | SparseFeatures) -> Tensor:
@@ -52,27 +53,31 @@ class PartitionedFAGCN(nn.Module):
         )
 
 
+PartitionedFAGCN = PartitionedModel
+
+
 class _Layers(nn.Module):
-    def __init__(self, model: FAGCN) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, x: Tensor | SparseFeatures, part: GraphPart) -> Tensor:
-        h = h0 = self.model.embed(x)
-        if len(h) != len(part.nodes):
-            raise ValueError(
-                f"x has {len(h)} rows, but this rank has {len(part.nodes)} nodes: pass x[part.nodes]"
-            )
-        for layer in range(self.model.num_layers):
-            if self.model.recompute and torch.is_grad_enabled():
-                # The boundary may be several times a rank's own rows, so it is fetched again, not kept.
-                h = checkpoint(self._propagate, layer, h, h0, part, use_reentrant=False)
-            else:
-                h = self._propagate(layer, h, h0, part)
-        return self.model.classify(h)
+        model = self.model
 
-    def _propagate(self, layer: int, h: Tensor, h0: Tensor, part: GraphPart) -> Tensor:
-        return self.model.propagate(layer, part.exchange(h), h0, part.graph)
+        def exchange_and_propagate(layer: int, h: Tensor, h0: Tensor, graph: Graph) -> Tensor:
+            return checked_layer(model, layer, part.exchange(h), h0, graph)
+
+        propagate = exchange_and_propagate
+        if getattr(model, "recompute", False) and torch.is_grad_enabled():
+            # The boundary may be several times a rank's own rows, so it is fetched again, not kept.
+            propagate = partial(checkpoint, exchange_and_propagate, use_reentrant=False)
+        h0 = model.embed(x)
+        if len(h0) != len(part.nodes):
+            raise ValueError(
+                f"x has {len(h0)} rows, but this rank has {len(part.nodes)} nodes: pass x[part.nodes]"
+            )
+        graph = part.graph.tune(h0.shape[-1], h0.dtype)
+        return model.classify(run_layers(propagate, h0, [graph] * model.num_layers))
 
 
 class _SumGradients(torch.autograd.Function):

@@ -14,6 +14,7 @@ from torch import Tensor
 from fastfagcn.graph.locality import community_order
 from fastfagcn.graph.structure import MAX_SIZE
 from fastfagcn.kernels.layout import Csr
+from fastfagcn.progress import counted
 
 _BLOCK_EDGES = 1 << 18
 _MOST_SLOTS = 32  # as many neighbours as `community_order` looks at
@@ -36,16 +37,35 @@ class Partition(NamedTuple):
         )
 
 
-class EdgeList:
-    """A (2, E) array of edges. If `undirected`, each counts in both directions and once, and loops never."""
+class LocalEdges(NamedTuple):
+    """The edges into a rank's nodes, and the positions in the order of their sources on other ranks.
 
-    def __init__(self, edge_index: np.ndarray, num_nodes: int, undirected: bool) -> None:
+    `edge_index` numbers the rank's own nodes first, and then those `wanted` sources.
+    """
+
+    edge_index: Tensor
+    weights: Tensor | None
+    wanted: Tensor
+
+
+class EdgeList:
+    """A (2, E) array of edges, and perhaps their weights.
+
+    If `undirected`, there are no weights, each edge counts in both directions and once, and loops never.
+    """
+
+    def __init__(
+        self, edge_index: np.ndarray, num_nodes: int, undirected: bool, weights: Tensor | None = None
+    ) -> None:
         self._edge_index, self.num_nodes, self._undirected = edge_index, num_nodes, undirected
+        self._weights = weights
 
     def checksum(self) -> int:
         checksum = 0
-        for block in self._blocks():
+        for block in self._blocks("comparing the ranks' edges"):
             checksum = zlib.crc32(np.ascontiguousarray(block, np.int64).data, checksum)
+        for weights in () if self._weights is None else self._weights.split(_BLOCK_EDGES):
+            checksum = zlib.crc32(weights.double().contiguous().numpy(force=True).data, checksum)
         return checksum
 
     def partition(self, num_ranks: int, device: torch.device) -> Partition:
@@ -53,22 +73,20 @@ class EdgeList:
         order = community_order(self._sample(device))
         order = torch.arange(self.num_nodes) if order is None else order.cpu()
         degrees = np.zeros(self.num_nodes, np.int64)
-        for _, targets in self._edges(self._undirected):
+        for _, targets in self._edges(self._undirected, "counting the edges"):
             np.add.at(degrees, targets, 1)
         before = torch.nn.functional.pad(torch.from_numpy(degrees)[order].cumsum(0), (1, 0))
         work = before + torch.arange(len(before))
         bounds = torch.searchsorted(work, torch.arange(num_ranks + 1) * work[-1] // num_ranks)
         return Partition(order.int(), bounds, before[bounds].diff())
 
-    def local_edges(self, partition: Partition, rank: int) -> tuple[Tensor, Tensor]:
-        """The edges into this rank's nodes, and the positions in the order of their sources on other ranks.
-
-        The edges number the rank's own nodes first, and then those sources.
-        """
+    def local_edges(self, partition: Partition, rank: int) -> LocalEdges:
         first, end = partition.bounds[rank : rank + 2].tolist()
         positions = np.empty(self.num_nodes, np.int32)
         positions[partition.order.numpy()] = np.arange(self.num_nodes, dtype=np.int32)
-        pairs = self._pairs_into(positions, first, end, int(partition.loads[rank]))
+        is_own = (positions >= first) & (positions < end)
+        pairs = self._pairs_into(is_own, positions, int(partition.loads[rank]))
+        weights = self._weights_into(is_own)
         is_wanted = np.zeros(self.num_nodes, bool)
         is_wanted[pairs[:, 0]] = True
         is_wanted[first:end] = False
@@ -76,13 +94,22 @@ class EdgeList:
         numbers = positions  # whose memory is free again
         numbers[first:end] = np.arange(end - first)
         numbers[wanted] = np.arange(len(wanted)) + (end - first)
-        return torch.from_numpy(numbers[pairs]).t(), torch.from_numpy(wanted)
+        return LocalEdges(torch.from_numpy(numbers[pairs]).t(), weights, torch.from_numpy(wanted))
 
-    def _pairs_into(self, positions: np.ndarray, first: int, end: int, count: int) -> np.ndarray:
-        """A row of positions (source, target) for each edge whose target is from `first` up to `end`."""
-        is_own = (positions >= first) & (positions < end)
+    def _weights_into(self, is_own: np.ndarray) -> Tensor | None:
+        """The weights of the edges that `_pairs_into` lists."""
+        if self._weights is None:
+            return None
+        kept = [self._weights[:0]]
+        for number, (_, targets) in enumerate(self._blocks("picking this rank's weights")):
+            block = self._weights[number * _BLOCK_EDGES : (number + 1) * _BLOCK_EDGES]
+            kept.append(block[torch.from_numpy(is_own[targets])])
+        return torch.cat(kept)
+
+    def _pairs_into(self, is_own: np.ndarray, positions: np.ndarray, count: int) -> np.ndarray:
+        """A row of positions (source, target) for each edge whose target `is_own`."""
         pairs, filled = np.empty((count, 2), np.int32), 0
-        for edges in self._edges(self._undirected):
+        for edges in self._edges(self._undirected, "picking this rank's edges"):
             kept = positions[edges.compress(is_own[edges[1]], axis=1)].T
             pairs[filled : filled + len(kept)] = kept
             filled += len(kept)
@@ -103,7 +130,7 @@ class EdgeList:
         nodes, vacant = max(self.num_nodes, 1), self.num_nodes
         slots = max(min(4 * self._edge_index.shape[1] // nodes, _MOST_SLOTS, MAX_SIZE // nodes), 1)
         table = np.full((self.num_nodes, slots), vacant, np.int32)
-        for edges in self._edges(both_ways=True):
+        for edges in self._edges(both_ways=True, purpose="sampling the neighbours"):
             sources, targets = edges.astype(np.uint32)
             hashes = (sources * _SOURCE_MIX + targets * _TARGET_MIX) >> 16
             table.put(targets * slots + hashes % slots, sources)
@@ -113,13 +140,13 @@ class EdgeList:
         no_ids = np.empty(0, np.int32)
         return Csr(*(torch.from_numpy(array).to(device) for array in (offsets, table[is_taken], no_ids)))
 
-    def _edges(self, both_ways: bool) -> Iterator[np.ndarray]:
-        for block in self._blocks():
+    def _edges(self, both_ways: bool, purpose: str) -> Iterator[np.ndarray]:
+        for block in self._blocks(purpose):
             if both_ways:
                 block = block.compress(block[0] != block[1], axis=1)
                 yield block[::-1]
             yield block
 
-    def _blocks(self) -> Iterator[np.ndarray]:
-        for start in range(0, self._edge_index.shape[1], _BLOCK_EDGES):
+    def _blocks(self, purpose: str) -> Iterator[np.ndarray]:
+        for start in counted(range(0, self._edge_index.shape[1], _BLOCK_EDGES), purpose):
             yield self._edge_index[:, start : start + _BLOCK_EDGES]

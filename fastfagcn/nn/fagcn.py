@@ -81,8 +81,5 @@ class FAGCN(LayeredModel):
 
         return self._read_layers(x, graph, gates)
 
-    def _has_conventions(self, graph: Graph) -> bool:
-        return graph.is_simple_undirected and graph.normalize is True
-
     def extra_repr(self) -> str:
         return f"eps={self.eps}, dropout={self.dropout}"

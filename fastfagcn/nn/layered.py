@@ -11,6 +11,7 @@ from fastfagcn.checks import check_count, check_probability
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures
 from fastfagcn.nn.model_graph import check_prepared, prepared_once
+from fastfagcn.nn.steps import Propagate, run_layers
 
 LayerReader = Callable[[int, Tensor, Graph], Tensor]
 
@@ -25,6 +26,8 @@ class LayeredModel(nn.Module, ABC):
     # The arguments of `Graph` that the model expects.
     self_loops: ClassVar[bool] = True
     normalize: ClassVar[bool] = True
+    # A model that reads no edges takes any graph.
+    reads_edges: ClassVar[bool] = True
 
     def __init__(
         self, in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float
@@ -60,26 +63,21 @@ class LayeredModel(nn.Module, ABC):
 
     def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
         """Logits (n, out_channels) from features (n, in_channels) and a prepared graph or an `edge_index`."""
-        return self.classify(self._run_layers(x, graph))
+        return self.classify(self._run_layers(self.propagate, x, graph))
 
-    def _run_layers(
-        self,
-        x: Tensor | SparseFeatures,
-        graph: Graph | Tensor,
-        before_layer: Callable[[int, Tensor, Graph], None] | None = None,
-    ) -> Tensor:
-        h = h0 = self.embed(x)
-        graph = self._own_graph(graph, h.shape[0])
-        for layer in range(self.num_layers):
-            if before_layer is not None:
-                before_layer(layer, h, graph)
-            h = self.propagate(layer, h, h0, graph)
-        return h
+    def _run_layers(self, propagate: Propagate, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
+        h0 = self.embed(x)
+        return run_layers(propagate, h0, [self._own_graph(graph, h0.shape[0])] * self.num_layers)
 
     def _read_layers(self, x: Tensor | SparseFeatures, graph: Graph | Tensor, read: LayerReader) -> Tensor:
         """What `read(layer, h, graph)` makes of each layer's input, stacked."""
         found: list[Tensor] = []
-        self._run_layers(x, graph, lambda *inputs: found.append(read(*inputs)))
+
+        def read_and_propagate(layer: int, h: Tensor, h0: Tensor, graph: Graph) -> Tensor:
+            found.append(read(layer, h, graph))
+            return self.propagate(layer, h, h0, graph)
+
+        self._run_layers(read_and_propagate, x, graph)
         return torch.stack(found)
 
     @property
@@ -97,13 +95,11 @@ class LayeredModel(nn.Module, ABC):
         # Only the first graph's edges are kept, so the two graphs are never in memory together.
         return Graph(Graph.undirected(edge_index, num_nodes).edge_index, num_nodes, normalize=normalize)
 
-    def _has_conventions(self, graph: Graph) -> bool:
-        return graph.self_loops == self.self_loops and graph.normalize is self.normalize
-
     def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
         if not isinstance(graph, Graph):
             return prepared_once(self._build_graph, graph, num_nodes, self.self_loops, self.normalize)
-        check_prepared(graph, num_nodes, type(self).__name__, self._has_conventions(graph))
+        is_suited = graph.self_loops == self.self_loops and graph.normalize is self.normalize
+        check_prepared(graph, num_nodes, type(self).__name__, is_suited or not self.reads_edges)
         return graph
 
     def extra_repr(self) -> str:

@@ -14,7 +14,7 @@ class MLP(LayerStack):
     torch.Size([4, 3])
     """
 
-    self_loops = normalize = False
+    self_loops = normalize = reads_edges = False
 
     def aggregate(self, layer: int, h: Tensor, graph: Graph) -> Tensor:
         return h[: graph.num_targets]
@@ -22,6 +22,3 @@ class MLP(LayerStack):
     @staticmethod
     def _build_graph(edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool) -> Graph:
         return Graph(edge_index.new_empty(2, 0), num_nodes, None, self_loops, normalize)
-
-    def _has_conventions(self, graph: Graph) -> bool:
-        return True

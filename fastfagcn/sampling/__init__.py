@@ -1,1 +1,1 @@
-"""FAGCN on graphs beyond one device: sampled mini-batches to train, and layer by layer to evaluate."""
+"""Models on graphs beyond one device: sampled mini-batches to train, and layer by layer to evaluate."""

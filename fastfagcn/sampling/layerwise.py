@@ -1,22 +1,23 @@
-"""FAGCN's exact outputs, one layer and one block of nodes at a time."""
+"""A model's exact outputs, one layer and one block of nodes at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastfagcn.checks import check_count
+from fastfagcn.checks import check_count, check_matrix
 from fastfagcn.distributed.collectives import Peers
-from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.fagcn import FAGCN
+from fastfagcn.nn.steps import check_conventions, check_model, checked_layer
+from fastfagcn.progress import counted
 from fastfagcn.sampling.feature_rows import FeatureRows
-from fastfagcn.sampling.neighbor_lists import NeighborLists, checked_nodes, running_total
-from fastfagcn.sampling.sampler import NeighborSampler, check_model, check_sampler
+from fastfagcn.sampling.neighbor_lists import Drawn, NeighborLists
+from fastfagcn.sampling.node_ids import checked_nodes, running_total
+from fastfagcn.sampling.sampler import NeighborSampler, check_sampler
 from fastfagcn.sampling.scratch import HOST, scratch_tensor
 
 # A block reads or writes about this many numbers.
@@ -26,7 +27,7 @@ _MIN_WIDTH = 16
 
 
 def layerwise_logits(
-    model: FAGCN,
+    model: Any,
     x: Any,
     sampler: NeighborSampler,
     nodes: Tensor | None = None,
@@ -40,11 +41,12 @@ def layerwise_logits(
     the result stay on the host, in temporary files if memory is short.
 
     Args:
-        model: on any device.
+        model: as for `SampledModel`, on any device.
         x: (n, F) features on the host, in any form that `NeighborLoader` takes.
         sampler: the graph.
         nodes: the nodes to classify, as ids or as a mask; by default all.
-        batch_size: the most nodes in a block. With or without it, a block holds about 16 MiB of rows.
+        batch_size: the most nodes in a block. With or without it, a block holds about 16 MiB of rows,
+            unless it is one node with more neighbours than that.
         distributed: divide the blocks among the ranks of the default process group. Each gets the result.
 
     Returns:
@@ -56,6 +58,7 @@ def layerwise_logits(
     """
     check_model(model)
     check_sampler(sampler)
+    check_conventions("sampler", sampler._lists.conventions, model)
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     features = FeatureRows.of(x, sampler.num_nodes)
@@ -68,92 +71,124 @@ def layerwise_logits(
 
 @contextmanager
 def _evaluating(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
+    modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
         yield
     finally:
-        model.train(was_training)
+        model.train(modes[model])
+        for module, was_training in modes.items():  # Some may have been frozen in evaluation mode.
+            module.training = was_training
 
 
 def _as_bytes(rows: Tensor) -> np.ndarray:
-    return rows.view(torch.uint8).numpy()
+    return rows.flatten().view(torch.uint8).view(len(rows), rows.shape[1] * rows.itemsize).numpy()
+
+
+def _rows_in_block(*widths: int) -> int:
+    return max(BLOCK_VALUES // max(*widths, _MIN_WIDTH), 1)
 
 
 class _LayerwisePass:
-    def __init__(self, model: FAGCN, lists: NeighborLists, batch_size: int | None, distributed: bool) -> None:
+    """Each step is first tried on one node, to learn the width and the dtype of its rows."""
+
+    def __init__(self, model: Any, lists: NeighborLists, batch_size: int | None, distributed: bool) -> None:
         self._model, self._lists = model, lists
-        weight = model.decoder.weight
-        self._device, self._dtype = weight.device, weight.dtype
-        if torch.is_autocast_enabled(self._device.type) and weight.dtype is not torch.float64:
-            self._dtype = torch.get_autocast_dtype(self._device.type)
+        self._device = next((tensor.device for tensor in chain(model.parameters(), model.buffers())), HOST)
         self._peers = Peers(None, self._device) if distributed else None
         self._most_nodes = min(batch_size or BLOCK_VALUES, BLOCK_VALUES)
-        self._most_edges = self._rows_of_width(max(model.hidden_channels, _MIN_WIDTH), BLOCK_VALUES)
+        # FAGCN's layer is a sum over the edges, so a hub's may come a piece at a time. A softmax or an
+        # activation, and so any layer that we do not know, needs all of them at once.
+        is_fagcns = getattr(model.propagate, "__func__", None) is FAGCN.propagate
+        self._splits_hubs = is_fagcns and not lists.conventions.self_loops
 
     def logits(self, features: FeatureRows, nodes: Tensor) -> Tensor:
-        model = self._model
         needed = [nodes]
-        for _ in range(model.num_layers):
+        for _ in range(self._model.num_layers):
             needed.append(self._with_neighbors(needed[-1]))
-
-        def embed(block: Tensor) -> Tensor:
-            return model.embed(features.take(block).to(self._device))
-
-        width = max(features.width, model.hidden_channels)
-        h = h0 = self._fill_rows(embed, needed.pop().split(self._rows_of_width(width, self._most_nodes)))
-        for layer in range(model.num_layers):
-            h = self._fill_rows(partial(self._propagate, layer, h, h0), self._blocks(needed.pop()))
+        h = h0 = self._embed(features, needed.pop())
+        for layer in range(self._model.num_layers):
+            h = self._propagate(layer, h, h0, needed.pop())
         del h0
-        classes = model.decoder.out_features
-        logits = scratch_tensor((len(nodes), classes), self._dtype)
-        step = self._rows_of_width(max(classes, model.hidden_channels), BLOCK_VALUES)
-        for block, out in zip(nodes.split(step), logits.split(step), strict=True):
-            out.copy_(model.classify(self._rows(h, block)))
+        return self._classify(h, nodes)
+
+    def _embed(self, features: FeatureRows, nodes: Tensor) -> Tensor:
+        def embed(block: Tensor) -> Tensor:
+            h0 = self._model.embed(features.take(block).to(self._device))
+            check_matrix("the result of model.embed", h0, len(block))
+            return h0
+
+        like = embed(nodes[:1])
+        blocks = nodes.split(min(_rows_in_block(features.width, like.shape[1]), self._most_nodes))
+        return self._fill_rows("embedding", embed, blocks, like)
+
+    def _propagate(self, layer: int, h: Tensor, h0: Tensor, nodes: Tensor) -> Tensor:
+        def gather(block: Tensor, drawn: Drawn, start: Tensor) -> Tensor:
+            read, graph = self._lists.layer(block, drawn)
+            return checked_layer(self._model, layer, self._rows(h, read), start, graph.to(self._device))
+
+        def propagate(block: Tensor) -> Tensor:
+            start = self._rows(h0, block)
+            if not (self._splits_hubs and self._is_hub(block, most_edges)):
+                return gather(block, self._lists.draw(block), start)
+            total = torch.zeros_like(start, dtype=torch.float64)
+            for piece in self._lists.pieces(block, most_edges):
+                total += gather(block, piece, start)
+                start = torch.zeros_like(start)
+            return total
+
+        like = gather(nodes[:1], self._lists.draw(nodes[:1], fanout=1), self._rows(h0, nodes[:1]))
+        most_edges = _rows_in_block(h.shape[1], h0.shape[1], like.shape[1])
+        name = f"layer {layer + 1} of {self._model.num_layers}"
+        return self._fill_rows(name, propagate, self._blocks(nodes, most_edges), like)
+
+    def _classify(self, h: Tensor, nodes: Tensor) -> Tensor:
+        like = self._model.classify(self._rows(h, nodes[:1]))
+        logits = scratch_tensor((len(nodes), *like.shape[1:]), like.dtype)
+        step = _rows_in_block(h.shape[1], like.numel())
+        for block, out in zip(counted(nodes.split(step), "classifying"), logits.split(step), strict=True):
+            out.copy_(self._model.classify(self._rows(h, block)))
         return logits
 
-    @staticmethod
-    def _rows_of_width(width: int, most: int) -> int:
-        return max(min(BLOCK_VALUES // width, most), 1)
-
-    def _blocks(self, nodes: Tensor) -> list[Tensor]:
-        """Cut the nodes into blocks of at most twice `_most_edges` edges. A hub gets a block to itself."""
+    def _blocks(self, nodes: Tensor, most_edges: int) -> list[Tensor]:
+        """Cut the nodes into blocks of at most twice `most_edges` edges. A hub gets a block to itself."""
         degrees = self._lists.degrees.index_select(0, nodes)
-        load = running_total(degrees.add(1).clamp_(max=self._most_edges))
-        marks = torch.arange(0, int(load[-1]), self._most_edges, device=HOST)
-        hubs = (degrees > self._most_edges).nonzero().squeeze(1)
+        load = running_total(degrees.add(1).clamp_(max=most_edges))
+        marks = torch.arange(0, int(load[-1]), most_edges, device=HOST)
+        hubs = (degrees > most_edges).nonzero().squeeze(1)
         cuts = torch.cat([torch.searchsorted(load, marks), hubs, hubs + 1]).tolist()
         bounds = sorted({*cuts, *range(0, len(nodes), self._most_nodes), len(nodes)})
         return [nodes[first:last] for first, last in pairwise(bounds)]
 
-    def _is_hub(self, block: Tensor) -> bool:
-        return int(self._lists.degrees[int(block[0])]) > self._most_edges
+    def _is_hub(self, block: Tensor, most_edges: int) -> bool:
+        return int(self._lists.degrees[int(block[0])]) > most_edges
 
     def _with_neighbors(self, nodes: Tensor) -> Tensor:
-        num_nodes = self._lists.num_nodes
-        reached = torch.zeros(num_nodes, dtype=torch.bool, device=HOST)
+        lists, most_edges = self._lists, _rows_in_block(_MIN_WIDTH)
+        reached = torch.zeros(lists.num_nodes, dtype=torch.bool, device=HOST)
         reached[nodes] = True
-        seen = 0
-        for block in self._blocks(nodes):
-            neighbors = self._lists.of(int(block[0])) if self._is_hub(block) else self._lists.draw(block)[0]
-            reached.numpy()[neighbors.numpy()] = True
-            seen += len(neighbors)
-            if seen > 4 * num_nodes:  # Nearly every node is reached by now, so taking all is quicker.
-                reached.fill_(True)
-                break
+        if lists.degrees.index_select(0, nodes).sum() > 4 * lists.num_nodes:
+            reached.fill_(True)  # So many edges reach nearly every node, and taking all is quicker.
+        else:
+            for block in counted(self._blocks(nodes, most_edges), "finding the neighbours"):
+                is_hub = self._is_hub(block, most_edges)
+                for drawn in lists.pieces(block, most_edges) if is_hub else [lists.draw(block)]:
+                    reached.numpy()[drawn.sources.numpy()] = True
         return reached.nonzero().squeeze(1).int()
 
-    def _fill_rows(self, compute: Callable[[Tensor], Tensor], blocks: Sequence[Tensor]) -> Tensor:
-        """An (n, hidden) array that holds `compute(block)` in the rows of each block."""
-        width, peers = self._model.hidden_channels, self._peers
-        h = scratch_tensor((self._lists.num_nodes, width), self._dtype)
+    def _fill_rows(
+        self, name: str, compute: Callable[[Tensor], Tensor], blocks: Sequence[Tensor], like: Tensor
+    ) -> Tensor:
+        """An array of n rows like those of `like`, which holds `compute(block)` in the rows of each block."""
+        width, peers = like.shape[1], self._peers
+        h = scratch_tensor((self._lists.num_nodes, width), like.dtype)
         rank, ranks = (0, 1) if peers is None else (peers.rank, peers.count)
-        for first in range(0, len(blocks), ranks):
+        for first in counted(range(0, len(blocks), ranks), name):
             turn = blocks[first : first + ranks]
             results = [
-                compute(block).to(self._dtype)
+                compute(block).to(like.dtype).contiguous()
                 if sender == rank
-                else torch.empty(len(block), width, dtype=self._dtype, device=self._device)
+                else like.new_empty(len(block), width)
                 for sender, block in enumerate(turn)
             ]
             for sender, (block, rows) in enumerate(zip(turn, results, strict=True)):
@@ -165,17 +200,3 @@ class _LayerwisePass:
 
     def _rows(self, h: Tensor, nodes: Tensor) -> Tensor:
         return h.index_select(0, nodes).to(self._device)
-
-    def _propagate(self, layer: int, h: Tensor, h0: Tensor, block: Tensor) -> Tensor:
-        def gather(nodes: Tensor, graph: Graph, start: Tensor) -> Tensor:
-            return self._model.propagate(layer, self._rows(h, nodes), start, graph.to(self._device))
-
-        start = self._rows(h0, block)
-        if not self._is_hub(block):
-            return gather(*self._lists.hop(block), start)
-        # The layer is a sum over edges, so a hub's edges can come a piece at a time.
-        total = torch.zeros_like(start, dtype=torch.float64)
-        for nodes, graph in self._lists.pieces(block, self._most_edges):
-            total += gather(nodes, graph, start)
-            start = torch.zeros_like(start)
-        return total

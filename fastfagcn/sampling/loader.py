@@ -13,8 +13,9 @@ from torch import Tensor
 
 from fastfagcn.checks import check_count
 from fastfagcn.distributed.collectives import Peers
+from fastfagcn.progress import counted
 from fastfagcn.sampling.feature_rows import FeatureRows
-from fastfagcn.sampling.neighbor_lists import checked_nodes
+from fastfagcn.sampling.node_ids import checked_nodes
 from fastfagcn.sampling.sampler import (
     MiniBatch,
     NeighborSampler,
@@ -74,7 +75,10 @@ class NeighborLoader:
         self._nodes = checked_nodes("nodes", nodes, sampler.num_nodes)
         self._batch_size, self._shuffle, self._prefetch = int(batch_size), shuffle, prefetch
         self._device = torch.empty(0, device=device).device  # "cuda" becomes the current GPU
-        self._peers = Peers(None, self._device) if distributed else None
+        # The ranks share only a seed, which under NCCL must pass through a GPU even if the batches do not.
+        self._peers = (
+            Peers(None, self._device if self._device.type == "cuda" else None) if distributed else None
+        )
 
     def __len__(self) -> int:
         return -(-len(self._nodes) // self._batch_size)
@@ -82,7 +86,7 @@ class NeighborLoader:
     def __iter__(self) -> Iterator[MiniBatch]:
         seed, nodes = draw_seed(), self._nodes
         if self._peers is not None:
-            seed = int(self._peers.broadcast(torch.tensor(seed, device=self._device)))
+            seed = int(self._peers.broadcast(torch.tensor(seed, device=self._peers.device)))
         if self._shuffle:
             generator = torch.Generator().manual_seed(seed)
             nodes = nodes[torch.randperm(len(nodes), generator=generator, device=HOST)]
@@ -94,7 +98,7 @@ class NeighborLoader:
 
     def _deliver(self, jobs: Iterable[Callable[[], MiniBatch]]) -> Iterator[MiniBatch]:
         with nullcontext() if self._features is None else self._features.scattered_reads():
-            for batch in prefetched(jobs, self._prefetch):
+            for batch in counted(prefetched(jobs, self._prefetch), "epoch", "batches", len(self)):
                 yield batch.to(self._device)
 
     def _prepare(self, seeds: Tensor, seed: int) -> MiniBatch:

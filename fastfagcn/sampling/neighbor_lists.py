@@ -1,112 +1,133 @@
-"""Each node's neighbours, on the host. This is the only file that calls csrc/cpu/sampler.cpp.
+"""Each node's neighbours on the host, and the graph of one layer that is drawn from them.
 
 A `Graph` needs 16 bytes an edge to build, all in memory. These lists keep 4, and may lie in a file.
 """
 
 from collections.abc import Iterator
-from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import check_count, check_dense, checked_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import MAX_SIZE, Structure, ordinary_tensors
-from fastfagcn.host_memory import host_memory
 from fastfagcn.kernels.layout import Csr
 from fastfagcn.kernels.native import extension
 from fastfagcn.kernels.sort_edges import SortedEdges, new_csr
-from fastfagcn.sampling.scratch import HOST, scratch_tensor
-
-_BLOCK_EDGES = 1 << 18
-
-
-def checked_ids(name: str, ids: Tensor, num_nodes: int) -> Tensor:
-    """A private int32 copy on the host, which native code may trust."""
-    if ids.numel():
-        lowest, highest = map(int, ids.aminmax())
-        if lowest < 0 or highest >= num_nodes:
-            value = lowest if lowest < 0 else highest
-            raise IndexError(f"{name} holds {value}, which is out of range for {num_nodes} nodes")
-    return torch.empty(ids.shape, dtype=torch.int32, device=HOST).copy_(ids)  # `to` would keep PyG's `Index`
+from fastfagcn.nn.steps import Conventions
+from fastfagcn.sampling.edge_lists import EdgeWeights, directed_rows, undirected_rows
+from fastfagcn.sampling.node_ids import running_total
+from fastfagcn.sampling.scratch import HOST
 
 
-def checked_nodes(name: str, nodes: Tensor, num_nodes: int) -> Tensor:
-    """Like `checked_ids`, for a list of nodes or a mask over all of them."""
-    check_dense(name, nodes)
-    if nodes.dtype not in (torch.int64, torch.int32, torch.bool):
-        raise TypeError(f"{name} must be int64, int32 or a bool mask, got {nodes.dtype}")
-    is_mask = nodes.dtype is torch.bool
-    if nodes.dim() != 1 or (is_mask and len(nodes) != num_nodes):
-        raise ValueError(
-            f"{name} must have shape ({num_nodes if is_mask else 'k'},), got {tuple(nodes.shape)}"
-        )
-    return checked_ids(name, nodes.nonzero().squeeze(1) if is_mask else nodes, num_nodes)
+class Drawn(NamedTuple):
+    """Edges into some targets, one target after another, and the int32 offsets between the targets."""
 
-
-def running_total(counts: Tensor) -> Tensor:
-    """int64 sums of the first 0, 1, ..., len(counts) counts."""
-    totals = counts.new_zeros(len(counts) + 1, dtype=torch.int64)
-    totals[1:] = counts
-    return totals.cumsum_(0)
+    sources: Tensor
+    weights: Tensor | None
+    offsets: Tensor
 
 
 class NeighborLists:
-    """The graph made undirected, with no duplicates or loops. Methods take nodes from `checked_ids`."""
+    """The loops that `self_loops` adds are not listed, and always kept. Nodes come from `checked_ids`."""
 
-    def __init__(self, edge_index: Tensor, num_nodes: int) -> None:
-        edge_index = checked_edge_index(edge_index)
-        check_count("num_nodes", num_nodes)
-        if num_nodes > MAX_SIZE:
-            raise ValueError(f"num_nodes is {num_nodes:,}, but a sampler holds at most {MAX_SIZE:,} nodes")
-        self.num_nodes = int(num_nodes)
-        self.starts, self.neighbors = _list_both_ends(edge_index, self.num_nodes)
-        self.degrees = torch.empty(self.num_nodes, dtype=torch.int32, device=HOST)
-        extension.drop_repeats(self.neighbors, self.starts, self.degrees, torch.get_num_threads())
-        # Drawing whole rows closes the gaps that the repeats left.
-        starts = running_total(self.degrees)
-        neighbors = scratch_tensor((int(starts[-1]),), torch.int32)
-        extension.draw_neighbors(
-            self.neighbors, self.starts, self.degrees, None, 0, starts, neighbors, torch.get_num_threads()
-        )
-        self.starts, self.neighbors = starts, neighbors
+    def __init__(
+        self,
+        edge_index: Tensor,
+        num_nodes: int,
+        edge_weight: Tensor | None,
+        conventions: Conventions,
+        *,
+        directed: bool,
+        rescale: bool,
+    ) -> None:
+        self.num_nodes, self.conventions = num_nodes, conventions
+        self._rescale = rescale
+        self._is_simple = not directed and conventions == Conventions(self_loops=False, normalize=True)
+        self._weights = None
+        if edge_weight is not None:
+            self._weights = EdgeWeights(edge_index, num_nodes, edge_weight, conventions.self_loops)
+        if directed:
+            numbered = edge_weight is not None
+            rows = directed_rows(edge_index, num_nodes, drop_loops=conventions.self_loops, numbered=numbered)
+        else:
+            rows = undirected_rows(edge_index, num_nodes)
+        self._starts, self._entries, self.degrees = rows.starts, rows.entries, rows.starts.diff().int()
+        self.num_edges = len(rows.entries) + conventions.self_loops * num_nodes
 
-    def of(self, node: int) -> Tensor:
-        return self.neighbors[int(self.starts[node]) : int(self.starts[node + 1])]
-
-    def draw(self, nodes: Tensor, fanout: int = -1, seed: int = 0) -> tuple[Tensor, Tensor]:
-        """Up to `fanout` neighbours of each node, one node after another, and the offsets between them."""
+    def draw(self, nodes: Tensor, fanout: int = -1, seed: int = 0) -> Drawn:
+        """Up to `fanout` of the edges into each node."""
         degrees = self.degrees.index_select(0, nodes)
         slots = running_total(degrees if fanout < 0 else degrees.clamp(max=min(fanout, MAX_SIZE)))
         if (total := int(slots[-1])) + len(nodes) > MAX_SIZE:
             raise ValueError(f"the sample would have {total:,} edges; use a smaller batch or fanout")
-        drawn, starts = nodes.new_empty(total), self.starts.index_select(0, nodes)
+        entries, starts = nodes.new_empty(total), self._starts.index_select(0, nodes)
         extension.draw_neighbors(
-            self.neighbors, starts, degrees, nodes, seed, slots, drawn, torch.get_num_threads()
+            self._entries, starts, degrees, nodes, seed, slots, entries, torch.get_num_threads()
         )
-        return drawn, slots.int()
+        return self._edges_of(entries, slots.int())
 
-    def hop(self, targets: Tensor, fanout: int = -1, seed: int = 0) -> tuple[Tensor, Graph]:
-        """The nodes and the graph of one layer, weighted so that its sums are unbiased."""
-        sources, offsets = self.draw(targets, fanout, seed)
-        boost = self.degrees.index_select(0, targets).double() / offsets.diff().clamp_(min=1)
-        return self._relabel(targets, sources, offsets, boost)
+    def pieces(self, target: Tensor, size: int) -> Iterator[Drawn]:
+        """All edges into one target, `size` of them at a time."""
+        first, end = self._starts[int(target) : int(target) + 2].tolist()
+        for entries in self._entries[first:end].split(size):
+            yield self._edges_of(entries.clone(), target.new_tensor([0, len(entries)]))
 
-    def pieces(self, target: Tensor, size: int) -> Iterator[tuple[Tensor, Graph]]:
-        """Like `hop` with all neighbours of one target, but `size` of them at a time."""
-        for sources in self.of(int(target)).split(size):
-            yield self._relabel(target, sources.clone(), target.new_tensor([0, len(sources)]), 1.0)
+    def _edges_of(self, entries: Tensor, offsets: Tensor) -> Drawn:
+        if (weights := self._weights) is None:
+            return Drawn(entries, None, offsets)
+        return Drawn(
+            weights.sources.index_select(0, entries), weights.values.index_select(0, entries), offsets
+        )
 
-    def _relabel(
-        self, targets: Tensor, sources: Tensor, offsets: Tensor, boost: Tensor | float
-    ) -> tuple[Tensor, Graph]:
-        """The targets followed by the new sources, and the graph on those nodes. It overwrites `sources`."""
-        nodes = targets.new_empty(len(targets) + min(len(sources), self.num_nodes))
+    def hop(self, targets: Tensor, fanout: int, seed: int = 0) -> tuple[Tensor, Graph]:
+        """The nodes and the graph of one sampled layer."""
+        drawn, boost = self.draw(targets, fanout, seed), None
+        if self._rescale and fanout > 0:
+            boost = self.degrees.index_select(0, targets).double() / drawn.offsets.diff().clamp_(min=1)
+        return self.layer(targets, drawn, boost)
+
+    def layer(self, targets: Tensor, drawn: Drawn, boost: Tensor | None = None) -> tuple[Tensor, Graph]:
+        """The targets followed by the new sources, and the graph on those nodes.
+
+        `boost` has a factor on the drawn edges of each target. `drawn.sources` is overwritten.
+        """
+        nodes = targets.new_empty(len(targets) + min(len(drawn.sources), self.num_nodes))
         nodes[: len(targets)] = targets
-        nodes = nodes[: extension.relabel(sources, nodes, len(targets))]
+        nodes = nodes[: extension.relabel(drawn.sources, nodes, len(targets))]
+        if not self._is_simple:
+            return nodes, self._any_graph(nodes, drawn, boost)
+        # With no loops, repeats or weights, there is a quicker way.
         scale = self.degrees.index_select(0, nodes).clamp_(min=1).double().rsqrt_()
-        graph = _graph_of_rows(offsets, sources, len(nodes))
-        return nodes, graph.with_scales(scale[: len(targets)] * boost, scale)
+        target_scale = scale[: len(targets)] if boost is None else scale[: len(targets)] * boost
+        return nodes, _graph_of_rows(drawn.offsets, drawn.sources, len(nodes)).with_scales(
+            target_scale, scale
+        )
+
+    def _any_graph(self, nodes: Tensor, drawn: Drawn, boost: Tensor | None) -> Graph:
+        self_loops, normalize = self.conventions
+        targets = torch.repeat_interleave(drawn.offsets.diff(), output_size=len(drawn.sources))
+        edge_index, weights = torch.stack([drawn.sources, targets]), drawn.weights
+        num_targets = len(drawn.offsets) - 1
+        if boost is not None:
+            weights = boost.index_select(0, targets) * (1 if weights is None else weights)
+        if self._weights is None:
+            degrees = self.degrees.index_select(0, nodes) + self_loops
+        else:
+            degrees = self._weights.degrees.index_select(0, nodes)
+            if self_loops and weights is not None:  # `Graph` takes a loop's weight from the list.
+                loops = torch.arange(num_targets, dtype=torch.int32, device=HOST).expand(2, -1)
+                edge_index = torch.cat([edge_index, loops], 1)
+                weights = torch.cat([weights, self._weights.loops.index_select(0, nodes[:num_targets])])
+        return Graph(
+            edge_index,
+            len(nodes),
+            weights,
+            self_loops,
+            normalize,
+            num_targets=num_targets,
+            degrees=degrees if normalize else None,
+        )
 
 
 def _graph_of_rows(offsets: Tensor, sources: Tensor, num_nodes: int) -> Graph:
@@ -118,22 +139,3 @@ def _graph_of_rows(offsets: Tensor, sources: Tensor, num_nodes: int) -> Graph:
         longest_incoming = extension.transpose(outgoing, incoming)
         edges = SortedEdges(incoming, outgoing, longest_incoming, longest_outgoing, False, False)
         return Graph.of_structure(Structure(edges))
-
-
-def _list_both_ends(edge_index: Tensor, num_nodes: int) -> tuple[Tensor, Tensor]:
-    """CSR of the edges and their reverses, repeats included, by a counting sort."""
-
-    def place(first: int, last: int, cursors: Tensor, neighbors: Tensor | None) -> None:
-        for block in edge_index.split(_BLOCK_EDGES, 1):
-            sources, targets = checked_ids("edge_index", block, num_nodes)
-            extension.place_ends(sources, targets, first, last, cursors, neighbors, torch.get_num_threads())
-
-    counts = torch.zeros(num_nodes, dtype=torch.int64, device=HOST)
-    place(0, num_nodes, counts, None)
-    starts = running_total(counts)
-    cursors, neighbors = counts.copy_(starts[:-1]), scratch_tensor((int(starts[-1]),), torch.int32)
-    # Writes land all over the rows of one pass, so those must fit in the page cache.
-    marks = torch.arange(0, len(neighbors), host_memory() // 2 // neighbors.itemsize, device=HOST)
-    for first, last in pairwise(sorted({*torch.searchsorted(starts, marks).tolist(), num_nodes})):
-        place(first, last, cursors, neighbors)
-    return starts, neighbors

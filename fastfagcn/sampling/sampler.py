@@ -1,19 +1,31 @@
-"""Samples of the neighbourhoods of a few nodes, and FAGCN on such a sample."""
+"""Samples of the neighbourhoods of a few nodes, and a model on such a sample."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastfagcn.checks import check_count
+from fastfagcn.checks import check_count, checked_edge_index
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.movable import Device, Movable
-from fastfagcn.nn.fagcn import FAGCN
+from fastfagcn.graph.structure import MAX_SIZE
+from fastfagcn.graph.weighting import Normalization, checked_normalization
 from fastfagcn.nn.features import SparseFeatures
-from fastfagcn.sampling.neighbor_lists import NeighborLists, checked_nodes
+from fastfagcn.nn.steps import (
+    Conventions,
+    check_constant_weights,
+    check_conventions,
+    check_model,
+    checked_layer,
+    run_layers,
+)
+from fastfagcn.sampling.neighbor_lists import NeighborLists
+from fastfagcn.sampling.node_ids import checked_nodes
 
 # Each hop's seed is this far from the last. A loader's steps have consecutive seeds, which must not collide.
 _HOP_STRIDE = 0x9E3779B97F4A7C15
@@ -29,12 +41,14 @@ class MiniBatch(Movable):
             those of the last are the seeds.
         x: the features of `nodes`, if the batch comes from a loader that has them.
         share: this batch's part of the seeds of its step, which is below 1 if ranks divide the step.
+        conventions: the sampler's `self_loops` and `normalize`.
     """
 
     nodes: Tensor
     graphs: tuple[Graph, ...]
     x: Tensor | SparseFeatures | None = None
     share: float = 1.0
+    conventions: Conventions | None = None
 
     @property
     def seeds(self) -> Tensor:
@@ -47,15 +61,20 @@ class MiniBatch(Movable):
 
 
 class NeighborSampler:
-    """Holds a graph on the host in FAGCN's conventions (undirected, no duplicates or loops), and samples it.
+    """Holds a graph on the host and samples it, by default in FAGCN's conventions.
 
-    A node i of degree d_i gets k_i = min(d_i, fanout) of its neighbours, uniformly and without replacement.
-    The edge j→i then weighs (d_i / k_i) / √(d_i d_j), with the whole graph's degrees, so that the expected
-    sum over a sample is the sum over all neighbours.
+    A node with d incoming edges gets k = min(d, fanout) of them, uniformly and without replacement, and
+    always the loop that `self_loops` gives it. Edges keep the weights that they have in the whole graph.
 
     Args:
         edge_index: as for `Graph`. It is read a block at a time, and may be memory-mapped.
         num_nodes: the number of nodes.
+        edge_weight: constants of shape (E,), for a `directed` graph.
+        directed: take the edges as `Graph` does. Otherwise each counts in both directions and once, and given
+            loops are dropped.
+        self_loops, normalize: as for `Graph`. GCN needs `self_loops=True`, and GAT `normalize=False` too.
+        rescale: multiply the drawn edges' weights by d / k, so that a sum over them is unbiased. That is
+            wrong for a softmax, which sums to 1 over the sample, so the default is `bool(normalize)`.
 
     >>> sampler = NeighborSampler(torch.tensor([[0, 0, 0, 0], [1, 2, 3, 4]]), 5)
     >>> batch = sampler.sample(torch.tensor([0]), [2], seed=1)
@@ -63,8 +82,36 @@ class NeighborSampler:
     (3, [1.0, 1.0])
     """
 
-    def __init__(self, edge_index: Tensor, num_nodes: int) -> None:
-        self._lists = NeighborLists(edge_index, num_nodes)
+    def __init__(
+        self,
+        edge_index: Tensor,
+        num_nodes: int,
+        edge_weight: Tensor | None = None,
+        *,
+        directed: bool = False,
+        self_loops: bool = False,
+        normalize: Normalization = True,
+        rescale: bool | None = None,
+    ) -> None:
+        edge_index = checked_edge_index(edge_index)
+        check_count("num_nodes", num_nodes)
+        if num_nodes > MAX_SIZE:
+            raise ValueError(f"num_nodes is {num_nodes:,}, but a sampler holds at most {MAX_SIZE:,} nodes")
+        if directed and edge_index.shape[1] > MAX_SIZE:
+            raise ValueError(
+                f"edge_index has {edge_index.shape[1]:,} edges, but with directed=True at most {MAX_SIZE:,}"
+            )
+        conventions = Conventions(bool(self_loops), checked_normalization(normalize))
+        if edge_weight is not None:
+            if not directed:
+                raise ValueError(
+                    "edge_weight needs directed=True; list an undirected edge in both directions"
+                )
+            check_constant_weights(edge_weight, edge_index, normalize)
+        rescale = bool(normalize if rescale is None else rescale)
+        self._lists = NeighborLists(
+            edge_index, int(num_nodes), edge_weight, conventions, directed=bool(directed), rescale=rescale
+        )
 
     @property
     def num_nodes(self) -> int:
@@ -72,8 +119,8 @@ class NeighborSampler:
 
     @property
     def num_edges(self) -> int:
-        """Directed edges, two for each pair of neighbours."""
-        return len(self._lists.neighbors)
+        """Directed edges, added loops included. An undirected edge counts twice."""
+        return self._lists.num_edges
 
     def sample(self, seeds: Tensor, fanout: Sequence[int], *, seed: int | None = None) -> MiniBatch:
         """Sample for a model of `len(fanout)` layers. Several threads may call this at once.
@@ -91,22 +138,25 @@ class NeighborSampler:
         for hop, most in enumerate(fanout):
             nodes, graph = self._lists.hop(nodes, most, (int(seed) + hop * _HOP_STRIDE) % 2**64)
             graphs.append(graph)
-        return MiniBatch(nodes.long(), tuple(reversed(graphs)))
+        return MiniBatch(nodes.long(), tuple(reversed(graphs)), conventions=self._lists.conventions)
 
     def __repr__(self) -> str:
         return f"NeighborSampler(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
 
 
-class SampledFAGCN(nn.Module):
-    """Runs a `FAGCN`, whose weights it shares, on a `MiniBatch`. It may go inside `DistributedDataParallel`.
+class SampledModel(nn.Module):
+    """Runs a model, whose weights it shares, on a `MiniBatch`. It may go inside `DistributedDataParallel`.
 
+    The model is any module with `num_layers` and the steps `embed`, `propagate` and `classify`.
+
+    >>> from fastfagcn import FAGCN
     >>> sampler = NeighborSampler(torch.tensor([[0, 1, 2], [1, 2, 3]]), 4)
     >>> batch, x = sampler.sample(torch.tensor([3, 1]), [15, 10]), torch.randn(4, 8)
-    >>> SampledFAGCN(FAGCN(8, 16, 3))(batch, x[batch.nodes]).shape
+    >>> SampledModel(FAGCN(8, 16, 3))(batch, x[batch.nodes]).shape
     torch.Size([2, 3])
     """
 
-    def __init__(self, model: FAGCN) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         check_model(model)
         self.model = model
@@ -124,16 +174,12 @@ class SampledFAGCN(nn.Module):
         if x is None or x.shape[0] != len(batch.nodes):
             found = "none" if x is None else f"{x.shape[0]} rows"
             raise ValueError(f"x must hold the features of the {len(batch.nodes)} batch.nodes, got {found}")
-        h = h0 = model.embed(x)
-        for layer, graph in enumerate(batch.graphs):
-            h0 = h0[: graph.num_targets]
-            h = model.propagate(layer, h, h0, graph)
-        return model.classify(h)
+        if batch.conventions is not None:
+            check_conventions("the batch's sampler", batch.conventions, model)
+        return model.classify(run_layers(partial(checked_layer, model), model.embed(x), batch.graphs))
 
 
-def check_model(model: object) -> None:
-    if not isinstance(model, FAGCN):
-        raise TypeError(f"model must be a FAGCN, got {type(model).__name__}")
+SampledFAGCN = SampledModel
 
 
 def check_sampler(sampler: object) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastfagcn.checks import check_count
 from fastfagcn.data import DataError
+from fastfagcn.progress import stage
 from fastfagcn.training import ranks
 from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.full_graph import FullGraphEngine
@@ -105,6 +106,7 @@ def _share(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
+@stage("explaining")
 def explain(
     folder: str | Path,
     data: Any = None,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from fastfagcn.progress import counted
 from fastfagcn.sampling.model_input import SPARSE_SHARE, Matrix
 
 # Columns of larger values, such as ages or prices, saturate the gates unless they are scaled.
@@ -47,7 +48,7 @@ def fit_scaling(x: Matrix, kind: str) -> FeatureScaling:
     counts, sums, squares = np.zeros((3, columns))
     lowest, highest = np.full(columns, np.inf), np.full(columns, -np.inf)
     step = rows if sparse.issparse(x) else max(_BLOCK_ELEMENTS // columns, 1)
-    for start in range(0, rows, step):
+    for start in counted(range(0, rows, step), "measuring the features"):
         block = x[start : start + step].astype(np.float64)
         counts += (block != 0).sum(axis=0)
         sums += block.sum(axis=0)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from fastfagcn.data import Dataset, Split
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.progress import stage
 from fastfagcn.sampling.model_input import Matrix, as_tensor, model_input
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.metrics import loss_and_score, mean_loss
@@ -25,7 +26,8 @@ class FullGraphEngine:
         # Recomputing restores the random generator's state, which a CUDA graph cannot do.
         self.capturable = device.type == "cuda" and not settings.recompute
         self._y, self._settings, self._device = dataset.y, settings, device
-        self.x = self._model_input(scaling(features_of(dataset)))
+        with stage("preparing the features"):
+            self.x = self._model_input(scaling(features_of(dataset)))
         self._graph: Any = dataset.edge_index
 
     def _model_input(self, x: Matrix) -> Tensor | SparseFeatures:
@@ -34,7 +36,8 @@ class FullGraphEngine:
     def graph_for(self, model: Any) -> Any:
         """The graph in the model's conventions, the same for every run. It replaces the edge list."""
         if not isinstance(self._graph, Graph):
-            self._graph = model.prepare(as_tensor(self._graph).to(self._device), self.x.shape[0])
+            with stage("preparing the graph"):
+                self._graph = model.prepare(as_tensor(self._graph).to(self._device), self.x.shape[0])
         return self._graph
 
     def start(self, model: nn.Module, split: Split, metric: str) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastfagcn.progress import stage
 from fastfagcn.training.captured_epoch import Captured
 from fastfagcn.training.engines import Engine
 from fastfagcn.training.errors import DivergedError
@@ -71,7 +72,8 @@ class Run:
 
     def _epoch(self) -> Tensor:
         loss = self._engine.train_epoch(self._optimizer)
-        figures = torch.cat([loss.double().view(1), self._engine.evaluate("val")])
+        with stage("validating"):
+            figures = torch.cat([loss.double().view(1), self._engine.evaluate("val")])
         _, val_loss, val = figures
         merit = -val_loss if self.settings.select == "loss" else val.sub(val_loss, alpha=TIE_BREAK)
         # A diverged epoch turns the best merit into NaN, so that no epoch queued after it can be the best.

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from fastfagcn.data import Dataset
 from fastfagcn.data.arrays import row_blocks
+from fastfagcn.progress import stage
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.metrics import METRICS
 from fastfagcn.training.settings import Settings
@@ -74,6 +75,7 @@ class Manifest:
         return cls(**{**values, **{key: kind(**values[key]) for key, kind in parts.items()}})
 
 
+@stage("taking the data's checksum")
 def data_checksum(dataset: Dataset) -> int:
     """A CRC of the edges, features, labels and splits, read in place."""
     x = dataset.x

@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
+from scipy import sparse
 
 from fastfagcn.data import Dataset
-from fastfagcn.host_memory import format_bytes, machine_memory
+from fastfagcn.host_memory import format_bytes, local_ranks, machine_memory
 from fastfagcn.sampling.model_input import count_nonzeros, is_mostly_zero
+from fastfagcn.sampling.sampler import MiniBatch
 from fastfagcn.training import ranks
 from fastfagcn.training.models import MODELS
+from fastfagcn.training.outline import model_outline
 from fastfagcn.training.settings import Settings
 
 _FLOAT_BYTES = 4
@@ -18,10 +23,16 @@ _FLOAT_BYTES = 4
 _EDGE_BYTES = {True: (32, 12), False: (64, 24)}
 # Bytes for each non-zero of sparse features, which are stored as a graph.
 _NONZERO_BYTES = 56
-# Weights, their gradients, Adam's two moments and the best weights so far.
-_WEIGHT_COPIES = 5
+# Weights, their gradients, Adam's two moments, the best weights so far, and the temporaries of a step.
+_WEIGHT_COPIES = 7
+# Bytes for each column while its scaling is fitted and stored.
+_COLUMN_BYTES = 100
 # The estimate may be too high, and must not turn away what would fit.
 _REFUSAL_MARGIN = 1.3
+
+
+class _AdvisedMemoryError(MemoryError):
+    """Its message already says what to try."""
 
 
 def estimate_memory(dataset: Dataset, settings: Settings, *, symmetric: bool = True) -> int:
@@ -29,19 +40,56 @@ def estimate_memory(dataset: Dataset, settings: Settings, *, symmetric: bool = T
 
     Edges that are not `symmetric` double when the graph is made undirected.
     """
-    nodes, edges, x = dataset.num_nodes, dataset.num_edges, dataset.x
-    kind, features, dropped = settings.kind, 0, 0
-    if x is not None and kind.is_built_in and is_mostly_zero(x):  # The user's own model gets dense features.
-        features = _NONZERO_BYTES * count_nonzeros(x)
-    elif x is not None:
-        features = _FLOAT_BYTES * nodes * dataset.num_features
-        dropped = features if settings.dropout else 0
-    held = kind.footprint(settings)
-    row = held.hidden_tensors * settings.hidden + held.class_tensors * dataset.num_classes
-    activations = dropped + _FLOAT_BYTES * nodes * row
+    return _graph_bytes(dataset, settings, symmetric) + _weight_bytes(dataset, settings)
+
+
+def _graph_bytes(dataset: Dataset, settings: Settings, symmetric: bool) -> int:
+    held, edges = settings.kind.footprint(settings), dataset.num_edges
     preparing, per_edge = _EDGE_BYTES[symmetric] if held.graphs else (0, 0)
-    weights = _WEIGHT_COPIES * _FLOAT_BYTES * settings.hidden * (dataset.num_features + dataset.num_classes)
-    return features + max(preparing * edges, held.graphs * per_edge * edges + activations + weights)
+    # The user's own model gets dense features.
+    features = _feature_bytes(dataset, settings, may_be_sparse=settings.kind.is_built_in)
+    activations = features.dropped + dataset.num_nodes * _activation_bytes(dataset, settings)
+    return features.held + max(preparing * edges, held.graphs * per_edge * edges + activations)
+
+
+def _batch_bytes(dataset: Dataset, settings: Settings, batch: MiniBatch) -> int:
+    """The whole graph and its features are not counted, as they may lie on disk."""
+    # A batch of a dense matrix stays dense. Counting its non-zeros would also read the whole file.
+    all_features = _feature_bytes(dataset, settings, may_be_sparse=sparse.issparse(dataset.x))
+    features = sum(all_features) * len(batch.nodes) // dataset.num_nodes
+    rows = fmean([len(batch.nodes), *(graph.num_targets for graph in batch.graphs)])
+    graphs = sum(graph.nbytes for graph in batch.graphs)
+    return features + graphs + int(rows * _activation_bytes(dataset, settings))
+
+
+class _FeatureBytes(NamedTuple):
+    """Of all nodes' features, and of their copy after dropout."""
+
+    held: int
+    dropped: int = 0
+
+
+def _feature_bytes(dataset: Dataset, settings: Settings, *, may_be_sparse: bool) -> _FeatureBytes:
+    if dataset.x is not None and may_be_sparse and is_mostly_zero(dataset.x):
+        return _FeatureBytes(_NONZERO_BYTES * count_nonzeros(dataset.x))
+    dense = _FLOAT_BYTES * dataset.num_nodes * dataset.num_features
+    return _FeatureBytes(dense, dense if settings.dropout else 0)
+
+
+def _activation_bytes(dataset: Dataset, settings: Settings) -> int:
+    """For each node."""
+    held = settings.kind.footprint(settings)
+    return _FLOAT_BYTES * (held.hidden_tensors * settings.hidden + held.class_tensors * dataset.num_classes)
+
+
+def _weight_bytes(dataset: Dataset, settings: Settings) -> int:
+    """The weights with the optimizer's state, and the features' scaling."""
+    scaling = 0 if settings.scaling in ("none", "rows") else _COLUMN_BYTES * dataset.num_features
+    if not settings.kind.is_built_in:
+        return scaling
+    sizes = (max(size, 1) for size in (dataset.num_nodes, dataset.num_features, dataset.num_classes))
+    model = model_outline(settings, *sizes)
+    return scaling + _WEIGHT_COPIES * sum(weight.nbytes for weight in model.parameters())
 
 
 def device_memory(device: torch.device) -> int:
@@ -53,27 +101,45 @@ def device_memory(device: torch.device) -> int:
 def memory_advice(settings: Settings) -> str:
     """The next way to save memory, after those that the settings already use."""
     kind = settings.kind
-    if not kind.can_sample:
+    if not kind.is_layered:
         smaller = "a smaller --hidden" if kind.is_built_in else "a smaller model"
-        sampled = next(name for name, other in MODELS.items() if other.can_sample)
+        sampled = next(name for name, other in MODELS.items() if other.is_layered)
         return f"try --precision bfloat16, {smaller}, or --model {sampled} with --batch-size"
     if settings.batch_size is not None:
-        return (
-            "try a smaller --batch-size or --fanout, and map the features from disk with `fastfagcn prepare`"
-        )
+        smaller = "a smaller --batch-size, --fanout or --hidden"
+        return f"try {smaller}, and map the features from disk with `fastfagcn prepare`"
     more_ranks = "more ranks" if ranks.world_size() > 1 else "several devices with torchrun"
     options = f"mini-batches (--batch-size with --fanout), or {more_ranks}"
     may_recompute = kind.can_recompute and not settings.recompute
     return f"try --recompute, then {options}" if may_recompute else f"try {options}"
 
 
-def check_fits(dataset: Dataset, settings: Settings, device: torch.device) -> None:
-    """Refuse what cannot fit, since on a CPU the system would kill the process without a word."""
-    if settings.batch_size is not None or ranks.world_size() > 1:
+def check_fits(
+    dataset: Dataset, settings: Settings, device: torch.device, batch: MiniBatch | None = None
+) -> None:
+    """Refuse what cannot fit, since on a CPU the system would kill the process without a word.
+
+    With mini-batches only the weights count, until there is a `batch` to measure.
+    """
+    weights, data = _weight_bytes(dataset, settings), 0
+    if batch is not None:
+        data = _batch_bytes(dataset, settings, batch)
+    elif settings.batch_size is None:
+        data = _graph_bytes(dataset, settings, symmetric=True) // ranks.world_size()
+    sharing = local_ranks() if device.type == "cpu" else 1
+    needed, total = sharing * (weights + data), device_memory(device)
+    if needed <= _REFUSAL_MARGIN * total:
         return
-    needed, total = estimate_memory(dataset, settings), device_memory(device)
-    if needed > _REFUSAL_MARGIN * total:
-        raise MemoryError(f"training needs about {format_bytes(needed)} of its {format_bytes(total)}")
+    sizes = f"{dataset.name}, with {dataset.num_nodes:,} nodes and {dataset.num_features:,} features"
+    if settings.kind.is_built_in:
+        sizes += f", at --hidden {settings.hidden} and --layers {settings.layers}"
+    advice = memory_advice(settings)
+    if sharing * weights > total:
+        advice = "the weights alone are too many: try fewer features or a smaller model"
+    raise _AdvisedMemoryError(
+        f"out of memory on {device} (training needs about {format_bytes(needed)} of its "
+        f"{format_bytes(total)} for {sizes}): {advice}"
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -89,7 +155,7 @@ def advising_on_memory(device: torch.device, advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
+        if isinstance(error, _AdvisedMemoryError) or not is_out_of_memory(error):
             raise
         detail = f" ({error})" if isinstance(error, MemoryError) and str(error) else ""
         raise MemoryError(f"out of memory on {device}{detail}: {advice}") from error

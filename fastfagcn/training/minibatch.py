@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,13 +15,13 @@ from fastfagcn.sampling.feature_rows import FeatureRows
 from fastfagcn.sampling.layerwise import BLOCK_VALUES, layerwise_logits
 from fastfagcn.sampling.loader import NeighborLoader
 from fastfagcn.sampling.model_input import as_tensor
-from fastfagcn.sampling.sampler import NeighborSampler, SampledFAGCN
+from fastfagcn.sampling.sampler import MiniBatch, NeighborSampler, SampledModel
 from fastfagcn.training import ranks
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.metrics import loss_and_hits, loss_and_score
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
-from fastfagcn.training.task import features_of
+from fastfagcn.training.task import edges_for, features_of
 
 # Neighbours for each node, from the seeds outwards. Deeper models repeat the last number.
 DEFAULT_FANOUT = (15, 10, 5)
@@ -43,7 +44,13 @@ class MiniBatchEngine:
         self._features = FeatureRows(
             features_of(dataset), dataset.num_nodes, None if scaling.kind == "none" else scaling
         )
-        self._sampler = NeighborSampler(as_tensor(dataset.edge_index), dataset.num_nodes)
+        model_type = settings.kind.model_type
+        self._sampler = NeighborSampler(
+            edges_for(dataset, settings),
+            dataset.num_nodes,
+            self_loops=model_type.self_loops,
+            normalize=model_type.normalize,
+        )
         self._y: Any = None if dataset.y is None else as_tensor(dataset.y)
         self._settings, self._device = settings, device
         self._peers = Peers(None, device) if ranks.world_size() > 1 else None
@@ -51,7 +58,7 @@ class MiniBatchEngine:
     def start(self, model: Any, split: Split, metric: str) -> None:
         assert self._settings.batch_size is not None
         self._model, self._split, self._metric = model, split, metric
-        self._sampled: nn.Module = SampledFAGCN(model)
+        self._sampled: nn.Module = SampledModel(model)
         if self._peers is not None:
             self._sampled = DistributedDataParallel(self._sampled)
         self._loader = NeighborLoader(
@@ -64,6 +71,12 @@ class MiniBatchEngine:
             prefetch=self._batches_ahead(self._settings.batch_size),
             distributed=self._peers is not None,
         )
+
+    def typical_batch(self, split: Split) -> MiniBatch:
+        """One rank's part of a batch, without its features. torch's generator is left as it is."""
+        step = np.random.default_rng(0).permutation(split.train)[: self._settings.batch_size]
+        seeds = step[:: ranks.world_size()]
+        return self._sampler.sample(as_tensor(seeds), fanout_of(self._settings), seed=0)
 
     def close(self) -> None:
         """Free DDP before the process group is left. Freed after it, DDP can hang on gloo's threads."""

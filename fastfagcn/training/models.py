@@ -21,11 +21,13 @@ class Footprint(NamedTuple):
     Attributes:
         hidden_tensors, class_tensors: Tensors of shape (nodes, hidden), and of shape (nodes, classes).
         graphs: Memory for the edges, in multiples of one prepared graph.
+        class_layers: How many layers gather rows as wide as the classes, rather than hidden ones.
     """
 
     hidden_tensors: int
     class_tensors: int = 3
     graphs: int = 1
+    class_layers: int = 0
 
 
 class EdgeValues(NamedTuple):
@@ -56,8 +58,8 @@ class ModelKind:
         defaults: Its defaults for the common settings, where they differ.
         settings: Its own settings, which become options of the command line. Rows may share one.
         conflict: What is wrong with a combination of settings, or None.
-        can_recompute, can_sample, can_partition: Whether it takes `recompute`, whether it takes `batch_size`,
-            and whether several ranks can divide its graph.
+        can_recompute: Whether it takes `recompute`.
+        is_layered: Whether it is a `LayeredModel`, which can be sampled, and divided among ranks.
         edge_values: None if it learns nothing about single edges.
         linear_with: If time is quadratic in the nodes, settings that make it linear, the best first.
         has_node_table: Whether it trains a row for each node. It is then given `num_nodes`.
@@ -69,8 +71,7 @@ class ModelKind:
     settings: Mapping[str, Any] = field(default_factory=dict)
     conflict: Callable[[Any], str | None] = lambda settings: None
     can_recompute: bool = False
-    can_sample: bool = False
-    can_partition: bool = False
+    is_layered: bool = False
     edge_values: EdgeValues | None = None
     linear_with: Callable[[Any], Mapping[str, Any]] = lambda settings: {}
     has_node_table: Callable[[Any], bool] = lambda settings: False
@@ -79,6 +80,11 @@ class ModelKind:
     def is_built_in(self) -> bool:
         return self.constructor is not None
 
+    @property
+    def model_type(self) -> Any:
+        assert self.constructor is not None
+        return resolve_name(self.constructor)
+
 
 MODELS = {
     "fagcn": ModelKind(
@@ -86,8 +92,7 @@ MODELS = {
         footprint=lambda s: Footprint(7 + s.layers if s.recompute else 6 + 2 * s.layers),
         settings={"eps": setting(0.3, "weight of the first embedding in each layer")},
         can_recompute=True,
-        can_sample=True,
-        can_partition=True,
+        is_layered=True,
         edge_values=EdgeValues(
             "coefficient", -1, "signed edge coefficients", "← sharpens    coefficient    smooths →"
         ),
@@ -130,12 +135,14 @@ MODELS = {
     ),
     "gcn": ModelKind(
         "fastfagcn.nn.gcn:GCN",
-        footprint=lambda s: Footprint(3 * (s.layers - 1), class_tensors=4),
+        footprint=lambda s: Footprint(3 * (s.layers - 1), class_tensors=4, class_layers=1),
+        is_layered=True,
         defaults={"hidden": 16, "weight_decay": 5e-4},
     ),
     "gat": ModelKind(
         "fastfagcn.nn.gat:GAT",
-        footprint=lambda s: Footprint(5 * s.layers - 3, class_tensors=6),
+        footprint=lambda s: Footprint(5 * s.layers - 3, class_tensors=6, class_layers=1),
+        is_layered=True,
         defaults={"hidden": 64, "dropout": 0.6, "lr": 0.005, "weight_decay": 5e-4},
         settings={"heads": setting(8, "attention heads, which share a hidden layer's width", least=1)},
         conflict=lambda s: (
@@ -145,13 +152,15 @@ MODELS = {
     ),
     "appnp": ModelKind(
         "fastfagcn.nn.appnp:APPNP",
-        footprint=lambda s: Footprint(4, class_tensors=5),
+        footprint=lambda s: Footprint(4, class_tensors=5, class_layers=s.layers),
+        is_layered=True,
         defaults={"hidden": 64, "layers": 10, "weight_decay": 5e-4},
         settings={"alpha": setting(0.1, "share of the first prediction in each layer", least=0, most=1)},
     ),
     "mlp": ModelKind(
         "fastfagcn.nn.mlp:MLP",
         footprint=lambda s: Footprint(3 * (s.layers - 1), graphs=0),
+        is_layered=True,
         defaults={"hidden": 64, "weight_decay": 5e-4},
     ),
     CUSTOM: ModelKind(None, footprint=lambda s: Footprint(0), defaults={"weight_decay": 5e-4}),
@@ -168,5 +177,4 @@ def build_model(settings: Any, num_nodes: int, num_features: int, num_classes: i
     if kind.has_node_table(settings):
         options["num_nodes"] = num_nodes
     widths = num_features, settings.hidden, num_classes
-    model_type = resolve_name(kind.constructor)
-    return model_type(*widths, num_layers=settings.layers, dropout=settings.dropout, **options)
+    return kind.model_type(*widths, num_layers=settings.layers, dropout=settings.dropout, **options)

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from fastfagcn.data import Dataset, Split
 from fastfagcn.distributed.graph_part import GraphPart
-from fastfagcn.distributed.model import PartitionedFAGCN
-from fastfagcn.sampling.model_input import as_tensor
+from fastfagcn.distributed.model import PartitionedModel
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.full_graph import FullGraphEngine
 from fastfagcn.training.metrics import loss_and_hits, loss_and_score, mean_loss
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
-from fastfagcn.training.task import features_of
+from fastfagcn.training.task import edges_for, features_of
 
 
 class PartitionedEngine(FullGraphEngine):
@@ -25,21 +24,28 @@ class PartitionedEngine(FullGraphEngine):
     def __init__(
         self, dataset: Dataset, settings: Settings, scaling: FeatureScaling, device: torch.device
     ) -> None:
-        x = features_of(dataset)
-        self.part = GraphPart.undirected(as_tensor(dataset.edge_index), dataset.num_nodes, device=device)
+        x, model_type = features_of(dataset), settings.kind.model_type
+        self.part = GraphPart.undirected(
+            edges_for(dataset, settings),
+            dataset.num_nodes,
+            self_loops=model_type.self_loops,
+            normalize=model_type.normalize,
+            device=device,
+        )
         nodes = self.part.nodes.numpy()
         own = replace(dataset, x=x[nodes], y=None if dataset.y is None else dataset.y[nodes])
         super().__init__(own, settings, scaling, device)
-        self.capturable = False
+        self.capturable, self._num_classes = False, dataset.num_classes
         self._graph = graph = self.part.graph
         self._sizes = self.part.peers.gather_numbers([graph.num_targets, graph.num_edges, graph.num_nodes])
 
     def describe(self) -> str:
         """How the graph was divided, and the traffic that follows from it."""
         settings, (nodes, edges, with_boundary) = self._settings, self._sizes.t()
-        row_bytes = settings.hidden * getattr(torch, settings.precision).itemsize
-        exchanges = (3 if settings.recompute else 2) * settings.layers
-        traffic = exchanges * row_bytes * int((with_boundary - nodes).sum())
+        class_layers = settings.kind.footprint(settings).class_layers
+        widths = (settings.layers - class_layers) * settings.hidden + class_layers * self._num_classes
+        values = (3 if settings.recompute else 2) * widths * int((with_boundary - nodes).sum())
+        traffic = values * getattr(torch, settings.precision).itemsize
         return (
             f"{len(nodes)} ranks hold up to {int(nodes.max()):,} nodes and {int(edges.max()):,} edges each, "
             f"and exchange {traffic:,} bytes of boundary rows in a step"
@@ -50,7 +56,7 @@ class PartitionedEngine(FullGraphEngine):
         row_of = np.full(self.part.num_nodes, -1)
         row_of[self.part.nodes.numpy()] = np.arange(len(self.part.nodes))
         own_split = Split(*(np.sort(rows[rows >= 0]) for rows in map(row_of.take, split)))
-        super().start(PartitionedFAGCN(model, self.part), own_split, metric)
+        super().start(PartitionedModel(model, self.part), own_split, metric)
 
     def train_epoch(self, optimizer: Optimizer) -> Tensor:
         return self.part.peers.sum(super().train_epoch(optimizer))
@@ -65,7 +71,7 @@ class PartitionedEngine(FullGraphEngine):
         return peers.sum(loss_and_hits(logits, labels)) / len(getattr(self._whole_split, part))
 
     def logits(self, model: Any) -> Tensor:
-        return self.part.collect(super().logits(PartitionedFAGCN(model, self.part)))
+        return self.part.collect(super().logits(PartitionedModel(model, self.part)))
 
     def _training_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         # A rank with no training node still goes backward, since the others' gradients pass through its rows.

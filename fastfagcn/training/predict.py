@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from fastfagcn.data import DataError, Dataset
+from fastfagcn.progress import stage
 from fastfagcn.sampling.layerwise import BLOCK_VALUES
 from fastfagcn.sampling.scratch import scratch_tensor
 from fastfagcn.training import ranks
@@ -33,6 +34,7 @@ def _classify(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
     return logits.argmax(1).cpu().numpy(), probabilities.numpy()
 
 
+@stage("predicting")
 def predict(
     folder: str | Path,
     data: Any = None,
@@ -66,7 +68,7 @@ def predict(
         # The classes are the model's, whatever labels this data has.
         dataset = replace(dataset, y=None, splits=[], class_names=manifest.class_names)
         advice = (
-            "try --batch-size, or a smaller one" if settings.kind.can_sample else "try a part of the graph"
+            "try --batch-size, or a smaller one" if settings.kind.is_layered else "try a part of the graph"
         )
         with (
             advising_on_memory(device, advice),

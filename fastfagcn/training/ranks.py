@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from fastfagcn.distributed.collectives import Peers
 from fastfagcn.training.errors import SettingsError
 
 T = TypeVar("T")
@@ -94,16 +95,18 @@ def _stdout_to_stderr() -> Iterator[None]:
 def from_main(function: Callable[..., T], *arguments: Any) -> T:
     """Call the function on rank 0 alone, which may be the only one that sees the run folder.
 
-    Every rank gets its result, or raises its error about the input.
+    Every rank gets its result, or raises its error about the input, however long the call takes.
     """
     if world_size() == 1:
         return function(*arguments)
-    message: list[Any] = [None]
-    if is_main():
+
+    def outcome_of_call() -> Any:
         try:
-            message = [function(*arguments)]
+            return function(*arguments)
         except (ValueError, OSError) as error:
-            message = [error]
+            return error
+
+    message: list[Any] = [Peers(None).call_on_first(outcome_of_call)]
     dist.broadcast_object_list(message)
     (outcome,) = message
     if isinstance(outcome, Exception):

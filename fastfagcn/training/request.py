@@ -4,12 +4,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fastfagcn.data import Dataset
 from fastfagcn.training import ranks
 from fastfagcn.training.custom import CustomModel, missing_module
 from fastfagcn.training.errors import RunFolderError, SettingsError
 from fastfagcn.training.features import fit_scaling
 from fastfagcn.training.manifest import Manifest, Source, data_checksum, ids_checksum
+from fastfagcn.training.memory import check_fits
 from fastfagcn.training.models import MODELS
 from fastfagcn.training.run_folder import RunFolder
 from fastfagcn.training.settings import Settings, make_settings, preset_settings
@@ -31,12 +34,19 @@ class Request:
     options: dict[str, Any]
     resume: bool
     custom: CustomModel | None
+    device: torch.device
     _seen: Manifest | None = None
 
     def open(self, folder: RunFolder | None, dataset: Dataset | None = None) -> tuple[Dataset, Manifest]:
         """Check the folder and the settings before the data, which may be slow to read."""
         self._seen = self._saved_in(folder)
         return self._continue(folder, self._seen, dataset) if folder and self._seen else self._begin(dataset)
+
+    def open_latest(self, parent: Path) -> tuple[RunFolder | None, Dataset, Manifest]:
+        """Like `open`, with the last folder in `parent` for this data and model, if there is one."""
+        settings, dataset = self._new_settings(), open_data(self.data, self.nodes, self.label)
+        folder = ranks.from_main(RunFolder.latest, parent, folder_name(dataset, settings))
+        return folder, *self.open(folder, dataset)
 
     def reopen(
         self, folder: RunFolder | None, dataset: Dataset, manifest: Manifest
@@ -47,16 +57,21 @@ class Request:
     def _saved_in(self, folder: RunFolder | None) -> Manifest | None:
         return None if folder is None else ranks.from_main(folder.find_run, self.resume)
 
-    def _begin(self, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
+    def _new_settings(self) -> Settings:
         settings = make_settings(self.options, self.preset)
         if self.custom is None and not settings.kind.is_built_in:
             raise SettingsError(f"model {settings.model!r} stands for a module of your own: pass the module")
         check_ranks(settings)
+        return settings
+
+    def _begin(self, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
+        settings = self._new_settings()
         dataset = dataset or open_data(self.data, self.nodes, self.label)
-        x = features_of(dataset)
+        x, metric = features_of(dataset), choose_metric(dataset, settings)
+        check_fits(dataset, settings, self.device)
         return dataset, Manifest(
             settings=settings,
-            metric=choose_metric(dataset, settings),
+            metric=metric,
             name=dataset.name,
             source=Source.of(self.data, self.nodes, self.label),
             checksum=ranks.from_main(data_checksum, dataset),
@@ -82,12 +97,17 @@ class Request:
             manifest = replace(manifest, source=Source.of(self.data, self.nodes, self.label))
         if ranks.from_main(data_checksum, found) != manifest.checksum:
             raise RunFolderError(f"{found.name} is not the data that {folder.path} was trained on")
+        check_fits(found, settings, self.device)
         return found, replace(manifest, settings=settings)
 
 
+def folder_name(dataset: Dataset, settings: Settings) -> str:
+    return f"{dataset.name}-{settings.model}"
+
+
 def check_ranks(settings: Settings) -> None:
-    if ranks.world_size() > 1 and settings.batch_size is None and not settings.kind.can_partition:
-        able = ", ".join(name for name, kind in MODELS.items() if kind.can_partition)
+    if ranks.world_size() > 1 and not settings.kind.is_layered:
+        able = ", ".join(name for name, kind in MODELS.items() if kind.is_layered)
         raise SettingsError(
             f"the {settings.model} model cannot run under torchrun; use one process, or one of: {able}"
         )

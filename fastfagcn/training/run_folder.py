@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastfagcn import __version__
 from fastfagcn.data import Dataset
-from fastfagcn.data.atomic import replacing
+from fastfagcn.data.atomic import remove_drafts, replacing
 from fastfagcn.data.errors import reading
 from fastfagcn.data.writing import write_table
 from fastfagcn.training.errors import RunFolderError
@@ -24,6 +24,8 @@ from fastfagcn.training.manifest import Manifest
 from fastfagcn.training.tensor_files import load_tensors, save_tensors
 
 FORMAT_VERSION = 1
+_TOP_FILES = ("run.json", "ids.json", "initial.safetensors", "results.json")
+_RUN_FILES = ("checkpoint.safetensors", "model.safetensors", "history.csv")
 
 
 class SavedModel(NamedTuple):
@@ -106,11 +108,14 @@ class RunFolder:
     def start(self, manifest: Manifest, dataset: Dataset, initial: dict[str, Tensor] | None = None) -> None:
         """Write the manifest and the ids, once no file of an earlier training has proved to be damaged.
 
-        `initial` holds the weights that every run starts from, if the seeds do not decide them.
+        `initial` holds the weights that every run starts from, if the seeds do not decide them. The caller
+        holds the lock, so any draft of the folder's own files was left by a kill, and is removed.
         """
         for index in range(manifest.settings.runs):
             self.load_checkpoint(index)
             self.load_best(index)
+            remove_drafts(self.model_path(index).parent, _RUN_FILES)
+        remove_drafts(self.path, _TOP_FILES)
         header = {"format_version": FORMAT_VERSION, "fastfagcn_version": __version__}
         _write_json(self._manifest, {**header, **manifest.to_json()})
         if dataset.ids is not None:

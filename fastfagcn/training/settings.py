@@ -61,10 +61,10 @@ class Settings:
         False, "save memory by recomputing layers in the backward pass", needs="can_recompute"
     )
     batch_size: int | None = setting(
-        None, "train on sampled mini-batches of this many nodes", kind=int, least=1, needs="can_sample"
+        None, "train on sampled mini-batches of this many nodes", kind=int, least=1, needs="is_layered"
     )
     fanout: tuple[int, ...] | None = setting(
-        None, "neighbours sampled in each layer, such as 15,10; -1 takes all", kind=tuple, needs="can_sample"
+        None, "neighbours sampled in each layer, such as 15,10; -1 takes all", kind=tuple, needs="is_layered"
     )
 
     def __post_init__(self) -> None:

@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from fastfagcn.data import DataError, Dataset, Split, load_dataset
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.splits import stratified_split
+from fastfagcn.sampling.model_input import as_tensor
 from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.settings import Settings
 
@@ -28,6 +30,13 @@ def features_of(dataset: Dataset) -> Any:
             f"{dataset.name}: the nodes have no features; give a node table that has some (--nodes)"
         )
     return dataset.x
+
+
+def edges_for(dataset: Dataset, settings: Settings) -> Tensor:
+    """The edges that a layered model reads. One that reads none then samples and exchanges nothing."""
+    return as_tensor(
+        dataset.edge_index if settings.kind.model_type.reads_edges else dataset.edge_index[:, :0]
+    )
 
 
 def labels_of(dataset: Dataset) -> np.ndarray:

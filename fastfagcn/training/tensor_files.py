@@ -1,11 +1,12 @@
 """Safetensors files with a checksum, since the format detects a truncated file but not a changed byte."""
 
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 from torch import Tensor
 
 from fastfagcn.data.atomic import replacing
@@ -22,10 +23,20 @@ def _checksum(tensors: dict[str, Tensor], notes: dict[str, str]) -> str:
 
 def save_tensors(path: Path, tensors: dict[str, Tensor], notes: dict[str, str]) -> None:
     """Replace the file in one step."""
-    # Tied weights share their memory, which safetensors refuses, so each is copied.
-    tensors = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    with replacing(path) as temporary:
-        temporary.write_bytes(save(tensors, {**notes, "crc32": _checksum(tensors, notes)}))
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    # Tied weights share their memory, which safetensors refuses. Copying all would double the memory.
+    users = Counter(tensor.untyped_storage().data_ptr() for tensor in tensors.values())
+    for name, tensor in tensors.items():
+        if users[tensor.untyped_storage().data_ptr()] > 1:
+            tensors[name] = tensor.clone()
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
+        try:
+            save_file(tensors, draft, {**notes, "crc32": _checksum(tensors, notes)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        draft.chmod(mode)  # Some versions of safetensors let only the owner read the file.
 
 
 def load_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:

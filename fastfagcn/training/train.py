@@ -14,6 +14,7 @@ from torch import nn
 
 from fastfagcn.data import Dataset
 from fastfagcn.distributed.collectives import naming_lost_peers
+from fastfagcn.progress import stage
 from fastfagcn.training import ranks
 from fastfagcn.training.custom import Start, start_from, take_custom
 from fastfagcn.training.custom_engine import CustomEngine
@@ -23,9 +24,10 @@ from fastfagcn.training.errors import DivergedError, RunFolderError, SettingsErr
 from fastfagcn.training.loop import Run
 from fastfagcn.training.manifest import Manifest
 from fastfagcn.training.memory import advising_on_memory, check_fits, memory_advice
+from fastfagcn.training.minibatch import MiniBatchEngine
 from fastfagcn.training.models import build_model
 from fastfagcn.training.partitioned import PartitionedEngine
-from fastfagcn.training.request import Request
+from fastfagcn.training.request import Request, folder_name
 from fastfagcn.training.results import Progress, RunResult, TrainResult
 from fastfagcn.training.run_folder import RunFolder, SavedRun
 from fastfagcn.training.task import split_of_run, uses_public_splits
@@ -79,16 +81,15 @@ def train(
         stack.enter_context(ranks.process_group(device))
         stack.enter_context(naming_lost_peers())
         custom = take_custom(options)
-        request = Request(data, nodes, label, preset, options, resume, custom)
+        request = Request(data, nodes, label, preset, options, resume, custom, device)
         folder = None if out is None else RunFolder(out)
-        dataset, manifest = request.open(folder)
-        name = f"{dataset.name}-{manifest.settings.model}"
         if folder is None and out_under is not None and resume:
-            folder = ranks.from_main(RunFolder.latest, Path(out_under), name)
-            dataset, manifest = request.reopen(folder, dataset, manifest)
+            folder, dataset, manifest = request.open_latest(Path(out_under))
+        else:
+            dataset, manifest = request.open(folder)
         stack.enter_context(advising_on_memory(device, memory_advice(manifest.settings)))
-        check_fits(dataset, manifest.settings, device)
         if folder is None and out_under is not None:
+            name = folder_name(dataset, manifest.settings)
             folder = ranks.from_main(RunFolder.numbered, Path(out_under), name)
         if folder is not None:
             # Only what is seen under the lock counts: another training may have come and gone since `open`.
@@ -98,6 +99,10 @@ def train(
         engine = stack.enter_context(open_engine(dataset, manifest.settings, manifest.scaling, device))
         if isinstance(engine, PartitionedEngine):
             progress.note(engine.describe())
+        if isinstance(engine, MiniBatchEngine):
+            batch = engine.typical_batch(split_of_run(dataset, manifest.settings, 0))
+            check_fits(dataset, manifest.settings, device, batch)
+            del batch
         if custom is None:
             sizes = manifest.num_nodes, manifest.num_features, dataset.num_classes
             start = Start(partial(build_model, manifest.settings, *sizes))
@@ -171,7 +176,8 @@ class _Trainer:
         except (RuntimeError, IndexError) as error:
             assert self.folder is not None
             raise RunFolderError(f"{self.folder.model_path(index)}: is not a model of this run") from error
-        test = self.engine.evaluate("test")[1].item() if len(split.test) else None
+        with stage("testing"):
+            test = self.engine.evaluate("test")[1].item() if len(split.test) else None
         result = RunResult(
             seed, len(run.history), run.best_epoch, best.val, test, last.train_loss, run.history
         )
@@ -210,12 +216,16 @@ class _Trainer:
     def _run_epochs(self, index: int, run: Run) -> None:
         folder = self.folder if ranks.is_main() else None
         due = 0.0
-        while run.epochs_left:
-            run.advance()
-            if folder is not None and run.epochs_left and (now := time.monotonic()) >= due:
-                folder.save_checkpoint(index, run)
-                due = now + max(CHECKPOINT_SECONDS, (time.monotonic() - now) / CHECKPOINT_SHARE)
-            self.progress.advanced(index, run)
+        with stage(f"run {index}", run.settings.epochs, "epochs", len(run.history)) as epochs:
+            while run.epochs_left:
+                run.advance()
+                if folder is not None and run.epochs_left and (now := time.monotonic()) >= due:
+                    folder.save_checkpoint(index, run)
+                    due = now + max(CHECKPOINT_SECONDS, (time.monotonic() - now) / CHECKPOINT_SHARE)
+                last, best = run.history[-1], run.history[run.best_epoch - 1]
+                epochs.done = len(run.history)
+                epochs.detail = f"loss {last.train_loss:.3f}, best val {best.val:.2%}"
+                self.progress.advanced(index, run)
         if folder is not None:
             folder.save_checkpoint(index, run)
 

@@ -12,7 +12,7 @@ from fastfagcn.data.alignment import align_features
 from fastfagcn.training.custom import CustomModel, copy_of, load_weights, missing_module
 from fastfagcn.training.errors import RunFolderError
 from fastfagcn.training.manifest import Manifest, data_checksum, ids_checksum
-from fastfagcn.training.models import build_model
+from fastfagcn.training.outline import model_outline
 from fastfagcn.training.request import open_training_data
 from fastfagcn.training.run_folder import RunFolder, SavedModel
 from fastfagcn.training.task import open_data
@@ -86,9 +86,8 @@ def load_run(
 def _rebuild(manifest: Manifest, saved: SavedModel) -> torch.nn.Module:
     try:
         # The sizes come from a file, so nothing is allocated for them before the weights confirm them.
-        with torch.device("meta"):
-            sizes = manifest.num_nodes, manifest.num_features, len(manifest.class_names)
-            model = build_model(manifest.settings, *sizes)
+        sizes = manifest.num_nodes, manifest.num_features, len(manifest.class_names)
+        model = model_outline(manifest.settings, *sizes)
         model.load_state_dict(saved.weights, assign=True)
     except (RuntimeError, TypeError, ValueError) as error:
         raise RunFolderError(f"{saved.path}: does not fit the model that run.json describes") from error

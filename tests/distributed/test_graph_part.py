@@ -159,6 +159,8 @@ def check_refusals():
     edge_index, nodes = random_edges(20, 60)
     with pytest.raises(ValueError, match="rank 1 has another edge_index"):
         ff.GraphPart(edge_index.chunk(2, 1)[dist.get_rank()], nodes)
+    with pytest.raises(ValueError, match="rank 1 has another edge_index, edge_weight"):
+        ff.GraphPart(edge_index, nodes, torch.full((60,), 1.0 + dist.get_rank()))
     with pytest.raises(ValueError, match=r"edge_index holds 1\d, outside 0 to 9"):
         ff.GraphPart(edge_index, 10)
     with pytest.raises(ValueError, match="num_nodes must be at most"):
@@ -175,9 +177,9 @@ def check_refusals():
         ff.PartitionedFAGCN(model, part)(x)
     with pytest.raises(ValueError, match="other conventions"):
         model(x[part.nodes], part.graph)
-    with pytest.raises(ValueError, match=r"use GraphPart\.undirected"):
+    with pytest.raises(ValueError, match="make it with self_loops=False, normalize=True"):
         ff.PartitionedFAGCN(model, ff.GraphPart(edge_index, nodes))
-    with pytest.raises(TypeError, match="must be a FAGCN to run across ranks, got SATA"):
+    with pytest.raises(TypeError, match=r"must be a module with embed, .* got SATA"):
         ff.PartitionedFAGCN(ff.SATA(4, 8, 2), part)
 
 

@@ -22,7 +22,7 @@ def edges_by_rank(edge_index, nodes, ranks, undirected=True):
     edges = EdgeList(edge_index.numpy(), nodes, undirected)
     partition = edges.partition(ranks, CPU)
     for rank, own in enumerate(partition.order.tensor_split(partition.bounds[1:-1])):
-        local, wanted = edges.local_edges(partition, rank)
+        local, _, wanted = edges.local_edges(partition, rank)
         ids = torch.cat([own, partition.order[wanted]])
         assert len(ids.unique()) == len(ids)
         assert (local[1] < len(own)).all()

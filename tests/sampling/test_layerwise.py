@@ -43,8 +43,8 @@ def test_any_nodes_need_only_their_surroundings(graph, layers, batch_size, data)
 def test_blocks_are_bounded_even_at_a_hub(monkeypatch):
     monkeypatch.setattr(layerwise, "BLOCK_VALUES", 32 * 50)
     model, graphs, embedded = ff.FAGCN(4, 32, 2), [], []
-    propagate, embed = model.propagate, model.embed
-    model.propagate = lambda *arguments: graphs.append(arguments[-1]) or propagate(*arguments)
+    propagate, embed = ff.FAGCN.propagate, model.embed
+    monkeypatch.setattr(ff.FAGCN, "propagate", lambda *given: graphs.append(given[-1]) or propagate(*given))
     model.embed = lambda x: embedded.append(len(x)) or embed(x)
     edge_index = torch.cat([star(999)[0], random_edges(1000, 3000)[0]], 1)
     ff.layerwise_logits(model, torch.randn(1000, 4), ff.NeighborSampler(edge_index, 1000), batch_size=5)
@@ -85,6 +85,13 @@ def test_a_full_disk_is_reported(little_memory, monkeypatch, tmp_path):
     with pytest.raises(OSError, match="set TMPDIR") as caught:
         ff.NeighborSampler(*star(9))
     assert caught.value.filename == str(tmp_path)
+
+
+def test_a_frozen_submodule_stays_in_evaluation_mode():
+    model = ff.FAGCN(5, 8, 3)
+    model.encoder.eval()
+    ff.layerwise_logits(model, torch.randn(4, 5), ff.NeighborSampler(*star(3)))
+    assert model.decoder.training and not model.encoder.training
 
 
 def test_bad_arguments_are_refused():

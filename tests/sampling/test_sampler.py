@@ -10,9 +10,8 @@ from torch_geometric import EdgeIndex
 
 import fastfagcn as ff
 from fastfagcn.reference.sparse import fa_aggregate as reference_layer
-from fastfagcn.sampling import neighbor_lists
+from fastfagcn.sampling import edge_lists as edge_list_module
 from tests.graphs import AWKWARD, edge_lists, random_edges, star
-from tests.tolerance import assert_matches
 
 
 def pairs_of(batch, layer=0):
@@ -61,19 +60,6 @@ def test_samples_are_distinct_true_edges_with_rescaled_weights(graph, fanout, da
             assert all(map(torch.equal, getattr(graph, side)[:3], getattr(plain, side)[:3]))
 
 
-@pytest.mark.parametrize("name", [name for name in AWKWARD if name != "no nodes"])
-def test_unlimited_fanout_gives_the_full_graphs_outputs_and_gradients(name, device):
-    edge_index, nodes = AWKWARD[name]
-    model = ff.FAGCN(6, 8, 3, num_layers=3, dropout=0.0).double().to(device)
-    x, seeds = torch.randn(nodes, 6, dtype=torch.float64, device=device), torch.tensor([3, 0, 1, 3])
-    batch = ff.NeighborSampler(edge_index.to(device), nodes).sample(seeds.to(device), [-1] * 3).to(device)
-    outputs = ff.SampledFAGCN(model)(batch, x[batch.nodes]), model(x, edge_index.to(device))[seeds]
-    assert_matches(*outputs)
-    gradients = (torch.autograd.grad(out.square().sum(), model.parameters()) for out in outputs)
-    for actual, expected in zip(*gradients, strict=True):
-        assert_matches(actual, expected, floor=1e-3)
-
-
 def test_the_mean_of_sampled_layers_converges_to_the_full_layer():
     edge_index, nodes = random_edges(40, 400)
     sampler, whole = ff.NeighborSampler(edge_index, nodes), ff.Graph.undirected(edge_index, nodes)
@@ -107,8 +93,8 @@ def test_a_sample_depends_on_the_seed_and_not_on_threads_or_passes(monkeypatch):
             torch.set_num_threads(threads)
             sampler = ff.NeighborSampler(edge_index, nodes)
             found.append(contents(sampler.sample(seeds, [7, 3], seed=5)))
-            monkeypatch.setattr(neighbor_lists, "host_memory", lambda: 1 << 20)
-            monkeypatch.setattr(neighbor_lists, "_BLOCK_EDGES", 70_001)
+            monkeypatch.setattr(edge_list_module, "host_memory", lambda: 1 << 20)
+            monkeypatch.setattr(edge_list_module, "_BLOCK_EDGES", 70_001)
     finally:
         torch.set_num_threads(before)
     assert found[0] == found[1] != contents(sampler.sample(seeds, [7, 3], seed=6))
@@ -200,5 +186,5 @@ def test_the_model_refuses_a_batch_that_does_not_fit_it():
             net(batch, x)
     with pytest.raises(TypeError, match="batch must be a MiniBatch, got Tensor"):
         net(torch.ones(2, 2), batch)
-    with pytest.raises(TypeError, match="model must be a FAGCN, got Linear"):
+    with pytest.raises(TypeError, match=r"model must be a module with embed, .* got Linear"):
         ff.SampledFAGCN(torch.nn.Linear(2, 2))

@@ -19,15 +19,24 @@ from fastfagcn.sampling import layerwise
 from fastfagcn.training.engines import open_engine
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.optimizer import Optimizer
-from tests.training.test_torchrun import PATIENCE_SECONDS, torchrun
+from tests.ranks import PATIENCE_SECONDS
+from tests.training.test_torchrun import torchrun
 
 DATA = heterophilous_dataset(120)
 # Of the 72 training nodes, the last batch has two, so that one of three ranks gets none.
 OPTIONS = {"batch_size": 35, "fanout": (4, 3), "dropout": 0.0, "epochs": 4, "runs": 2}
 
 
-def _train_like_one_process(folder, device, alone, probabilities):
+def _baseline_histories(device):
+    options = {**OPTIONS, "runs": 1, "epochs": 2, "layers": 2, "device": device}
+    return [
+        ff.train(DATA, model=model, **options).runs[0].history for model in ("gcn", "gat", "appnp", "mlp")
+    ]
+
+
+def _train_like_one_process(folder, device, alone, probabilities, baselines):
     layerwise.BLOCK_VALUES = 32 * 40
+    np.testing.assert_allclose(_baseline_histories(device), baselines, rtol=1e-4)
     result = ff.train(DATA, out=folder / "ranks", device=device, **OPTIONS)
     for run, expected in zip(result.runs, alone, strict=True):
         np.testing.assert_allclose(run.history, expected.history, rtol=1e-4)
@@ -50,7 +59,9 @@ def _train_like_one_process(folder, device, alone, probabilities):
 def test_ranks_take_the_steps_of_one_process_and_resume(on_ranks, tmp_path, ranks, device):
     alone = ff.train(DATA, out=tmp_path / "alone", device=device, **OPTIONS).runs
     probabilities = ff.predict(tmp_path / "alone", DATA, device=device).filter(like="p_").to_numpy()
-    on_ranks(ranks, _train_like_one_process, tmp_path, device, alone, probabilities)
+    on_ranks(
+        ranks, _train_like_one_process, tmp_path, device, alone, probabilities, _baseline_histories(device)
+    )
 
 
 def _free_ddp_with_the_engine_still_held():

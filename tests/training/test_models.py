@@ -16,6 +16,7 @@ from fastfagcn.training.models import BUILT_IN, MODELS
 from fastfagcn.training.request import check_ranks
 
 every_model = pytest.mark.parametrize("model", BUILT_IN)
+LAYERED = [name for name in BUILT_IN if MODELS[name].is_layered]
 
 
 @every_model
@@ -61,7 +62,7 @@ def test_gats_attention_is_explained_without_its_loops(small, tmp_path):
     assert list(ff.plot_explanation(explanation)) == ["coefficients", "class_map", "training"]
 
 
-@pytest.mark.parametrize("model", [name for name in BUILT_IN if not MODELS[name].can_sample])
+@pytest.mark.parametrize("model", [name for name in BUILT_IN if not MODELS[name].is_layered])
 def test_mini_batches_are_refused_where_the_table_says_so(small, tmp_path, model):
     ff.train(small, model=model, epochs=1, out=tmp_path)
     for call in (
@@ -72,11 +73,21 @@ def test_mini_batches_are_refused_where_the_table_says_so(small, tmp_path, model
             call()
 
 
-@pytest.mark.parametrize("model", [name for name, kind in MODELS.items() if not kind.can_partition])
+@pytest.mark.parametrize("model", [name for name, kind in MODELS.items() if not kind.is_layered])
 def test_several_ranks_are_refused_where_the_table_says_so(monkeypatch, model):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(SettingsError, match=f"{model} model cannot run under torchrun.*fagcn"):
         check_ranks(ff.Settings(model=model))
+
+
+@pytest.mark.parametrize("model", LAYERED)
+def test_one_unlimited_batch_trains_it_as_the_full_graph_does(small, tmp_path, device, model):
+    options = {"model": model, "layers": 2, "hidden": 16, "epochs": 3, "dropout": 0.0, "device": device}
+    whole = ff.train(small, out=tmp_path, **options)
+    sampled = ff.train(small, batch_size=999, fanout=(-1, -1), **options)
+    np.testing.assert_allclose(sampled.runs[0].history, whole.runs[0].history, rtol=1e-4)
+    tables = (ff.predict(tmp_path, small, batch_size=size, device=device) for size in (None, 50))
+    np.testing.assert_allclose(*(table.filter(like="p_") for table in tables), atol=1e-5)
 
 
 NEW_ROW = """

@@ -27,6 +27,7 @@ from tests.tolerance import assert_matches
 
 CPU = torch.device("cpu")
 LABELLED = 100
+BASELINES = ["gcn", "gat", "appnp", "mlp"]
 
 
 def directed_dataset(classes=3, density=1.0):
@@ -57,6 +58,7 @@ def check_step(device):
         (unlabelled_rank, "accuracy", {}),
         (all_labelled, "accuracy", {"layers": 3, "recompute": True}),
         (directed_dataset(classes=2, density=0.15), "roc_auc", {}),
+        *((unlabelled_rank, "accuracy", {"model": model}) for model in BASELINES),
     ]:
         settings = Settings(dropout=0.0, **options)
         model = build_model(settings, dataset.num_nodes, dataset.num_features, dataset.num_classes)
@@ -111,24 +113,26 @@ def test_the_engine_on_one_gpu(on_ranks, backend, ranks):
     on_ranks(ranks, check_gpu, backend=backend)
 
 
-def check_holdings(recompute):
-    dataset, settings = directed_dataset(), Settings(hidden=16, recompute=recompute)
-    engine = PartitionedEngine(dataset, settings, FeatureScaling(), CPU)
-    part, model = engine.part, build_model(settings, 300, 12, 3)
+def check_holdings():
+    dataset = directed_dataset()
+    engine = PartitionedEngine(dataset, Settings(), FeatureScaling(), CPU)
+    part = engine.part
     assert np.array_equal(engine.x, dataset.x[part.nodes])
     whole = ff.Graph.undirected(torch.from_numpy(dataset.edge_index), 300)
     assert part.graph.num_edges == torch.isin(whole.edge_index[1], part.nodes).sum() < 0.36 * whole.num_edges
 
-    engine.start(model, dataset.splits[0], "accuracy")
-    engine.train_epoch(Optimizer(model, settings, CPU))
-    assert (
-        f"exchange {part.peers.gather_numbers([part.bytes_sent]).sum().item():,} bytes" in engine.describe()
-    )
+    for options in [{}, {"recompute": True}, *({"model": model, "layers": 3} for model in BASELINES)]:
+        settings = Settings(hidden=16, **options)
+        engine = PartitionedEngine(dataset, settings, FeatureScaling(), CPU)
+        part, model = engine.part, build_model(settings, 300, 12, 3)
+        engine.start(model, dataset.splits[0], "accuracy")
+        engine.train_epoch(Optimizer(model, settings, CPU))
+        sent = part.peers.gather_numbers([part.bytes_sent]).sum().item()
+        assert f"exchange {sent:,} bytes" in engine.describe() and (sent == 0) == (settings.model == "mlp")
 
 
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_rank_holds_its_own_share_and_reports_the_true_traffic(on_ranks, recompute):
-    on_ranks(3, check_holdings, recompute)
+def test_a_rank_holds_its_own_share_and_reports_the_true_traffic(on_ranks):
+    on_ranks(3, check_holdings)
 
 
 def check_release():

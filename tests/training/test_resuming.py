@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import fastfagcn as ff
+from fastfagcn.data.atomic import replacing
 from fastfagcn.training import full_graph, request, run_folder
 from fastfagcn.training.errors import DivergedError, RunFolderError
 from fastfagcn.training.results import Progress
@@ -184,3 +185,13 @@ def test_ranks_keep_an_ended_run_and_repeat_a_longer_one(small, tmp_path, on_ran
     assert saved(tmp_path) == before
     on_ranks(2, _resume_without_the_checkpoint, small, tmp_path, 7)
     assert len((tmp_path / HISTORY).read_text().splitlines()) == 1 + 7
+
+
+def test_resuming_removes_the_drafts_that_a_kill_left(small, tmp_path):
+    ff.train(small, out=tmp_path, epochs=2)
+    written = [path for path in tmp_path.rglob("[!.]*") if path.is_file()]
+    # A block that is entered and never left is what a kill leaves. The last is another command's, at work.
+    unfinished = [replacing(path) for path in [*written, tmp_path / "predictions.csv"]]
+    drafts = [block.__enter__().parent for block in unfinished]
+    ff.train(small, out=tmp_path, resume=True)
+    assert [draft.exists() for draft in drafts] == [False] * len(written) + [True]

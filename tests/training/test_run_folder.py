@@ -138,9 +138,9 @@ def test_numbered_folders_are_new_unless_resumed(small, tmp_path):
 
 
 def test_the_last_run_is_resumed_within_the_memory_of_its_own_settings(small, tmp_path, monkeypatch):
-    monkeypatch.setattr(memory, "device_memory", lambda device: 1000)
-    ff.train(small, out_under=tmp_path, epochs=1, batch_size=50)
-    assert ff.train(small, out_under=tmp_path, epochs=2, resume=True).settings.batch_size == 50
+    monkeypatch.setattr(memory, "device_memory", lambda device: 100_000)
+    ff.train(small, out_under=tmp_path, epochs=1, batch_size=5, fanout=(1, 1))
+    assert ff.train(small, out_under=tmp_path, epochs=2, resume=True).settings.batch_size == 5
 
 
 DAMAGE = {

@@ -44,7 +44,10 @@ def test_settings_survive_json_even_if_given_as_numpy_values():
         ({"fanout": (5, 5)}, "give batch_size too"),
         ({"batch_size": 4, "fanout": (5,)}, "each of the 2 layers"),
         ({"batch_size": 4, "fanout": (5, 0)}, "fanout must list"),
-        ({"model": "sata", "batch_size": 4}, "batch_size is a setting of fagcn, and the sata model cannot"),
+        (
+            {"model": "sata", "batch_size": 4},
+            "batch_size is a setting of fagcn, .* and the sata model cannot",
+        ),
         ({"prune": False}, "prune is a setting of sata, and the fagcn model cannot"),
     ],
 )

@@ -2,11 +2,9 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import pandas as pd
@@ -14,24 +12,13 @@ import psutil
 import pytest
 
 import fastfagcn as ff
+from tests.ranks import PATIENCE_SECONDS, free_port, launch
 
-PATIENCE_SECONDS = 180
 
-
-@contextmanager
 def torchrun(ranks, environment, folder, *arguments):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launch = f"--nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port} --local-addr 127.0.0.1"
-    command = [sys.executable, "-m", "torch.distributed.run", *launch.split(), "-m", "fastfagcn", *arguments]
-    environment = {**os.environ, **environment, "PYTHONPATH": str(Path(ff.__file__).parents[1])}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as job:
-        try:
-            yield job
-        finally:
-            job.terminate()  # which torchrun passes on to its ranks
+    return launch(
+        f"--nproc-per-node {ranks}", free_port(), environment, folder, "-m", "fastfagcn", *arguments
+    )
 
 
 @pytest.mark.slow

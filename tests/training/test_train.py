@@ -178,7 +178,7 @@ def test_the_edge_list_is_freed_once_the_graph_is_prepared(monkeypatch):
 
 
 def test_what_cannot_fit_is_refused_before_it_is_tried(small, monkeypatch):
-    monkeypatch.setattr(memory, "device_memory", lambda device: 1000)
+    monkeypatch.setattr(memory, "device_memory", lambda device: 100_000)
     with pytest.raises(MemoryError, match=r"training needs about .* try --recompute"):
         ff.train(small)
 
