@@ -65,9 +65,10 @@ _WIDE = 64
 
 
 def _baseline(model: str, graph: str) -> Space:
-    """The model's defaults, which are its paper's settings; FAGCN's preset; and that preset made wider."""
+    """The settings of the model's paper; FAGCN's preset; and that preset made wider."""
     preset = {"lr": 0.01, **presets()["fagcn"][graph]}
     papers = {name: preset[name] for name in ("scaling", "select") if name in preset}
+    papers |= {"hidden": 16} if model == "gcn" else {}  # The others are the defaults.
     fagcns = {name: value for name, value in preset.items() if name not in ("eps", "layers")}
     listed = [fagcns, {**fagcns, "hidden": _WIDE}]
     if model == "appnp":  # Its alpha plays the part of FAGCN's eps, which was searched.

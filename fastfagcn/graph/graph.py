@@ -19,15 +19,13 @@ from fastfagcn.checks import (
     scale_dtype,
 )
 from fastfagcn.graph.movable import Device, Movable
+from fastfagcn.graph.scales import normalizing_scales
 from fastfagcn.graph.structure import Structure, ordinary_tensors
 from fastfagcn.graph.undirected import merge_directions
 from fastfagcn.graph.weighting import (
     Normalization,
     checked_normalization,
-    inverse_sqrt,
-    is_readable,
     positions_with_loops,
-    weighted_degrees,
 )
 from fastfagcn.kernels.layout import Adjacency, Layout
 from fastfagcn.kernels.streams import keep_for_current_stream, share_between_streams
@@ -66,7 +64,6 @@ class Graph(Movable):
     self_loops = False
     normalize: Normalization = False
     is_bipartite = False
-    is_simple_undirected = False
 
     def __init__(
         self,
@@ -128,7 +125,7 @@ class Graph(Movable):
                 del structure  # before the next one is allocated
                 structure = Structure.from_edges(edge_index, num_nodes, num_nodes, for_many_calls=True)
             graph = cls.of_structure(structure)
-            graph.normalize, graph.is_simple_undirected = normalize, True
+            graph.normalize = normalize
             graph._weigh(edge_index)
         return graph
 
@@ -202,37 +199,8 @@ class Graph(Movable):
     def _normalizing_scales(
         self, weights: Tensor | None, degrees: Tensor | None = None, checks: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """The targets' and the sources' scales. With `checks`, a negative degree is an error."""
-        num_targets, extra_sources = self.num_targets, self.num_nodes - self.num_targets
-
-        def scale_of(name: str, degrees: Tensor) -> Tensor:
-            if checks and (weights is not None or name == "degrees"):
-                _check_degrees(name, degrees)
-            return inverse_sqrt(degrees.to(scale_dtype(self.device)))
-
-        if degrees is not None:
-            scale = scale_of("degrees", degrees.detach())
-        elif weights is None and not self.is_bipartite and self._structure.degree_scale is not None:
-            scale = self._structure.degree_scale
-        else:
-            degrees = self._degrees(self.incoming, weights)
-            if extra_sources and not self.is_bipartite:  # They have at most their own loop.
-                degrees = torch.cat([degrees, degrees.new_full((extra_sources,), self.self_loops)])
-            scale = scale_of("the in-degrees from edge_weight", degrees)
-        target_scale = scale[:num_targets] if extra_sources else scale
-        if self.normalize == "mean":
-            return target_scale.square(), torch.ones(self.num_nodes, dtype=scale.dtype, device=self.device)
-        if self.is_bipartite:
-            return scale, scale_of("the out-degrees from edge_weight", self._degrees(self.outgoing, weights))
-        return target_scale, scale
-
-    @staticmethod
-    def _degrees(side: Adjacency, weights: Tensor | None) -> Tensor:
-        return (
-            side.offsets.diff()
-            if weights is None
-            else weighted_degrees(side.list_edges()[1], weights, side.rows)
-        )
+        conventions = {"self_loops": self.self_loops, "is_bipartite": self.is_bipartite, "checks": checks}
+        return normalizing_scales(self._structure, self.normalize, weights, degrees, **conventions)
 
     def _tensors(self) -> list[Tensor]:
         """All that the graph refers to, trainable weights included."""
@@ -447,9 +415,3 @@ def _is_followed(weights: Tensor) -> bool:
         or torch.func.debug_unwrap(weights) is not weights
         or forward_ad.unpack_dual(weights).tangent is not None
     )
-
-
-def _check_degrees(name: str, degrees: Tensor) -> None:
-    if is_readable(degrees) and (degrees < 0).any():
-        node = int((degrees < 0).nonzero()[0])
-        raise ValueError(f"{name} must not be negative, but node {node} has {degrees[node].item():g}")

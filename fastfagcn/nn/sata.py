@@ -288,11 +288,9 @@ class SATA(nn.Module):
             added = pairwise_matmul(points, keys, scaled.to(points.dtype), shift=self._added_shift)
             terms.append((_Embeddings(*added.chunk(2, dim=1)), factor * scale))
         for rows, factors in terms:
-            first, second = (
-                torch.addcmul(first, rows.attributes, -factors),
-                torch.addcmul(second, rows.topology, factors),
-            )
-        return first.to(values.attributes.dtype), second.to(values.topology.dtype)
+            first.addcmul_(rows.attributes, -factors)
+            second.addcmul_(rows.topology, factors)
+        return first, second
 
 
 def _rows(matrix: Tensor, drawn: Tensor | None) -> Tensor:

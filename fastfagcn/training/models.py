@@ -137,7 +137,8 @@ MODELS = {
         "fastfagcn.nn.gcn:GCN",
         footprint=lambda s: Footprint(3 * (s.layers - 1), class_tensors=4, class_layers=1),
         is_layered=True,
-        defaults={"hidden": 16, "weight_decay": 5e-4},
+        # At its paper's width of 16, unscaled features can switch off nearly all hidden units.
+        defaults={"hidden": 64, "weight_decay": 5e-4},
     ),
     "gat": ModelKind(
         "fastfagcn.nn.gat:GAT",

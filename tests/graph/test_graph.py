@@ -125,7 +125,7 @@ def test_undirected(device, monkeypatch):
         graph = ff.Graph.undirected(edges[0].to(device), edges[1])
         pairs = {(j, i) for j, i in both_ways(*edges)[0].t().tolist() if i != j}
         assert sorted(map(tuple, graph.edge_index.t().tolist())) == sorted(pairs)
-        assert graph.is_symmetric and graph.is_simple_undirected and not graph.has_duplicates
+        assert graph.is_symmetric and not graph.has_duplicates
 
     is_simple()
 
