@@ -1,6 +1,5 @@
 """The user's own module as the model. It comes only from the caller, and never from a run folder."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from fastfagcn.training.custom_engine import CustomEngine
 from fastfagcn.training.errors import RunFolderError, SettingsError
 from fastfagcn.training.models import CUSTOM
+from fastfagcn.training.module_copy import copy_module
 from fastfagcn.training.run_folder import RunFolder
 
 # A module, or a function of no arguments that makes one.
@@ -43,7 +43,7 @@ def copy_of(custom: CustomModel) -> nn.Module:
             f"model must be a torch module, or a function that returns one, got {type(module).__name__}"
         )
     try:
-        module = copy.deepcopy(module, _awkward_copies(module))
+        module = copy_module(module)
     except (RuntimeError, TypeError) as error:
         raise SettingsError(
             f"model is used through a copy, but copy.deepcopy fails on it: {error}"
@@ -52,20 +52,6 @@ def copy_of(custom: CustomModel) -> nn.Module:
         if getattr(layer, "cached", None) is True and hasattr(layer, "reset_parameters"):
             _forget_graph(layer)
     return module
-
-
-def _awkward_copies(module: nn.Module) -> dict[int, Tensor]:
-    """Copies by id of what torch cannot copy: lazy buffers, and results of a call that a layer has kept."""
-    attributes = (value for layer in module.modules() for value in vars(layer).values())
-    held = [*module.buffers(), *(value for value in attributes if isinstance(value, Tensor))]
-    copies: dict[int, Tensor] = {}
-    for tensor in held:
-        if is_lazy(tensor):
-            lazy_type: Any = type(tensor)
-            copies[id(tensor)] = lazy_type(device=tensor.device, dtype=tensor.dtype)
-        elif not tensor.is_leaf:
-            copies[id(tensor)] = tensor.detach().clone()
-    return copies
 
 
 def _forget_graph(layer: Any) -> None:
@@ -100,6 +86,11 @@ def start_from(custom: CustomModel, engine: CustomEngine, folder: RunFolder | No
             load_weights(copy_of(module), saved.best_weights, folder.model_path(0))
         if initial := folder.load_initial():
             load_weights(module, initial, folder.initial_path)
+        elif saved and isinstance(custom, nn.Module):
+            raise RunFolderError(
+                f"{folder.path} was begun with a function that makes new weights for each run: "
+                "pass that function as model=, not a module"
+            )
     if initial or isinstance(custom, nn.Module):
         return Start(partial(copy_of, module), module.state_dict())
     return Start(lambda: engine.materialize(copy_of(custom)))

@@ -5,6 +5,7 @@ from scipy import sparse
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fastfagcn._compat import count_writes
 from fastfagcn.data import Dataset
 from fastfagcn.sampling.model_input import Matrix
 from fastfagcn.training.errors import SettingsError
@@ -62,8 +63,16 @@ class CustomEngine(FullGraphEngine):
         assert isinstance(self.x, Tensor)
         dtypes = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         self.x = self.x.to(next(dtypes, self.x.dtype))
+        inputs = {"x": self.x, "edge_index": self.graph_for(model)}
+        writes = {name: count_writes(tensor) for name, tensor in inputs.items()}
         with autocast(self._settings, self._device):
-            out = model(self.x, self.graph_for(model))
+            out = model(*inputs.values())
+        for name, tensor in inputs.items():
+            if count_writes(tensor) != writes[name]:
+                raise SettingsError(
+                    f"model changes its input {name} in place, so each epoch would get other data: "
+                    f"leave out inplace=True, or work on {name}.clone()"
+                )
         shape = len(self.x), self._num_classes
         if not isinstance(out, Tensor) or out.shape != shape or not out.is_floating_point():
             got = (

@@ -145,15 +145,54 @@ def test_a_module_may_have_kept_a_result_of_an_earlier_call(small):
     assert torch.equal(ff.train(small, model=module, epochs=1).model.last_logits, module.last_logits)
 
 
-def test_a_module_that_writes_to_its_inputs_leaves_the_data_alone(small):
+@pytest.mark.parametrize("position, name", [(0, "x"), (1, "edge_index")])
+def test_a_module_that_writes_to_its_inputs_is_refused_and_leaves_the_data_alone(small, position, name):
     def overwrite(module, inputs):
-        for tensor in inputs:
-            tensor.zero_()
+        if module.training:
+            inputs[position].zero_()
 
     module, before = Plain(), copy.deepcopy(small)
     module.register_forward_pre_hook(overwrite)
-    ff.train(small, model=module, epochs=1, scaling="none")
+    with pytest.raises(SettingsError, match=f"changes its input {name} in place"):
+        ff.train(small, model=module, epochs=1, scaling="none")
     assert np.array_equal(small.x, before.x) and np.array_equal(small.edge_index, before.edge_index)
+
+
+def test_lambdas_that_refer_to_the_module_follow_its_copy(small, tmp_path):
+    class Written(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head, self.norm = nn.Linear(FEATURES, CLASSES), nn.BatchNorm1d(CLASSES)
+
+        def forward(self, x, edge_index):
+            return self.norm(self.head(nn.functional.dropout(x, 0.5, self.training)))
+
+    class Closed(Written):
+        def __init__(self):
+            super().__init__()
+            head, normalize = self.head, self.norm.forward
+            self.drop = lambda x, p=0.5: nn.functional.dropout(x, p, self.training)
+            self.steps = [lambda x: head(x)]
+            self.register_forward_hook(lambda module, inputs, out: normalize(out))
+
+        def forward(self, x, edge_index):
+            return self.steps[0](self.drop(x))
+
+    written, closed = Written(), Closed()
+    closed.load_state_dict(written.state_dict())
+    expected = ff.train(small, model=written, epochs=4).runs
+    assert ff.train(small, model=closed, epochs=4, out=tmp_path).runs == expected
+    torch.testing.assert_close(closed.state_dict(), written.state_dict())
+    assert all(parameter.grad is None for parameter in closed.parameters())
+    tables = [ff.predict(tmp_path, small, model=model) for model in (Closed, written)]
+    np.testing.assert_array_equal(*map(probabilities, tables))
+
+
+def test_a_training_begun_with_a_function_starts_no_run_from_a_trained_module(small, tmp_path):
+    trained = ff.train(small, model=Plain, epochs=2, out=tmp_path).model
+    with pytest.raises(RunFolderError, match="pass that function as model="):
+        ff.train(small, model=trained, runs=2, out=tmp_path, resume=True)
+    assert not (tmp_path / "initial.safetensors").exists()
 
 
 def changed(module, **attributes):
