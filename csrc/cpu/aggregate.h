@@ -25,14 +25,14 @@ class SliceRunner {
 
   size_t bytes() const { return arena_.bytes; }
 
-  FF_NOINLINE void run(const Aggregate& call, char* memory) const {
+  // With `has_team`, the caller is already in an OpenMP team that holds only its own thread.
+  FF_NOINLINE void run(const Aggregate& call, char* memory, bool has_team = false) const {
     const Adjacency& adjacency = call.adjacency;
     const GateReduction<T> reduction(call);
     const SharedItems items(adjacency, threads_, memory + ranges_);
     const RowGradients<A> row_gradients(call, memory + gradients_);
     const bool reduces = call.grad_parameters;
-#pragma omp parallel num_threads(threads_)
-    {
+    const auto work = [&]() FF_NOINLINE {
       Gather<T> gather(call, {memory + partials_, memory + softmax_partials_}, row_gradients,
                        memory + own_ + omp_get_thread_num() * Gather<T>::bytes(call));
       if (call.has_given_scores) prepare_given_scores<T>(call);
@@ -57,6 +57,12 @@ class SliceRunner {
           reduction.sum_part(part, row_gradients, memory + gate_sums_);
       }
       finish_streaming();
+    };
+    if (has_team) {
+      work();
+    } else {
+#pragma omp parallel num_threads(threads_)
+      work();
     }
     if (reduces) reduction.finish(memory + gate_sums_);
   }
@@ -81,13 +87,20 @@ void aggregate_batch(const Aggregate& call, Allocator& allocator) {
   const auto run = [&](int index, int worker) {
     Aggregate slice = slice_of<T>(call, index);
     if (parameters) slice.grad_parameters = of_slices + index * parameters;
-    runner.run(slice, memory + worker * runner.bytes());
+    runner.run(slice, memory + worker * runner.bytes(), workers > 1);
   };
   if (workers == 1) {
     for (int index = 0; index < call.batch; ++index) run(index, 0);
   } else {
-#pragma omp parallel for num_threads(workers) schedule(guided)
-    for (int index = 0; index < call.batch; ++index) run(index, omp_get_thread_num());
+    // A slice's barriers need a team of its own. Making one costs as much as a small slice, so several share
+    // it.
+    const int shares = smaller(call.batch, 8 * workers);
+#pragma omp parallel for num_threads(workers) schedule(dynamic)
+    for (int64_t share = 0; share < shares; ++share) {
+      const int worker = omp_get_thread_num(), end = int((share + 1) * call.batch / shares);
+#pragma omp parallel num_threads(1)
+      for (int index = int(share * call.batch / shares); index < end; ++index) run(index, worker);
+    }
   }
   for (int64_t parameter = 0; parameter < parameters; ++parameter) {
     double total = 0;

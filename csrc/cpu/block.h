@@ -14,8 +14,9 @@ constexpr int kLookAhead = 64;  // edges past the last that whole vectors and pr
 constexpr int kRowsAhead = 4;   // the same for rows
 
 // How many edges ahead of its use a gathered row is asked for: none if all rows fit the second-level cache.
+// A small slice of a large batch would fit too, but is not there yet.
 inline int edges_ahead(const Walk& walk, int64_t row_bytes) {
-  if (walk.adjacency.columns * row_bytes <= 1 << 20) return 0;
+  if (!walk.streamed && walk.adjacency.columns * row_bytes <= 1 << 20) return 0;
   return int(larger<int64_t>(8, smaller<int64_t>(kLookAhead, 8192 / row_bytes)));
 }
 
