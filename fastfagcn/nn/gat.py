@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from fastfagcn.checks import accumulator_dtype, check_count
+from fastfagcn.checks import check_count
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.nn.head_scores import head_scores
 from fastfagcn.nn.stack import LayerStack
 from fastfagcn.ops.gate_coefficients import gate_coefficients
 from fastfagcn.ops.gated_aggregate import gated_aggregate
@@ -65,10 +66,7 @@ class GAT(LayerStack):
         return self._read_layers(x, graph, attention)
 
     def _scores(self, layer: int, h: Tensor, graph: Graph) -> tuple[Tensor, Tensor]:
-        """The targets' and the sources' scores. A block-diagonal matrix gives all heads' in one product."""
+        """The targets' and the sources' scores."""
         halves = self.attention[layer]
-        own_head = torch.eye(halves.shape[1], dtype=halves.dtype, device=halves.device)
-        blocks = (own_head[:, :, None] * halves[:, None]).flatten(2).flatten(0, 1)
-        scores = nn.functional.linear(h, blocks).to(accumulator_dtype(h.dtype))
-        target_score, source_score = scores.chunk(2, dim=1)
+        target_score, source_score = head_scores(h.unflatten(1, halves.shape[1:]), *halves.split(1))
         return target_score[: graph.num_targets], source_score

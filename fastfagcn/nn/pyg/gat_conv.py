@@ -11,13 +11,13 @@ from torch_geometric.typing import SparseTensor
 from fastfagcn import checks
 from fastfagcn._compat import assume
 from fastfagcn.graph.graph import Graph
+from fastfagcn.nn.head_scores import head_scores, wide_product
 from fastfagcn.nn.pyg.bipartite import Sides, read_sides
 from fastfagcn.nn.pyg.conventions import Conventions
 from fastfagcn.nn.pyg.drop_in import DropIn, UnfusedGraph
 from fastfagcn.nn.pyg.edges import Edges
 from fastfagcn.nn.pyg.features import add_term, check_input, project
 from fastfagcn.nn.pyg.fusing import obstacle_to_fusing
-from fastfagcn.nn.pyg.head_scores import head_scores, wide_product
 from fastfagcn.nn.pyg.reading import is_matrix, read_edges
 from fastfagcn.ops.gate_coefficients import gate_coefficients
 from fastfagcn.ops.gated_aggregate import gated_aggregate
