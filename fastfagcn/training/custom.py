@@ -1,6 +1,8 @@
 """The user's own module as the model. It comes only from the caller, and never from a run folder."""
 
+import inspect
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
@@ -37,11 +39,15 @@ def missing_module(folder: Path) -> RunFolderError:
 
 def copy_of(custom: CustomModel) -> nn.Module:
     """A module that we may change, and that remembers no graph."""
-    module = custom() if callable(custom) and not isinstance(custom, nn.Module) else custom
+    module = custom
+    if callable(custom) and not isinstance(custom, nn.Module):
+        _check_call(custom, (), "model must be a torch module, or a function of no arguments that makes one")
+        module = custom()
     if not isinstance(module, nn.Module):
         raise SettingsError(
             f"model must be a torch module, or a function that returns one, got {type(module).__name__}"
         )
+    _check_call(module.forward, ("x", "edge_index"), "model is called as model(x, edge_index)")
     try:
         module = copy_module(module)
     except (RuntimeError, TypeError) as error:
@@ -51,7 +57,18 @@ def copy_of(custom: CustomModel) -> nn.Module:
     for layer in module.modules():
         if getattr(layer, "cached", None) is True and hasattr(layer, "reset_parameters"):
             _forget_graph(layer)
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+            layer.sparse = False  # The gradient is the same, and Adam takes only dense ones.
     return module
+
+
+def _check_call(function: Callable[..., Any], arguments: tuple[str, ...], rule: str) -> None:
+    """Refuse a function that cannot take these arguments. One with no signature gets the benefit of doubt."""
+    try:
+        with suppress(ValueError):
+            inspect.signature(function).bind(*arguments)
+    except TypeError as error:
+        raise SettingsError(f"{rule}, but that fails: {error}") from error
 
 
 def _forget_graph(layer: Any) -> None:

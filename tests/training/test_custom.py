@@ -4,6 +4,7 @@ import copy
 import json
 import threading
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -217,6 +218,8 @@ def changed(module, **attributes):
         (lambda: changed(Plain(), lock=threading.Lock()), "deepcopy fails"),
         (lambda: changed(Plain(), table=nn.Buffer(torch.eye(2).to_sparse())), "dense tensors.*table is not"),
         (lambda: list, "a function that returns one, got list"),
+        (lambda: pyg.GCNConv, "function of no arguments.*in_channels"),
+        (lambda: nn.Linear(FEATURES, CLASSES), r"called as model\(x, edge_index\)"),
         (lambda: "custom", "pass the module"),
     ],
 )
@@ -224,6 +227,19 @@ def test_an_unusable_model_is_refused_and_leaves_the_folder_free(small, tmp_path
     with pytest.raises(SettingsError, match=message):
         ff.train(small, model=make(), out=tmp_path)
     assert not list(tmp_path.glob("[!.]*"))
+
+
+def test_an_embedding_with_sparse_gradients_trains_as_a_dense_one(small):
+    class Embedded(Plain):
+        def __init__(self, sparse):
+            super().__init__()
+            self.table = nn.Embedding(small.num_nodes, FEATURES, sparse=sparse)
+
+        def forward(self, x, edge_index):
+            return super().forward(x + self.table(torch.arange(len(x), device=x.device)), edge_index)
+
+    tables = [ff.train(small, model=partial(Embedded, flag), epochs=3).model.table for flag in (True, False)]
+    assert torch.equal(tables[0].weight, tables[1].weight)
 
 
 @pytest.mark.parametrize("option", [{"hidden": 8}, {"dropout": 0.1}, {"batch_size": 8}, {"preset": "cora"}])
