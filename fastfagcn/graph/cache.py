@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fastfagcn.graph.graph import Graph
-from fastfagcn.graph.weighting import replace_loops
+from fastfagcn.graph.weighting import append_loops, replace_loops
 from fastfagcn.kernels.native import extension
 from fastfagcn.kernels.sort_edges import check_range
 
@@ -190,21 +190,30 @@ def find_edge_index(
     normalize: bool = False,
     reverse: bool = False,
     num_targets: int | None = None,
+    extra_loops: bool = False,
 ) -> CacheEntry:
     """The shared entry for an `edge_index`. With `reverse`, row 1 holds the sources.
 
     There may be more targets than the `num_nodes` sources. Loops then join the numbers that both have.
+    `self_loops` replaces the given loops, whereas `extra_loops` keeps them and appends one for each node.
     """
     return graph_cache.find(
-        (edge_index,), _build_graph, num_nodes, self_loops, normalize, reverse, num_targets
+        (edge_index,), _build_graph, num_nodes, self_loops, normalize, reverse, num_targets, extra_loops
     )
 
 
 def _build_graph(
-    given: Tensor, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool, num_targets: int | None
+    given: Tensor,
+    num_nodes: int,
+    self_loops: bool,
+    normalize: bool,
+    reverse: bool,
+    num_targets: int | None,
+    extra_loops: bool,
 ) -> Graph:
     num_targets = num_nodes if num_targets is None else num_targets
     edge_index = given.flip(0) if reverse else given
+    edge_index = append_loops(edge_index, num_nodes) if extra_loops else edge_index
     try:
         if num_targets <= num_nodes:
             return Graph(edge_index, num_nodes, None, self_loops, normalize, num_targets=num_targets)

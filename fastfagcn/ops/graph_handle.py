@@ -61,12 +61,13 @@ class TracedGraph(Graph):
         reverse: bool = False,
         num_targets: int | None = None,
         num_edges: int = -1,
+        extra_loops: bool = False,
     ) -> None:
         self.self_loops, self.normalize = self_loops, normalize
-        self._given, self._reverse = edge_index, reverse
+        self._given, self._reverse, self._extra_loops = edge_index, reverse, extra_loops
         self._num_nodes, self._num_targets = num_nodes, num_targets
         self._key: Tensor | None = None
-        self._num_edges = num_edges if self_loops else edge_index.shape[1]
+        self._num_edges = num_edges if self_loops else edge_index.shape[1] + num_nodes * extra_loops
 
     def _handle(self, row_bytes: int = 0) -> Handle:
         nodes = self._num_nodes
@@ -79,6 +80,7 @@ class TracedGraph(Graph):
                 self._reverse,
                 row_bytes,
                 self._num_targets,
+                self._extra_loops,
             )
         return Handle(self._key, self._weights is None, nodes, self.num_targets, self._num_edges, self.device)
 
@@ -97,6 +99,7 @@ class TracedGraph(Graph):
             bool(self.normalize),
             self._reverse,
             self._num_targets,
+            extra_loops=self._extra_loops,
         )
         graph._key, graph._num_edges, graph._weights = self._key, self._num_edges, weights
         return graph
@@ -140,8 +143,9 @@ def _find_graph(
     reverse: bool,
     row_bytes: int,
     num_targets: int | None = None,
+    extra_loops: bool = False,
 ) -> Tensor:
-    entry = find_edge_index(edge_index, num_nodes, self_loops, normalize, reverse, num_targets)
+    entry = find_edge_index(edge_index, num_nodes, self_loops, normalize, reverse, num_targets, extra_loops)
     entry.graph.note_use(row_bytes)
     # The callback is not a Python function, in which a Ctrl-C could arrive and be discarded.
     _entries[entry.serial] = weakref.ref(entry, partial(_entries.pop, entry.serial))

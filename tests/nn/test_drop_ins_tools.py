@@ -76,6 +76,16 @@ def test_compile_cached_or_unfused(name, options):
         assert_like_pyg((ours, theirs), x, edge_index, values.detach())
 
 
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+def test_a_compiled_layer_prepares_each_of_two_weighted_graphs_once(flow):
+    ours, theirs = twins("GCNConv", flow=flow)
+    ours.compile(backend="aot_eager", fullgraph=True, dynamic=True)
+    ff.graph_cache.clear()
+    for case in [case_of_size(11, True), case_of_size(17, True)] * 2:
+        assert_like_pyg((ours, theirs), *case)
+    assert ff.graph_cache.info().misses == 2
+
+
 def test_the_output_of_inductor_may_be_edited_in_place():
     (ours, theirs), (x, _, edge_index) = twins("GATConv", bias=False), small_case()
     layers = torch.compile(ours, fullgraph=True), theirs

@@ -139,14 +139,17 @@ class IndexEdges(Edges):
         )
 
     def _prepare_normalized(self, x: Tensor, given: Tensor) -> Graph:
-        if is_traced(x):
-            index, weights = self._normalized(given)
-            return TracedGraph(index, self.conventions.num_nodes).with_weights(weights)
-        if self.is_trained:  # only the structure is cached
+        if is_traced(x) or self.is_trained:
+            # Only the structure is cached, under the caller's own tensor: a temporary one would be evicted.
             _, weights = self._normalized(given)
-            return graph_cache.find((self.index,), _build_structure, self.conventions).graph.with_weights(
-                weights
+            nodes, reverse = self.conventions.num_nodes, self.conventions.reverse
+            loops = self.conventions.self_loops
+            graph = (
+                TracedGraph(self.index, nodes, reverse=reverse, extra_loops=loops)
+                if is_traced(x)
+                else find_edge_index(self.index, nodes, reverse=reverse, extra_loops=loops).graph
             )
+            return graph.with_weights(weights)
         entry = graph_cache.find((self.index, given), _build_normalized, self.conventions)
         (self.index, self.weights), self.graph = entry.copies, entry.graph
         return entry.graph
@@ -218,12 +221,6 @@ class IndexEdges(Edges):
             size = size[::-1] if self.conventions.reverse else size
             index = EdgeIndex(index, sparse_size=size, is_undirected=self.is_undirected)
         return index, alpha
-
-
-def _build_structure(index: Tensor, conventions: Conventions) -> Graph:
-    index = index.flip(0) if conventions.reverse else index
-    index = append_loops(index, conventions.num_nodes) if conventions.self_loops else index
-    return Graph(index, conventions.num_nodes, self_loops=False, normalize=False)
 
 
 def _build_normalized(index: Tensor, weights: Tensor, conventions: Conventions) -> Graph:
