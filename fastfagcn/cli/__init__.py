@@ -14,6 +14,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
     arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
     command = arguments.pop("command")
+    # Arrow's own allocator reserves 128 MiB or more for the smallest table, and `ulimit` counts that as used.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         from fastfagcn.cli.commands import run_command
 

@@ -89,8 +89,9 @@ def test_commands_run_under_a_cap_below_the_feature_file(tmp_path):
         words = ["sh", "-c", f'{command} && exec "$@"', "sh", sys.executable, *map(str, arguments)]
         return subprocess.run(words, env=environment, cwd=tmp_path, capture_output=True, text=True)
 
-    # What the imports take differs several times over between builds of torch.
-    probe = "import fastfagcn.cli.commands, psutil; print(psutil.Process().memory_info().data)"
+    # What the imports take differs several times over between builds of torch. Adam imports more when made.
+    probe = "import fastfagcn.cli.commands, psutil, torch; torch.optim.Adam([torch.ones(1)])"
+    probe += "; print(psutil.Process().memory_info().data)"
     cap = int(python("-c", probe).stdout) + (300 << 20)
     features = 1024
     nodes = int(1.1 * cap) // (4 * features)
