@@ -134,3 +134,14 @@ def checked_edge_index(edge_index: Tensor) -> Tensor:
         hint = "; transpose it" if edge_index.dim() == 2 and edge_index.shape[1] == 2 else ""
         raise ValueError(f"edge_index must have shape (2, E), got {tuple(edge_index.shape)}{hint}")
     return edge_index if edge_index.itemsize >= 4 else edge_index.int()
+
+
+def check_model_arguments(
+    in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float
+) -> None:
+    """Check the arguments that every model takes."""
+    check_count("in_channels", in_channels, 1)
+    check_count("hidden_channels", hidden_channels, 1)
+    check_count("out_channels", out_channels, 1)
+    check_count("num_layers", num_layers, 1)
+    check_probability("dropout", dropout)

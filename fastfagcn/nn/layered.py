@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from fastfagcn.checks import check_count, check_probability
+from fastfagcn.checks import check_model_arguments
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures
 from fastfagcn.nn.model_graph import check_prepared, prepared_once
@@ -33,11 +33,7 @@ class LayeredModel(nn.Module, ABC):
         self, in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float
     ) -> None:
         super().__init__()
-        check_count("in_channels", in_channels, 1)
-        check_count("hidden_channels", hidden_channels, 1)
-        check_count("out_channels", out_channels, 1)
-        check_count("num_layers", num_layers, 1)
-        check_probability("dropout", dropout)
+        check_model_arguments(in_channels, hidden_channels, out_channels, num_layers, dropout)
         self.hidden_channels, self.out_channels = hidden_channels, out_channels
         self.num_layers, self.dropout = num_layers, dropout
 

@@ -6,7 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fastfagcn.checks import accumulator_dtype, check_count, check_finite, check_probability
+from fastfagcn.checks import (
+    accumulator_dtype,
+    check_count,
+    check_finite,
+    check_model_arguments,
+    check_probability,
+)
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.nn.model_graph import check_prepared, prepared_once
@@ -94,11 +100,7 @@ class SATA(nn.Module):
         pairs_per_node: int | None = None,
     ) -> None:
         super().__init__()
-        check_count("in_channels", in_channels, 1)
-        check_count("hidden_channels", hidden_channels, 1)
-        check_count("out_channels", out_channels, 1)
-        check_count("num_layers", num_layers, 1)
-        check_probability("dropout", dropout)
+        check_model_arguments(in_channels, hidden_channels, out_channels, num_layers, dropout)
         # β ≤ 1 and τ ≥ 0 keep the correction on the edges non-negative, so that no sum cancels.
         check_probability("added_weight", added_weight)
         for name, value in [
