@@ -50,6 +50,9 @@ def build_parser() -> argparse.ArgumentParser:
     _add_predict(add_command("predict", "write each node's class and probabilities"))
     _add_explain(add_command("explain", "write and plot what the model learned about each edge"))
     _add_prepare(add_command("prepare", "save a graph in a form that opens at once, memory-mapped"))
+    _add_doctor(add_command("doctor", "check every kernel on this machine against the reference"))
+    # Only listed here: `main` hands its arguments to the benchmark suite, which has its own parser.
+    add_command("bench", "measure the speed beside PyG and other peers, on this machine and your graph")
     return parser
 
 
@@ -106,6 +109,11 @@ def _add_explain(parser: argparse.ArgumentParser) -> None:
 def _add_prepare(parser: argparse.ArgumentParser) -> None:
     _add_data(parser, None)
     parser.add_argument("--out", metavar="DIR", required=True, help="a new folder, to give as DATA later")
+
+
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", metavar="D", help="cpu, cuda or cuda:N (default: every device)")
+    _add_json(parser)
 
 
 def _add_saved_model(parser: argparse.ArgumentParser) -> None:
