@@ -1,6 +1,7 @@
 """Each command calls one public function, and prints or writes what it returns."""
 
 import json
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from tqdm import tqdm
 
 from fastfagcn.cli.progress import TrainingNotes, note
 from fastfagcn.cli.text import describe_explanation, describe_info, describe_training, printable
-from fastfagcn.data import DataError, load_dataset, save_dataset
+from fastfagcn.data import DataError, DataWarning, load_dataset, save_dataset
 from fastfagcn.data.atomic import replacing
 from fastfagcn.data.writing import check_table_path, write_table
 from fastfagcn.progress import show_progress, stage
@@ -38,8 +39,8 @@ def predict_command(out: str, **arguments: Any) -> None:
     check_table_path(out)
     _protect_inputs([Path(out)], arguments)
     table = predict(**arguments)
-    if ranks.is_main():
-        write_table(table, out)
+    if ranks.is_main() and (remark := write_table(table, out)):
+        note(remark)
     _mention_if_unfinished(arguments["folder"])
     _show(f"wrote {len(table):,} predictions to {printable(out)}")
 
@@ -59,7 +60,8 @@ def explain_command(
     written = []
     for path, table in ((edges_path, explanation.edges), (added_path, explanation.added)):
         if table is not None:
-            write_table(table, path)
+            if remark := write_table(table, path):
+                note(remark)
             written.append(str(path))
     with stage("plotting"):
         for name, figure in plot_explanation(explanation).items():
@@ -81,6 +83,8 @@ def prepare_command(data: str, out: str, **arguments: Any) -> None:
     if not ranks.is_main():
         return
     dataset = load_dataset(data, **arguments)
+    for line in dataset.notes:
+        note(line)
     save_dataset(dataset, out)
     _show(f"wrote {dataset.num_nodes:,} nodes and {dataset.num_edges:,} edges to {printable(out)}")
 
@@ -95,7 +99,9 @@ _COMMANDS: dict[str, Any] = {
 
 
 def run_command(name: str, arguments: dict[str, Any]) -> None:
-    with show_progress() if ranks.is_main() else nullcontext():
+    with show_progress() if ranks.is_main() else nullcontext(), warnings.catch_warnings():
+        warnings.simplefilter("always" if ranks.is_main() else "ignore", DataWarning)
+        warnings.showwarning = lambda message, *_: note(f"warning: {message}")  # type: ignore[assignment]
         _COMMANDS[name](**arguments)
 
 
@@ -113,7 +119,7 @@ def _protect_inputs(outputs: list[Path], arguments: dict[str, Any]) -> None:
     """Refuse to write over the data given now, the training data, or a run's history."""
     folder = RunFolder(arguments["folder"])
     source = folder.read_manifest().source
-    named = (arguments.get("data"), arguments.get("nodes"), source.data, source.nodes)
+    named = (arguments.get("data"), arguments.get("nodes"), source.data, source.tables.nodes)
     inputs = [path for name in named if name and (path := Path(name).expanduser()).exists()]
     inputs += [file for path in inputs if path.is_dir() for file in path.iterdir() if file.is_file()]
     inputs += folder.path.glob("run-*/history.csv")

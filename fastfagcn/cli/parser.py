@@ -6,6 +6,7 @@ from dataclasses import Field, fields
 from typing import Any
 
 from fastfagcn import __version__
+from fastfagcn.cli.data_options import add_table_options
 from fastfagcn.training.models import BUILT_IN, MODELS
 from fastfagcn.training.settings import Settings, presets, users_of
 
@@ -128,10 +129,7 @@ def _add_data(parser: argparse.ArgumentParser, default: str | None) -> None:
         parser.add_argument("data", metavar="DATA", help=_DATA_HELP)
     else:
         parser.add_argument("data", metavar="DATA", nargs="?", help=f"{_DATA_HELP} (default: {default})")
-    parser.add_argument(
-        "--nodes", metavar="FILE", help="the edge list's table of id, label, split and features"
-    )
-    parser.add_argument("--label", metavar="COLUMN", help="the column of classes (default: label)")
+    add_table_options(parser)
 
 
 def _add_device(parser: argparse.ArgumentParser) -> None:

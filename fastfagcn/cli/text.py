@@ -47,7 +47,7 @@ def describe_info(facts: dict[str, Any]) -> str:
     degrees, sizes = facts["degrees"], list(facts["class_sizes"].items())
     listed = [f"{name}: {size:,}" for name, size in sizes[:_LISTED_CLASSES]]
     listed += ["..."] * (len(sizes) > _LISTED_CLASSES)
-    return _aligned(
+    rows = _aligned(
         {
             "name": facts["name"],
             "nodes": f"{facts['nodes']:,} ({facts['labelled']:,} labelled, {facts['isolated']:,} isolated)",
@@ -65,6 +65,7 @@ def describe_info(facts: dict[str, Any]) -> str:
             f"of {format_bytes(facts['device_bytes'])}",
         }
     )
+    return "\n".join([rows, *map(printable, facts["notes"])])
 
 
 def describe_explanation(summary: dict[str, float | None]) -> str:

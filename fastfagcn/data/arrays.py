@@ -15,6 +15,7 @@ from fastfagcn.data.errors import DataError, check_room, reading, shown
 
 MAX_CLASSES = 1 << 20
 MAX_SPLITS = 10_000
+WEIGHT_ADVICE = "an edge weight must be finite and not negative; --ignore weight counts all edges alike"
 _BLOCK_VALUES = 1 << 22
 
 
@@ -50,6 +51,24 @@ def as_edge_index(where: str, edge_index: np.ndarray, num_nodes: int) -> np.ndar
     if edge_index.ndim != 2 or len(edge_index) != 2 or edge_index.shape[1] > MAX_COUNT:
         raise DataError(f"{where} must have shape (2, edges), with under 2**31 edges, got {edge_index.shape}")
     return np.require(as_indices(where, edge_index, num_nodes), np.int32, "C")
+
+
+def as_weights(where: str, weights: np.ndarray, num_edges: int) -> np.ndarray | None:
+    """float32 edge weights, or None if all are 1."""
+    if weights.shape not in ((num_edges,), (num_edges, 1)):
+        raise DataError(
+            f"{where} must hold one weight for each of the {num_edges} edges, got {weights.shape}"
+        )
+    _check_numeric(where, weights)
+    weights = np.ascontiguousarray(_as_float32(weights)).reshape(num_edges)
+    for edge in np.flatnonzero(unusable_weights(weights))[:1]:
+        raise DataError(f"{where}[{edge}] is {weights[edge]}; {WEIGHT_ADVICE}")
+    return None if (weights == 1).all() else weights
+
+
+def unusable_weights(weights: np.ndarray) -> np.ndarray:
+    """Models divide by sums of weights, or by their roots, so a negative one has no meaning."""
+    return ~(np.isfinite(_as_float32(weights)) & (weights >= 0))
 
 
 def as_csr(
@@ -191,7 +210,9 @@ def checked_dataset(dataset: Dataset) -> Dataset:
         raise DataError(f"{where}: ids must hold a text for each of the {num_nodes} nodes")
     splits = [as_split(f"{where}: splits[{k}]", split, num_nodes) for k, split in enumerate(dataset.splits)]
     check_disjoint(where, splits)
-    return replace(dataset, x=x, y=y, splits=splits)
+    if (weights := dataset.edge_weight) is not None:
+        weights = as_weights(f"{where}: edge_weight", np.asarray(weights), dataset.num_edges)
+    return replace(dataset, x=x, y=y, splits=splits, edge_weight=weights)
 
 
 def as_split(where: str, split: Split, num_nodes: int) -> Split:

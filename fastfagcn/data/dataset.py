@@ -18,6 +18,31 @@ class Split(NamedTuple):
     test: np.ndarray
 
 
+@dataclass(frozen=True)
+class Column:
+    """How a column of a node table becomes features.
+
+    With `categories` it gives a feature of 0 or 1 for each. Otherwise it gives its numbers, with `fill` in
+    the gaps, and if `marks_gaps` a second feature that is 1 there.
+    """
+
+    name: str
+    categories: list[str] | None = None
+    fill: float | None = None
+    marks_gaps: bool = False
+
+    def __post_init__(self) -> None:
+        is_text = all(isinstance(text, str) for text in [self.name, *(self.categories or ())])
+        if not is_text or not abs(self.fill or 0) <= float(np.finfo(np.float32).max):
+            raise ValueError(f"column {self.name!r} needs text for names and a finite fill")
+
+    @property
+    def feature_names(self) -> list[str]:
+        if self.categories is not None:
+            return [f"{self.name}={category}" for category in self.categories]
+        return [self.name, f"{self.name} is missing"] if self.marks_gaps else [self.name]
+
+
 @dataclass(eq=False)
 class Dataset:
     """One graph of n nodes and E directed edges.
@@ -32,6 +57,9 @@ class Dataset:
         class_names: The name of each class; "0", "1", ... where the data gives none.
         feature_names: The name of each feature column, or None.
         splits: The splits that come with the data, if any.
+        edge_weight: float32 `(E,)`, finite and not negative, or None if every edge weighs 1.
+        columns: How a node table's columns became the features, or None.
+        notes: A few lines on what was read: which column plays which part, and what was left out.
     """
 
     name: str
@@ -43,6 +71,9 @@ class Dataset:
     class_names: list[str] = field(default_factory=list)
     feature_names: list[str] | None = None
     splits: list[Split] = field(default_factory=list)
+    edge_weight: np.ndarray | None = None
+    columns: list[Column] | None = None
+    notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if self.y is not None and not self.class_names:

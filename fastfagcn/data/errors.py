@@ -1,4 +1,4 @@
-"""The one error that readers raise."""
+"""The one error that readers raise, and the one warning."""
 
 import zipfile
 import zlib
@@ -12,6 +12,10 @@ from fastfagcn.host_memory import format_bytes, host_memory
 
 class DataError(ValueError):
     """Data that cannot be used. The message names the file and the place."""
+
+
+class DataWarning(UserWarning):
+    """New data differs from what a model was trained on, in a way that may spoil its predictions."""
 
 
 _DAMAGE = (

@@ -12,6 +12,7 @@ from fastfagcn.data.arrays import checked_dataset
 from fastfagcn.data.dataset import Dataset, Split
 from fastfagcn.data.errors import DataError, reading, shown, some_of
 from fastfagcn.data.npz import read_npz
+from fastfagcn.data.options import TableOptions
 from fastfagcn.data.prepared import MANIFEST, open_prepared
 from fastfagcn.data.text_file import uncompressed_name
 from fastfagcn.progress import stage
@@ -20,14 +21,7 @@ _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".npy", ".mat", ".json", ".gml", ".graphml", ".gexf")
 
 
-def load_dataset(
-    source: Any,
-    *,
-    nodes: str | os.PathLike[str] | None = None,
-    label: str | None = None,
-    features: Sequence[str] | None = None,
-    skip: Collection[str] = (),
-) -> Dataset:
+def load_dataset(source: Any, *, skip: Collection[str] = (), **options: Any) -> Dataset:
     """Read a graph, or raise `DataError` naming the file and the place of the fault.
 
     Args:
@@ -46,6 +40,8 @@ def load_dataset(
     >>> load_dataset(Data(x=torch.ones(3, 2), edge_index=torch.tensor([[0, 1], [1, 2]])))
     Dataset('data', nodes=3, edges=2, features=2, classes=0, splits=0)
     """
+    tables = TableOptions(**options)
+    nodes, label, features = tables.nodes, tables.label, tables.features
     if not set(skip) <= {"label", "split"}:
         raise ValueError(f"skip must be a list of 'label', 'split' or both, got {skip!r}")
     if isinstance(source, str | os.PathLike):
@@ -62,6 +58,12 @@ def load_dataset(
     if isinstance(source, Dataset):
         dataset = checked_dataset(dataset)
     return _with_labelled_splits(align_features(dataset, features))
+
+
+def name_of_file(source: Any) -> str | None:
+    """The name that a data set gets from its file, or None if `source` is no file."""
+    is_file = isinstance(source, str | os.PathLike) and Path(source).expanduser().is_file()
+    return uncompressed_name(Path(source)).stem if is_file else None
 
 
 def _read_path(

@@ -29,12 +29,13 @@ def check_table_path(path: str | Path) -> None:
         raise DataError(f"{path}: exists and is not a regular file")
 
 
-def write_table(frame: "pd.DataFrame", path: str | Path) -> None:
+def write_table(frame: "pd.DataFrame", path: str | Path) -> str | None:
     """Write the columns of `frame`, without its index, in the format that the suffix of `path` names.
 
     An existing file is replaced only once the new one is complete. In CSV and TSV, text that begins with
     `=`, `+`, `-` or `@` and is not a plain negative number gets a leading apostrophe, so that a spreadsheet
-    shows it as text; `load_dataset` removes the apostrophe.
+    shows it as text; `load_dataset` removes the apostrophe. The result is a remark for the user if
+    that happened.
     """
     check_table_path(path)
     if frame.columns.has_duplicates:
@@ -42,7 +43,7 @@ def write_table(frame: "pd.DataFrame", path: str | Path) -> None:
             f"{path}: two columns would be named {frame.columns[frame.columns.duplicated()][0]!r}"
         )
     table = pa.table({str(name): pa.array(column) for name, column in frame.items()})
-    suffix = Path(path).suffix.lower()
+    suffix, marked = Path(path).suffix.lower(), 0
     with stage(f"writing {shown(Path(path).name)}"), replacing(path) as draft:
         if suffix == ".parquet":
             pa.parquet.write_table(table, draft)
@@ -50,16 +51,26 @@ def write_table(frame: "pd.DataFrame", path: str | Path) -> None:
             with pa.OSFile(str(draft), "wb") as file:
                 # Arrow always quotes its own header, which trips up line-based tools.
                 _write_rows([pa.array([name]) for name in table.column_names], file, _DELIMITERS[suffix])
-                _write_rows(table.columns, file, _DELIMITERS[suffix])
+                marked = _write_rows(table.columns, file, _DELIMITERS[suffix])
+    if not marked:
+        return None
+    return (
+        f"{path}: {marked:,} cells that begin with =, +, - or @ have an apostrophe in front, so that a "
+        "spreadsheet shows them as text; for other programs, write Parquet (.parquet), which has them as is"
+    )
 
 
-def _write_rows(columns: list[pa.Array], file: pa.NativeFile, delimiter: str) -> None:
-    cells, quoting = {}, "none"
+def _write_rows(columns: list[pa.Array], file: pa.NativeFile, delimiter: str) -> int:
+    """Returns how many cells were marked as text."""
+    cells, quoting, marked = {}, "none", 0
     for number, column in enumerate(columns):
         if not pa.types.is_primitive(column.type):
-            column = escape(column.cast(pa.large_string()))
+            texts = column.cast(pa.large_string())
+            column = escape(texts)
+            marked += pc.sum(pc.not_equal(column, texts), min_count=0).as_py()
             if pc.any(pc.match_substring_regex(column, _NEEDS_QUOTES)).as_py():
                 quoting = "needed"
         cells[str(number)] = column
     options = pa.csv.WriteOptions(include_header=False, delimiter=delimiter, quoting_style=quoting)
     pa.csv.write_csv(pa.table(cells), file, options)
+    return marked

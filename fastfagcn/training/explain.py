@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastfagcn.checks import check_count
-from fastfagcn.data import DataError
+from fastfagcn.data.options import TableOptions
 from fastfagcn.progress import stage
 from fastfagcn.training import ranks
 from fastfagcn.training.errors import SettingsError
@@ -111,11 +111,10 @@ def explain(
     folder: str | Path,
     data: Any = None,
     *,
-    nodes: str | Path | None = None,
-    label: str | None = None,
     run: int | None = None,
     added: int = 10_000,
     device: str | torch.device | None = None,
+    **tables: Any,
 ) -> Explanation:
     """Read the learned weight of every edge. `plot_explanation` draws the result.
 
@@ -123,6 +122,7 @@ def explain(
     without learned edge weights, a module of your own included, gets only its history, and no data is read.
     """
     check_count("added", added)
+    table_options = TableOptions(**tables)
     device = ranks.choose_device(device)
     run_folder = RunFolder(folder)
     manifest = run_folder.read_manifest()
@@ -135,9 +135,7 @@ def explain(
         return bare
     trained = load_run(folder, run=saved.run, device=device)
     model = trained.model
-    dataset = trained.open_data(data, nodes, label, skip=("split",))
-    if label is not None and dataset.y is None:
-        raise DataError(f"{nodes or dataset.name}: has no labels in a column {label!r}")
+    dataset = trained.open_data(data, table_options, skip=("split",))
     advice = "explain holds the whole graph; try --device cpu, or give it a part of the graph"
     with ranks.working_on(device), advising_on_memory(device, advice), torch.no_grad():
         engine = FullGraphEngine(dataset, settings, manifest.scaling, device)

@@ -1,10 +1,10 @@
 """Facts about a data set and this machine: the function under `fastfagcn info`."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from fastfagcn.data.options import TableOptions
 from fastfagcn.data.summary import summarize
 from fastfagcn.kernels.backends import available_backends, choose_backend
 from fastfagcn.training.custom import take_custom
@@ -17,8 +17,6 @@ from fastfagcn.training.task import open_data
 def info(
     data: Any = None,
     *,
-    nodes: str | Path | None = None,
-    label: str | None = None,
     preset: str | None = None,
     device: str | torch.device | None = None,
     **options: Any,
@@ -32,11 +30,13 @@ def info(
     2000
     """
     take_custom(options)
+    tables = TableOptions.take(options)
     device, settings = choose_device(device), make_settings(options, preset)
-    dataset = open_data(data, nodes, label)
+    dataset = open_data(data, tables)
     facts = summarize(dataset)
     return {
         **facts,
+        "notes": dataset.notes,
         "device": str(device),
         "backend": choose_backend(None, device),
         "available_backends": list(available_backends()),

@@ -1,7 +1,8 @@
 """What a run folder records about its settings and its data."""
 
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field, replace
+from itertools import repeat
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ from scipy import sparse
 
 from fastfagcn.data import Dataset
 from fastfagcn.data.arrays import row_blocks
+from fastfagcn.data.options import TableOptions
 from fastfagcn.progress import stage
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.metrics import METRICS
+from fastfagcn.training.new_data import Encoding
 from fastfagcn.training.settings import Settings
 
 
@@ -23,19 +26,27 @@ class Source:
 
     kind: str
     data: str | None = None
-    nodes: str | None = None
-    label: str | None = None
+    tables: TableOptions = field(default_factory=TableOptions)
 
     @classmethod
-    def of(cls, data: Any, nodes: Any, label: str | None) -> "Source":
+    def of(cls, data: Any, tables: TableOptions) -> "Source":
         if data is None:
-            return cls("generated")
+            return cls("generated", None, tables)
         if not isinstance(data, str | PathLike):
-            return cls("memory")
+            return cls("memory", None, tables)
         if not Path(data).expanduser().exists():
-            return cls("name", str(data))
-        data, nodes = (path and str(Path(path).expanduser().absolute()) for path in (data, nodes))
-        return cls("file", data, nodes, label)
+            return cls("name", str(data), tables)
+        data, nodes = (path and str(Path(path).expanduser().absolute()) for path in (data, tables.nodes))
+        return cls("file", data, replace(tables, nodes=nodes))
+
+    def options_for(self, data: Any, tables: TableOptions) -> TableOptions:
+        """The options of training that also apply to `data`, under those given now."""
+        kept = self.tables
+        if tables.nodes is None:
+            kept = TableOptions(
+                ends=kept.ends, weight=kept.weight, ignore=kept.ignore, format_1=kept.format_1
+            )
+        return tables.over(kept)
 
 
 @dataclass(frozen=True)
@@ -53,9 +64,10 @@ class Manifest:
     class_names: list[str]
     feature_names: list[str] | None
     scaling: FeatureScaling
+    encoding: Encoding
 
     def __post_init__(self) -> None:
-        texts = [*self.class_names, *(self.feature_names or ()), *filter(None, vars(self.source).values())]
+        texts = [*self.class_names, *(self.feature_names or ()), self.source.kind, self.source.data or ""]
         if not all(isinstance(text, str) for text in [self.name, *texts]):
             raise TypeError("names and paths must be text")
         if self.metric not in METRICS or self.scaling.kind not in ("none", "rows", "columns"):
@@ -70,18 +82,34 @@ class Manifest:
         return {**asdict(self), "settings": self.settings.as_dict()}
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Manifest":
-        parts = {"settings": Settings, "source": Source, "scaling": FeatureScaling}
-        return cls(**{**values, **{key: kind(**values[key]) for key, kind in parts.items()}})
+    def from_json(cls, values: dict[str, Any], version: int) -> "Manifest":
+        if version == 1:
+            values = _from_format_1(values)
+        parts = {
+            "settings": Settings(**values["settings"]),
+            "source": Source(**{**values["source"], "tables": TableOptions(**values["source"]["tables"])}),
+            "scaling": FeatureScaling(**values["scaling"]),
+            "encoding": Encoding.from_json(values["encoding"]),
+        }
+        return cls(**{**values, **parts})
+
+
+def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 knew only columns of numbers. Where it centred them, its shifts are their means."""
+    source, names = dict(values["source"]), values["feature_names"]
+    tables = {"nodes": source.pop("nodes", None), "label": source.pop("label", None), "format_1": True}
+    means = values["scaling"].get("shift") or repeat(None)
+    columns = names and [{"name": name, "fill": mean} for name, mean in zip(names, means, strict=False)]
+    return {**values, "source": {**source, "tables": tables}, "encoding": {"columns": columns}}
 
 
 @stage("taking the data's checksum")
 def data_checksum(dataset: Dataset) -> int:
-    """A CRC of the edges, features, labels and splits, read in place."""
+    """A CRC of the edges, their weights, the features, labels and splits, read in place."""
     x = dataset.x
     features = [x.indptr, x.indices, x.data] if isinstance(x, sparse.csr_array) else [x]
     checksum = 0
-    for array in [*dataset.edge_index, *features, dataset.y, *sum(dataset.splits, ())]:
+    for array in [*dataset.edge_index, dataset.edge_weight, *features, dataset.y, *sum(dataset.splits, ())]:
         for _, block in () if array is None else row_blocks(array):
             checksum = zlib.crc32(np.ascontiguousarray(block).data, checksum)
     return checksum

@@ -9,6 +9,7 @@ import pandas as pd
 import torch
 
 from fastfagcn.data import DataError, Dataset
+from fastfagcn.data.options import TableOptions
 from fastfagcn.progress import stage
 from fastfagcn.sampling.layerwise import BLOCK_VALUES
 from fastfagcn.sampling.scratch import scratch_tensor
@@ -39,23 +40,25 @@ def predict(
     folder: str | Path,
     data: Any = None,
     *,
-    nodes: str | Path | None = None,
-    label: str | None = None,
     run: int | None = None,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     model: CustomModel | None = None,
+    **tables: Any,
 ) -> pd.DataFrame:
     """A row for each node, with the columns `id`, `prediction`, and `p_NAME` for each class.
 
     Args:
         folder: A run folder that `train` wrote.
-        data, nodes, label: As for `train`; by default, the training data. Features are matched by
-            column name where both sides have names. Labels and splits are not read.
+        data: As for `train`; by default, the training data. Features are matched by column name where both
+            sides have names, and encoded as in training. Labels and splits are not read.
         run: The run whose model to use; by default, the one with the best validation score.
         batch_size: Compute layer by layer, this many nodes at a time, if the model can be sampled.
         device: By default a GPU, if there is one.
         model: The module again, if `train` was given one of your own. It is left unchanged.
+        tables: The options of `load_dataset`, such as nodes. Those of training need not be repeated.
+
+    A `DataWarning` names each column that the model does not know, or that is far off its training scale.
     """
     device = ranks.choose_device(device)
     with ranks.working_on(device), ranks.process_group(device):
@@ -64,7 +67,7 @@ def predict(
         if batch_size is not None:
             settings = make_settings({**settings.as_dict(), "batch_size": batch_size})
         check_ranks(settings)
-        dataset = trained.open_data(data, nodes, label, skip=("label", "split"))
+        dataset = trained.open_data(data, TableOptions(**tables), skip=("label", "split"))
         # The classes are the model's, whatever labels this data has.
         dataset = replace(dataset, y=None, splits=[], class_names=manifest.class_names)
         advice = (

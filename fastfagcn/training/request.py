@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from fastfagcn.data import Dataset
+from fastfagcn.data.loading import name_of_file
+from fastfagcn.data.options import TableOptions
 from fastfagcn.training import ranks
 from fastfagcn.training.custom import CustomModel, missing_module
 from fastfagcn.training.errors import RunFolderError, SettingsError
@@ -14,6 +16,7 @@ from fastfagcn.training.features import fit_scaling
 from fastfagcn.training.manifest import Manifest, Source, data_checksum, ids_checksum
 from fastfagcn.training.memory import check_fits
 from fastfagcn.training.models import MODELS
+from fastfagcn.training.new_data import Encoding
 from fastfagcn.training.run_folder import RunFolder
 from fastfagcn.training.settings import Settings, make_settings, preset_settings
 from fastfagcn.training.task import choose_metric, features_of, open_data
@@ -28,8 +31,7 @@ class Request:
     """The arguments of `train` that say what to learn."""
 
     data: Any
-    nodes: str | Path | None
-    label: str | None
+    tables: TableOptions
     preset: str | None
     options: dict[str, Any]
     resume: bool
@@ -44,8 +46,12 @@ class Request:
 
     def open_latest(self, parent: Path) -> tuple[RunFolder | None, Dataset, Manifest]:
         """Like `open`, with the last folder in `parent` for this data and model, if there is one."""
-        settings, dataset = self._new_settings(), open_data(self.data, self.nodes, self.label)
-        folder = ranks.from_main(RunFolder.latest, parent, folder_name(dataset, settings))
+        settings, dataset = self._new_settings(), None
+        # A file is not read yet, since the run to resume says how to read it.
+        if (name := name_of_file(self.data)) is None:
+            dataset = open_data(self.data, self.tables)
+            name = dataset.name
+        folder = ranks.from_main(RunFolder.latest, parent, folder_name(name, settings))
         return folder, *self.open(folder, dataset)
 
     def reopen(
@@ -66,14 +72,14 @@ class Request:
 
     def _begin(self, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
         settings = self._new_settings()
-        dataset = dataset or open_data(self.data, self.nodes, self.label)
+        dataset = dataset or open_data(self.data, self.tables)
         x, metric = features_of(dataset), choose_metric(dataset, settings)
         check_fits(dataset, settings, self.device)
         return dataset, Manifest(
             settings=settings,
             metric=metric,
             name=dataset.name,
-            source=Source.of(self.data, self.nodes, self.label),
+            source=Source.of(self.data, self.tables),
             checksum=ranks.from_main(data_checksum, dataset),
             ids_checksum=ids_checksum(dataset),
             num_nodes=dataset.num_nodes,
@@ -81,6 +87,7 @@ class Request:
             class_names=dataset.class_names,
             feature_names=dataset.feature_names,
             scaling=ranks.from_main(fit_scaling, x, settings.scaling),
+            encoding=Encoding.of(dataset),
         )
 
     def _continue(
@@ -90,19 +97,20 @@ class Request:
         if self.custom is None and not settings.kind.is_built_in:
             raise missing_module(folder.path)
         check_ranks(settings)
-        if self.data is None and self.nodes is None and self.label is None:
+        if self.data is None and not self.tables.given():
             found = dataset or open_training_data(folder, manifest)
         else:
-            found = dataset or open_data(self.data, self.nodes, self.label)
-            manifest = replace(manifest, source=Source.of(self.data, self.nodes, self.label))
+            tables = manifest.source.options_for(self.data, self.tables)
+            found = dataset if dataset and tables == self.tables else open_data(self.data, tables)
+            manifest = replace(manifest, source=Source.of(self.data, tables))
         if ranks.from_main(data_checksum, found) != manifest.checksum:
             raise RunFolderError(f"{found.name} is not the data that {folder.path} was trained on")
         check_fits(found, settings, self.device)
         return found, replace(manifest, settings=settings)
 
 
-def folder_name(dataset: Dataset, settings: Settings) -> str:
-    return f"{dataset.name}-{settings.model}"
+def folder_name(data_name: str, settings: Settings) -> str:
+    return f"{data_name}-{settings.model}"
 
 
 def check_ranks(settings: Settings) -> None:
@@ -118,7 +126,7 @@ def open_training_data(folder: RunFolder, manifest: Manifest) -> Dataset:
     source = manifest.source
     if source.kind == "memory":
         raise RunFolderError(f"{folder.path} was trained on data that is in no file: pass the data again")
-    return open_data(source.data, source.nodes, source.label)
+    return open_data(source.data, source.tables)
 
 
 def _resumed_settings(

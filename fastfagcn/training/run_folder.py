@@ -23,7 +23,7 @@ from fastfagcn.training.loop import Epoch, Run
 from fastfagcn.training.manifest import Manifest
 from fastfagcn.training.tensor_files import load_tensors, save_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TOP_FILES = ("run.json", "ids.json", "initial.safetensors", "results.json")
 _RUN_FILES = ("checkpoint.safetensors", "model.safetensors", "history.csv")
 
@@ -138,14 +138,14 @@ class RunFolder:
         try:
             values = json.loads(self._manifest.read_bytes())
             version = values.pop("format_version")
-            if version == FORMAT_VERSION:
+            if version in range(1, FORMAT_VERSION + 1):
                 del values["fastfagcn_version"]
-                return Manifest.from_json(values)
+                return Manifest.from_json(values, version)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise RunFolderError(f"{self._manifest}: damaged ({type(error).__name__}: {error})") from error
         raise RunFolderError(
             f"{self._manifest}: has format version {version}, and fastfagcn {__version__} reads "
-            f"version {FORMAT_VERSION}"
+            f"versions 1 to {FORMAT_VERSION}"
         )
 
     def write_results(self, results: dict[str, Any]) -> None:

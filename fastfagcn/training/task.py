@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastfagcn.data import DataError, Dataset, Split, load_dataset
 from fastfagcn.data.generate import heterophilous_dataset
+from fastfagcn.data.options import TableOptions
 from fastfagcn.data.splits import stratified_split
 from fastfagcn.sampling.model_input import as_tensor
 from fastfagcn.training.errors import SettingsError
@@ -15,12 +16,13 @@ from fastfagcn.training.settings import Settings
 HELD_OUT_SHARE = 0.2
 
 
-def open_data(data: Any, nodes: Any = None, label: str | None = None, **options: Any) -> Dataset:
+def open_data(data: Any, tables: TableOptions | None = None, **how: Any) -> Dataset:
     """Read the data, or generate a small heterophilous graph if there is none."""
+    given = tables.given() if tables else {}
     if data is not None:
-        return load_dataset(data, nodes=nodes, label=label, **options)
-    if nodes is not None or label is not None:
-        raise SettingsError("nodes and label describe the node table of an edge list: name that file too")
+        return load_dataset(data, **given, **how)
+    if names := [name for name in given if name != "format_1"]:
+        raise SettingsError(f"{names[0]} describes the tables of an edge list: name that file too")
     return heterophilous_dataset()
 
 

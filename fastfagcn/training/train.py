@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from fastfagcn.data import Dataset
+from fastfagcn.data.options import TableOptions
 from fastfagcn.distributed.collectives import naming_lost_peers
 from fastfagcn.progress import stage
 from fastfagcn.training import ranks
@@ -40,8 +41,6 @@ CHECKPOINT_SHARE = 0.03
 def train(
     data: Any = None,
     *,
-    nodes: str | Path | None = None,
-    label: str | None = None,
     preset: str | None = None,
     out: str | Path | None = None,
     out_under: str | Path | None = None,
@@ -54,7 +53,6 @@ def train(
 
     Args:
         data: What `load_dataset` takes, or a `Dataset`. By default, a generated heterophilous graph.
-        nodes, label: The node table of an edge list, and its label column.
         preset: The name of a set of tuned settings, which `options` override.
         out: The run folder to write. It must be new or empty, unless `resume` is set.
         out_under: Instead of `out`, a folder in which to make a numbered run folder.
@@ -62,9 +60,9 @@ def train(
             Its data and settings need not be given again; `epochs` and `runs` may grow.
         device: By default a GPU, if there is one.
         progress: A `Progress`, whose methods are called after each epoch and each run.
-        options: Fields of `Settings`, such as model, runs, epochs, seed and dropout. `model` may also be
-            a module of your own that takes `(x, edge_index)`, of which each run trains a copy, or a function
-            that makes a new one for each run.
+        options: Those of `load_dataset`, such as nodes and label, and fields of `Settings`, such as model,
+            runs, epochs, seed and dropout. `model` may also be a module of your own that takes
+            `(x, edge_index)`, of which each run trains a copy, or a function that makes one for each run.
 
     Example:
         >>> result = train(epochs=50)
@@ -80,8 +78,8 @@ def train(
         stack.enter_context(ranks.working_on(device))
         stack.enter_context(ranks.process_group(device))
         stack.enter_context(naming_lost_peers())
-        custom = take_custom(options)
-        request = Request(data, nodes, label, preset, options, resume, custom, device)
+        custom, tables = take_custom(options), TableOptions.take(options)
+        request = Request(data, tables, preset, options, resume, custom, device)
         folder = None if out is None else RunFolder(out)
         if folder is None and out_under is not None and resume:
             folder, dataset, manifest = request.open_latest(Path(out_under))
@@ -89,7 +87,7 @@ def train(
             dataset, manifest = request.open(folder)
         stack.enter_context(advising_on_memory(device, memory_advice(manifest.settings)))
         if folder is None and out_under is not None:
-            name = folder_name(dataset, manifest.settings)
+            name = folder_name(dataset.name, manifest.settings)
             folder = ranks.from_main(RunFolder.numbered, Path(out_under), name)
         if folder is not None:
             # Only what is seen under the lock counts: another training may have come and gone since `open`.
@@ -123,6 +121,8 @@ def _announce(dataset: Dataset, manifest: Manifest, device: torch.device, progre
         f"{dataset.name}: {dataset.num_nodes:,} nodes, {dataset.num_edges:,} edges, "
         f"{dataset.num_features:,} features, {dataset.num_classes} classes"
     )
+    for line in dataset.notes:
+        progress.note(f"  {line}")
     split = "the data's splits" if uses_public_splits(dataset, settings) else "60/20/20 splits"
     scaled = "" if manifest.scaling.kind == "none" else f", features scaled by {manifest.scaling.kind}"
     progress.note(f"training {settings.model} on {device} in {settings.precision}, with {split}{scaled}")

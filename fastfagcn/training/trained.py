@@ -1,7 +1,7 @@
 """A saved model, set up to run on its training graph or on a new one."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from fastfagcn.data import DataError, Dataset
 from fastfagcn.data.alignment import align_features
+from fastfagcn.data.options import TableOptions
 from fastfagcn.training.custom import CustomModel, copy_of, load_weights, missing_module
 from fastfagcn.training.errors import RunFolderError
 from fastfagcn.training.manifest import Manifest, data_checksum, ids_checksum
@@ -28,15 +29,13 @@ class TrainedModel:
     manifest: Manifest
     folder: RunFolder
 
-    def open_data(
-        self, data: Any, nodes: str | Path | None, label: str | None, skip: Collection[str]
-    ) -> Dataset:
+    def open_data(self, data: Any, tables: TableOptions, skip: Collection[str]) -> Dataset:
         """The data with the features that the model knows, in its order; by default the training data.
 
         Other data is read without what `skip` names; see `load_dataset`.
         """
         manifest = self.manifest
-        if data is None and nodes is None and label is None:
+        if data is None and not tables.given():
             dataset = open_training_data(self.folder, manifest)
             if data_checksum(dataset) != manifest.checksum:
                 raise DataError(
@@ -44,9 +43,10 @@ class TrainedModel:
                     "trained on it; name it as the data to use it as it is now"
                 )
         else:
-            if nodes is not None and label is None:
-                label = manifest.source.label
-            dataset = open_data(data, nodes, label, features=manifest.feature_names, skip=skip)
+            options = replace(manifest.source.options_for(data, tables), features=manifest.feature_names)
+            dataset = open_data(data, options, skip=skip)
+            if tables.label is not None and "label" not in skip and dataset.y is None:
+                raise DataError(f"{tables.nodes or dataset.name}: has no labels in a column {tables.label!r}")
         settings = manifest.settings
         if settings.kind.has_node_table(settings) and ids_checksum(dataset) != manifest.ids_checksum:
             raise DataError(

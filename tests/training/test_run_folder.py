@@ -39,7 +39,7 @@ def test_the_folder_holds_the_settings_the_maps_the_history_and_the_results(smal
     small.ids, small.class_names = (small.y.cumsum() + range(120)).astype(str), list("abcd")
     result = ff.train(small, out=tmp_path, **OPTIONS)
     manifest = json.loads((tmp_path / "run.json").read_text())
-    assert (manifest["format_version"], manifest["class_names"]) == (1, list("abcd"))
+    assert (manifest["format_version"], manifest["class_names"]) == (2, list("abcd"))
     assert manifest["settings"] == result.settings.as_dict()
     assert json.loads((tmp_path / "ids.json").read_text()) == list(small.ids)
     assert json.loads((tmp_path / "results.json").read_text()) == result.as_dict()
@@ -166,7 +166,7 @@ def test_a_damaged_file_is_named_and_nothing_more_is_lost(small, folder, name, d
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"format_version": 2}, "run.json: has format version 2"),
+        ({"format_version": 3}, "run.json: has format version 3"),
         ({"num_features": 10**12}, "model.safetensors: does not fit"),
         ({"settings": {"hidden": "wide"}}, "run.json: damaged"),
         ({"class_names": 4}, "run.json: damaged"),
