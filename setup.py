@@ -1,11 +1,11 @@
-"""Hands the extension to CMake; the rest of the package is described in pyproject.toml."""
+"""Hands the extension to CMake and lists the packages; the rest is described in pyproject.toml."""
 
 import os
 import sys
 from pathlib import Path
 
 import pybind11
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 
@@ -26,4 +26,10 @@ class CMakeBuild(build_ext):
         self.spawn(["cmake", "--build", self.build_temp, "--parallel", jobs])
 
 
-setup(ext_modules=[Extension("fastfagcn._native", sources=[])], cmdclass={"build_ext": CMakeBuild})
+setup(
+    # bench/ is installed inside the package, since other projects have a top-level `bench` too.
+    packages=[*find_packages(include=["fastfagcn*"]), "fastfagcn.bench", "fastfagcn.bench.accuracy"],
+    package_dir={"fastfagcn.bench": "bench"},
+    ext_modules=[Extension("fastfagcn._native", sources=[])],
+    cmdclass={"build_ext": CMakeBuild},
+)

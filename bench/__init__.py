@@ -1,1 +1,4 @@
-"""The benchmark suite. `python -m bench` runs it; docs/benchmarking.md describes it."""
+"""The benchmark suite, which docs/benchmarking.md describes.
+
+It is `bench` in a checkout and `fastfagcn.bench` once installed, so its modules import each other relatively.
+"""

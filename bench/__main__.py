@@ -1,22 +1,30 @@
 """Measure fastfagcn beside its peers, and report the results.
 
-python -m bench [options]            measure, save and print a report
-python -m bench compile [options]    fill torch.compile's cache for those options, in parallel
-python -m bench report FILE          tables, plots and comparisons from saved results
+fastfagcn bench [DATA] [options]     measure, save and print a report
+fastfagcn bench compile [options]    fill torch.compile's cache for those options, in parallel
+fastfagcn bench report FILE          tables, plots and comparisons from saved results
+
+Unless you choose a set, groups, peers or tests, it measures an overview in about a minute.
 """
 
 import argparse
 import os
 import sys
+from contextlib import redirect_stdout
+from importlib.util import find_spec
 from pathlib import Path
 
-from bench.options import add_run_options, matches, patterns
-from bench.ratios import groups_of
-from bench.report import comparison, report
-from bench.results import new_path, read_run
+from .options import add_run_options, matches, patterns
+from .ratios import groups_of
+from .report import comparison, report
+from .results import new_path, read_run
 
 _FOLDER = Path(__file__).parent
 _NOTHING_RAN = (4, 5)  # pytest's exit codes for bad usage and for no tests
+_TOOLS = {"psutil": "psutil", "pytest": "pytest", "pytest-benchmark": "pytest_benchmark"}  # and their modules
+# The overview is the quick set's main groups, without the peers that take minutes to compile.
+_OVERVIEW_GROUPS = ["layer", "drop-in", "gcn", "gat", "training", "inference"]
+_OVERVIEW_PEERS = ["!*compiled*"]
 
 
 def main(arguments: list[str]) -> int:
@@ -25,24 +33,31 @@ def main(arguments: list[str]) -> int:
 
 
 def _measure(arguments: list[str]) -> int:
-    options, for_pytest = _run_parser("").parse_known_args(arguments)
+    options, for_pytest = _parse_run(_run_parser(""), arguments, _TOOLS)
+    is_overview = not (options.set or options.group or options.peer or _chooses_tests(for_pytest))
+    if is_overview:
+        options.group, options.peer = _OVERVIEW_GROUPS, _OVERVIEW_PEERS
+    options.set = options.set or "quick"
     options.out = options.out or new_path(options.set)
     status = _run_pytest(options, for_pytest)
     if status not in _NOTHING_RAN and options.out.is_file() and (run := read_run(options.out)).cases:
-        print(f"\n{report(run, groups_of(run))}\nSaved in {options.out}")
+        print(f"\n{report(run, groups_of(run))}")
+        if is_overview:
+            print("This overview leaves out most groups and compiled PyG; `--set quick` has them.")
+        print(f"Saved in {options.out}")
     return status
 
 
 def _compile(arguments: list[str]) -> int:
     parser = _run_parser(" compile")
     parser.add_argument("--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="processes to use")
-    options, for_pytest = parser.parse_known_args(arguments)
+    options, for_pytest = _parse_run(parser, arguments, _TOOLS | {"pytest-xdist": "xdist"})
     jobs = vars(options).pop("jobs")
     return _run_pytest(options, ["--compile-only", f"--numprocesses={jobs}", "--dist=loadgroup", *for_pytest])
 
 
 def _report(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser("python -m bench report", description="Print saved results as Markdown.")
+    parser = argparse.ArgumentParser("fastfagcn bench report", description="Print saved results as Markdown.")
     parser.add_argument("file", type=Path)
     parser.add_argument("--against", type=Path, metavar="FILE", help="compare with this earlier run")
     parser.add_argument("--group", type=patterns, metavar="NAME,...", help="only these groups")
@@ -60,7 +75,7 @@ def _report(arguments: list[str]) -> int:
         else:
             print(report(run, groups, all_memory=options.memory), end="")
         if options.plots:
-            from bench.plots import save_plots
+            from .plots import save_plots
 
             paths = save_plots(run, groups, options.plots, options.format)
             print(f"Wrote {len(paths)} plots to {options.plots}", file=sys.stderr)
@@ -71,14 +86,43 @@ def _report(arguments: list[str]) -> int:
 
 def _run_parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        f"python -m bench{command}",
+        f"fastfagcn bench{command}",
         description=__doc__,
-        epilog="Any other argument, such as -k or one of the files bench/test_*.py, goes to pytest.",
+        epilog="Any other --option or --option=value, and any of the files bench/test_*.py, goes to pytest.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
+    parser.add_argument(
+        "own", metavar="DATA", nargs="?", help="your graph, as for train (default: generated ones)"
+    )
     add_run_options(parser.add_argument)
+    parser.add_argument("-k", metavar="EXPRESSION", help="only the cases whose names match, as in pytest")
+    parser.set_defaults(set=None)
     return parser
+
+
+def _parse_run(
+    parser: argparse.ArgumentParser, arguments: list[str], tools: dict[str, str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """The suite's own options, and the arguments that are left for pytest."""
+    files = list(filter(_is_test_file, arguments))
+    options, for_pytest = parser.parse_known_args([word for word in arguments if word not in files])
+    if missing := [tool for tool, module in tools.items() if not find_spec(module)]:
+        parser.exit(1, f"{parser.prog} needs the `bench` extra: pip install {' '.join(missing)}\n")
+    if own := vars(options).pop("own"):
+        # A folder of the user's may have the name of a public graph, such as squirrel.
+        options.on = [os.path.join(".", own) if os.path.exists(own) else own, *(options.on or ())]
+    if expression := vars(options).pop("k"):
+        for_pytest += ["-k", expression]
+    return options, [*files, *for_pytest]
+
+
+def _is_test_file(word: str) -> bool:
+    return word.partition("::")[0].endswith(".py") and not word.startswith("-")
+
+
+def _chooses_tests(for_pytest: list[str]) -> bool:
+    return "-k" in for_pytest or any(map(_is_test_file, for_pytest))
 
 
 def _run_pytest(options: argparse.Namespace, for_pytest: list[str]) -> int:
@@ -90,10 +134,12 @@ def _run_pytest(options: argparse.Namespace, for_pytest: list[str]) -> int:
         if name != "on" and value is not None:
             shared.append(f"--{name}={','.join(map(str, value)) if isinstance(value, list) else value}")
     quiet = ["-q", "-rs", "--tb=short", "--disable-warnings", "--benchmark-quiet", "-p", "no:cacheprovider"]
-    folder = [] if any(part.endswith(".py") and part[0] != "-" for part in for_pytest) else [str(_FOLDER)]
-    status = pytest.main([*folder, *quiet, *shared, *for_pytest])
+    folder = [] if any(map(_is_test_file, for_pytest)) else [str(_FOLDER)]
+    # Standard output is left to the report, or to the list of cases.
+    with redirect_stdout(sys.stdout if "--collect-only" in for_pytest else sys.stderr):
+        status = pytest.main([*folder, *quiet, *shared, *for_pytest])
     if status == pytest.ExitCode.NO_TESTS_COLLECTED:
-        print("No case matches. To list a set's cases, give --collect-only and no filter.", file=sys.stderr)
+        print("No case matches. To list a set's cases, give --set and --collect-only.", file=sys.stderr)
     return int(status)
 
 

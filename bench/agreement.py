@@ -3,7 +3,7 @@
 The limits are far wider than those of the tests, as peers round differently: some sum in 16 bits.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -35,10 +35,9 @@ def assert_dropped_out(actual: Answer, expected: Answer) -> None:
             raise WrongAnswer(f"result {position} shows no dropout")
 
 
-def _pairs(actual: Answer, expected: Answer):
-    if isinstance(actual, Tensor):
-        actual, expected = [actual], [expected]
-    for found, wanted in zip(actual, expected, strict=True):
+def _pairs(actual: Answer, expected: Answer) -> Iterator[tuple[Tensor, Tensor]]:
+    answers = ([answer] if isinstance(answer, Tensor) else answer for answer in (actual, expected))
+    for found, wanted in zip(*answers, strict=True):
         if found.shape != wanted.shape:
             raise WrongAnswer(f"shape {tuple(found.shape)}, expected {tuple(wanted.shape)}")
         precision = torch.promote_types(wanted.dtype, torch.float32)

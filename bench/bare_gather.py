@@ -6,15 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from bench.sparse_peers import SortedEdges
 
-
-def bare_gather(edges: SortedEdges, x: Tensor) -> Callable[[], Tensor]:
+def bare_gather(sources: Tensor, x: Tensor) -> Callable[[], Tensor]:
     """The edges are dealt out in equal runs, whatever their targets, so that no hub holds up the rest."""
-    x, sources = x.detach(), edges.sources
+    x = x.detach()
     run = -(-len(sources) // len(x))
     if x.is_cuda:
-        from bench.bare_gather_triton import sum_runs
+        from .bare_gather_triton import sum_runs
 
         return lambda: sum_runs(x, sources, run)
     offsets = (torch.arange(len(x) + 1) * run).clamp_(max=len(sources)).int()

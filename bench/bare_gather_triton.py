@@ -1,4 +1,5 @@
 """The bare gather of a GPU, where `embedding_bag` loads one element a thread and so is no limit."""
+# mypy: allow-untyped-defs, allow-incomplete-defs
 
 import torch
 import triton

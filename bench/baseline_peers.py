@@ -7,11 +7,12 @@ from torch.nn import functional
 from torch_geometric import nn as pyg
 from torch_geometric.utils import add_self_loops
 
-from bench.graphs import Edges
-from bench.model_peers import simple_undirected
 from fastfagcn.nn.appnp import APPNP
 from fastfagcn.nn.gat import GAT
 from fastfagcn.nn.gcn import GCN
+
+from .graphs import Edges
+from .model_peers import simple_undirected
 
 
 class _PygStack(nn.Module):

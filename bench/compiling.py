@@ -1,6 +1,7 @@
 """`torch.compile` with the settings that serve a peer best."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch._dynamo
 
@@ -11,6 +12,7 @@ ONE_THREAD = ", 1 thread"
 def compiled(function: Callable, device: str, *, one_thread: bool = False) -> Callable:
     """Compiled anew for each size, which gives faster code than dynamic shapes do."""
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1024
+    options: dict[str, Any]
     if device == "cuda":
         # Launch settings are chosen afresh: processes that share the GPU to fill the cache choose badly.
         options = {"autotune_local_cache": False}

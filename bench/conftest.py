@@ -4,28 +4,32 @@ import gc
 import os
 import time
 import traceback
+from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import pytest
 import torch
 
 import fastfagcn as ff
-from bench import graphs, results
-from bench.agreement import WrongAnswer
-from bench.cases import Case, Scope
-from bench.layer_peers import Inputs
-from bench.machine import describe_machine
-from bench.memory import cap_host_memory, is_out_of_memory, settle_host_allocator
-from bench.options import add_run_options, matches
-from bench.timing import synchronized_clock, time_call
-from fastfagcn.data import DataError
+from fastfagcn.data import DataError, load_dataset
+
+from . import graphs, results
+from .agreement import WrongAnswer
+from .cases import Case, Scope
+from .layer_peers import Inputs
+from .machine import describe_machine
+from .memory import cap_host_memory, is_out_of_memory, settle_host_allocator
+from .options import add_run_options, matches
+from .timing import synchronized_clock, time_call
 
 # A pool of compiler processes would start up in the background of the next measurements.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 SPARE_GPU_BYTES = 8 * 2**30
 SCOPE = pytest.StashKey[Scope]()
+MACHINE = pytest.StashKey[dict]()
 MEASUREMENT = pytest.StashKey[dict]()
 
 
@@ -42,9 +46,8 @@ def pytest_configure(config):
     device = option.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda: torch finds no GPU")
-    for name in option.on or ():
-        if not graphs.is_generated(name) and not graphs.file_of(name, option.data).exists():
-            raise pytest.UsageError(f"--on {name}: {graphs.file_of(name, option.data)} does not exist")
+    if (option.nodes or option.label) and len(option.on or ()) != 1:
+        raise pytest.UsageError("--nodes and --label go with one edge list")
     config.stash[SCOPE] = Scope(option.set, device, tuple(option.on or ()), tuple(option.width or ()))
     option.out = option.out or results.new_path(option.set)
     if option.out.exists() and option.out.stat().st_size:
@@ -103,9 +106,7 @@ def _run(pytestconfig):
     if device == "cpu":
         cap_host_memory(option.memory)
     settle_host_allocator()
-    if _is_saving(pytestconfig):
-        machine = {**describe_machine(device), "date": time.strftime("%Y-%m-%d")}
-        results.append_line(option.out, {"machine": machine})
+    pytestconfig.stash[MACHINE] = {**describe_machine(device), "date": time.strftime("%Y-%m-%d")}
     # Collections then skip the objects of all the imports.
     gc.freeze()
     yield
@@ -148,23 +149,26 @@ def shared(case, _shelf):
 
 
 @pytest.fixture
-def graph_file(case, pytestconfig):
-    """The file of the case's graph, or None for a generated one."""
+def stored(case, shared, pytestconfig):
+    """The case's graph as it is read from its files, or None for a generated one."""
     if graphs.is_generated(case.graph):
         return None
-    path = graphs.file_of(case.graph, pytestconfig.option.data)
-    if not path.exists():
-        pytest.skip(f"there is no {path}; see --data")
-    return path
+    option = pytestconfig.option
+    source = graphs.source_of(case.graph, option.data)
+    if not option.on and not Path(source).exists():
+        pytest.skip(f"there is no {source}; see --data")
+    try:
+        return shared("stored", lambda: load_dataset(source, nodes=option.nodes, label=option.label))
+    except DataError as error:
+        pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
 
 @pytest.fixture
-def edges(case, device, graph_file, shared, pytestconfig):
+def edges(case, device, stored, shared):
     """The case's graph on the device."""
-    try:
-        return shared("edges", lambda: graphs.load_edges(case.graph, device, pytestconfig.option.data))
-    except DataError as error:
-        pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
+    if stored is None:
+        return shared("edges", lambda: graphs.generated_edges(case.graph, device))
+    return shared("edges", lambda: graphs.edges_of_dataset(case.graph, stored, device))
 
 
 @pytest.fixture
@@ -206,14 +210,13 @@ def measure(request, benchmark, case, peer, device):
         torch.cuda.empty_cache()
 
 
-def _case_of(item) -> Case | None:
-    case = item.callspec.params.get("case") if hasattr(item, "callspec") else None
+def _case_of(item: Any) -> Case:
+    return item.callspec.params.get("case")
+
+
+def _is_wanted(item: Any, option: Namespace) -> bool:
     # pytest stands in a placeholder for the parameters of an empty plan.
-    return case if isinstance(case, Case) else None
-
-
-def _is_wanted(item, option) -> bool:
-    if (case := _case_of(item)) is None:
+    if not hasattr(item, "callspec") or not isinstance(case := _case_of(item), Case):
         return False
     peer = item.callspec.params["peer"]
     return (
@@ -225,12 +228,16 @@ def _is_wanted(item, option) -> bool:
     )
 
 
-def _is_saving(config) -> bool:
+def _is_saving(config: pytest.Config) -> bool:
     return not config.option.compile_only and not config.option.benchmark_disable
 
 
-def _save(item, result: results.Result) -> None:
+def _save(item: Any, result: results.Result) -> None:
     if _is_saving(item.config):
+        # The machine goes with the first result, so that a run that measures nothing leaves no file.
+        if machine := item.config.stash[MACHINE]:
+            results.append_line(item.config.option.out, {"machine": machine})
+            item.config.stash[MACHINE] = {}
         line = {
             "case": asdict(_case_of(item)),
             "peer": item.callspec.params["peer"],

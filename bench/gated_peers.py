@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn.functional import leaky_relu
 from torch_geometric.utils import scatter, softmax
 
-from bench.compiling import as_named
-from bench.layer_peers import dgl_graph
-from bench.sparse_peers import PRODUCTS, SortedEdges, Spmm
+from .compiling import as_named
+from .layer_peers import dgl_graph
+from .sparse_peers import PRODUCTS, SortedEdges, Spmm
 
 NEGATIVE_SLOPE = 0.2
 # From the values (n, H, C) and the targets' and sources' scores (n, H) to the output.
@@ -48,8 +48,8 @@ def _product_for_each_head(peer: str, edges: SortedEdges, gate: str) -> GatedSum
         # Torch gathers and scatters vectors sooner than matrices with short rows.
         by_head = (tensor.transpose(0, 1).contiguous() for tensor in (values, of_targets, of_sources))
         outs = [
-            Spmm.apply(products, _gates(*scores, edges.edge_index, gate) * edges.weights, rows)
-            for rows, *scores in zip(*by_head, strict=True)
+            Spmm.apply(products, _gates(targets, sources, edges.edge_index, gate) * edges.weights, rows)
+            for rows, targets, sources in zip(*by_head, strict=True)
         ]
         return torch.stack(outs, 1)
 

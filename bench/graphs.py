@@ -1,12 +1,13 @@
 """The graphs of the suite: generated ones, public ones from a folder, and the user's own files."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fastfagcn.data import generate, load_dataset
+from fastfagcn.data import Dataset, generate
 from fastfagcn.data.edges import both_directions
 
 
@@ -18,7 +19,7 @@ def _sampled_edges(num_nodes: int, num_edges: int, *, seed: int, device: str, di
 
 
 # Generator, nodes and directed edges. The large sizes are those of ogbn-arxiv, Reddit and ogbn-products.
-GENERATED = {
+GENERATED: dict[str, tuple[Callable[..., Tensor], int, int]] = {
     "uniform": (generate.uniform_edges, 20_000, 300_000),
     "skewed": (generate.skewed_edges, 20_000, 300_000),
     "communities": (generate.community_edges, 20_000, 300_000),
@@ -63,8 +64,9 @@ def is_generated(name: str) -> bool:
     return name in GENERATED or name in BATCHES
 
 
-def file_of(name: str, data_folder: Path) -> Path:
-    return data_folder / f"{name}.npz" if name in PUBLIC else Path(name)
+def source_of(name: str, data_folder: Path) -> Path | str:
+    """What `load_dataset` reads for a graph that is not generated."""
+    return data_folder / f"{name}.npz" if name in PUBLIC else name
 
 
 def generated_edges(name: str, device: str, *, seed: int = 0, directed: bool = False) -> Edges:
@@ -74,10 +76,7 @@ def generated_edges(name: str, device: str, *, seed: int = 0, directed: bool = F
     return Edges(generator(num_nodes, num_edges, seed=seed, device=device, directed=directed), num_nodes)
 
 
-def load_edges(name: str, device: str, data_folder: Path) -> Edges:
+def edges_of_dataset(name: str, dataset: Dataset, device: str) -> Edges:
     """Public graphs are made undirected, as FAGCN trains on them. The user's stay as they are."""
-    if is_generated(name):
-        return generated_edges(name, device)
-    dataset = load_dataset(file_of(name, data_folder))
     pairs = both_directions(dataset.edge_index, dataset.num_nodes) if name in PUBLIC else dataset.edge_index
     return Edges(torch.as_tensor(pairs).to(device, torch.int64), dataset.num_nodes)

@@ -11,9 +11,10 @@ from torch.nn import functional
 from torch_geometric.nn import FAConv
 
 import fastfagcn as ff
-from bench.compiling import as_named
-from bench.graphs import Edges
-from bench.sparse_peers import PRODUCTS, Products, SortedEdges
+
+from .compiling import as_named
+from .graphs import Edges
+from .sparse_peers import PRODUCTS, Products, SortedEdges
 
 EPS = 0.3
 
@@ -36,8 +37,8 @@ class Inputs:
         return cls(x, x0, gate, grad_out).to(getattr(torch, dtype))
 
     def to(self, dtype: torch.dtype) -> "Inputs":
-        leaves = (tensor.detach().to(dtype).requires_grad_() for tensor in (self.x, self.x0, self.gate))
-        return Inputs(*leaves, self.grad_out.to(dtype))
+        x, x0, gate = (tensor.detach().to(dtype).requires_grad_() for tensor in (self.x, self.x0, self.gate))
+        return Inputs(x, x0, gate, self.grad_out.to(dtype))
 
 
 @dataclass(frozen=True, eq=False)
@@ -170,7 +171,7 @@ class _HandWrittenLayer(torch.autograd.Function):
     """Scalars per edge, two SpMMs and one dot product per edge. No E×F tensor is made."""
 
     @staticmethod
-    def forward(ctx, x: Tensor, x0: Tensor, gate: Tensor, products: Products, dropout: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, x0: Tensor, gate: Tensor, products: Products, dropout: float) -> Tensor:
         edges = products.edges
         of_targets, of_sources = node_scores(x, gate).float()
         gates = (
@@ -183,7 +184,7 @@ class _HandWrittenLayer(torch.autograd.Function):
         return products.spmm(values, x).add_(x0, alpha=EPS)
 
     @staticmethod
-    def backward(ctx, grad_out: Tensor):
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
         x, gate, gates, weights, values = ctx.saved_tensors
         products, edges = ctx.products, ctx.products.edges
         of_edges = torch.ops.aten.tanh_backward(products.edge_dot(grad_out, x).mul_(weights), gates)

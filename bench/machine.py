@@ -19,7 +19,7 @@ def describe_machine(device: str) -> dict[str, Any]:
     if device == "cuda":
         card = torch.cuda.get_device_properties(0)
         hardware = f"{card.name}, {card.total_memory / 2**30:.0f} GiB; host {hardware}"
-        versions["CUDA"] = torch.version.cuda
+        versions["ROCm" if torch.version.hip else "CUDA"] = str(torch.version.hip or torch.version.cuda)
     for package in _PACKAGES:
         for found in metadata.distributions(name=package):
             versions.setdefault(package, found.version)

@@ -71,4 +71,4 @@ def _available_bytes() -> int:
 
 
 def _resident_peak() -> int:
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])

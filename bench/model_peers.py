@@ -10,8 +10,9 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import remove_self_loops, to_undirected
 
 import fastfagcn as ff
-from bench.graphs import Edges
-from bench.layer_peers import load_gate
+
+from .graphs import Edges
+from .layer_peers import load_gate
 
 
 def simple_undirected(edges: Edges) -> Tensor:

@@ -1,11 +1,11 @@
-"""The options of a run, which `python -m bench` and `pytest bench` share."""
+"""The options of a run, which `fastfagcn bench` and `pytest bench` share."""
 
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from bench.cases import SETS
+from .cases import SETS
 
 
 def add_run_options(add: Callable[..., object]) -> None:
@@ -13,14 +13,16 @@ def add_run_options(add: Callable[..., object]) -> None:
         "--set",
         choices=SETS,
         default="quick",
-        help="quick (default): generated graphs, a few minutes; standard: the published figures; full: all",
+        help="quick: generated graphs, a few minutes; standard: the published figures; full: all",
     )
     add(
         "--on",
         action="append",
         metavar="GRAPH",
-        help="your own file, or a named graph, in place of the set's",
+        help="a file or a named graph in place of the set's; may be repeated",
     )
+    add("--nodes", metavar="FILE", help="your edge list's table of id, label and features, for the models")
+    add("--label", metavar="COLUMN", help="its column of classes (default: label)")
     add("--width", type=widths, metavar="F,...", help="feature widths in place of the set's")
     for name, what in (("group", "groups"), ("graph", "graphs"), ("peer", "contenders")):
         add(

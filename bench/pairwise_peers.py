@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from bench.compiling import compiled
-from bench.sparse_peers import Products, Spmm
+from .compiling import compiled
+from .sparse_peers import Products, Spmm
 
 SHIFT = -0.5
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]

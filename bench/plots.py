@@ -7,11 +7,12 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from bench.cases import LIMIT, OURS, Case, role_of
-from bench.ratios import (
+from .cases import LIMIT, OURS, Case, role_of
+from .ratios import (
     LAYER_GROUPS,
     TITLES,
     Group,
@@ -22,7 +23,7 @@ from bench.ratios import (
     speed_up,
     time_ratio,
 )
-from bench.results import OUT_OF_MEMORY, Run
+from .results import OUT_OF_MEMORY, Run
 
 _USUAL = (OURS, "PyG", "PyG compiled", "composed", "bag", "torch-scatter", "DGL", "PyG compiled, 1 thread")
 _COLOURS = ("#000000", "#d55e00", "#e69f00", "#0072b2", "#009e73", "#cc79a7", "#56b4e9", "#8c6d00")
@@ -53,13 +54,14 @@ def save_plots(run: Run, groups: dict[str, Group], folder: Path, suffix: str) ->
 def _speed_ups(group: Group, title: str) -> Figure | None:
     peers = [peer for peer in contenders_of(group) if role_of(peer) in ("peer", "limit")]
     figure = _dots(group, peers, time_ratio, title, f"time as a multiple of {OURS}'s")
-    figure.axes[0].axvline(1, color="black", linewidth=1)
+    if figure:
+        figure.axes[0].axvline(1, color="black", linewidth=1)
     return figure
 
 
 def _memory(group: Group, title: str) -> Figure | None:
     def mebibytes(row: Row, peer: str) -> float | None:
-        return row[peer].peak_bytes / 2**20 if peer in row and row[peer].peak_bytes else None
+        return peak / 2**20 if peer in row and (peak := row[peer].peak_bytes) else None
 
     peers = [peer for peer in contenders_of(group) if role_of(peer) in ("ours", "peer")]
     return _dots(group, peers, mebibytes, title, "peak memory, MiB")
@@ -132,7 +134,7 @@ def _style(peer: str, peers: list[str]) -> dict:
     return {"label": peer, "color": _COLOURS[look], "marker": _MARKERS[look], "markersize": 5 if look else 9}
 
 
-def _plain_numbers(axis) -> None:
+def _plain_numbers(axis: Axis) -> None:
     low, high = axis.get_view_interval()
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 2000 * low and high < 1e4 else (1,)))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.0f}" if value >= 1 else f"{value:g}"))

@@ -1,7 +1,7 @@
 """Speed-ups drawn from saved results."""
 
-from bench.cases import OURS, Case, role_of
-from bench.results import MEASURED, Result, Run
+from .cases import OURS, Case, role_of
+from .results import MEASURED, Result, Run
 
 Row = dict[str, Result]
 Group = dict[Case, Row]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from statistics import geometric_mean
 
-from bench.cases import LIMIT, OURS, role_of
-from bench.ratios import (
+from .cases import LIMIT, OURS, role_of
+from .ratios import (
     LAYER_GROUPS,
     TITLES,
     Group,
@@ -16,7 +16,7 @@ from bench.ratios import (
     speed_up,
     time_ratio,
 )
-from bench.results import FAILED, MEASURED, OUT_OF_MEMORY, WRONG_ANSWER, Result, Run
+from .results import FAILED, MEASURED, OUT_OF_MEMORY, WRONG_ANSWER, Result, Run
 
 _NOISY_SPREAD = 0.2
 _LEGEND = (
@@ -113,11 +113,11 @@ def _times(group: Group) -> str:
         },
         "rate": [_rate(row.get(OURS) or next(iter(row.values()))) for row in group.values()],
         "memory": [_mebibytes(row.get(OURS)) for row in group.values()],
-        "fastest peer's": [_mebibytes(row.get(fastest_peer(row))) for row in group.values()],
+        "fastest peer's": [_mebibytes(row.get(fastest_peer(row) or "")) for row in group.values()],
     }
-    ratios = {_name(p): [time_ratio(row, p) for row in group.values()] for p in peers if p != OURS}
-    ratios["speed-up"] = [speed_up(row) for row in group.values()]
-    ratios = {name: known for name, values in ratios.items() if (known := list(filter(None, values)))}
+    by_case = {_name(p): [time_ratio(row, p) for row in group.values()] for p in peers if p != OURS}
+    by_case["speed-up"] = [speed_up(row) for row in group.values()]
+    ratios = {name: known for name, values in by_case.items() if (known := list(filter(None, values)))}
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     lines = [list(line) for line in zip(*columns.values(), strict=True)]
     if ratios and len(group) > 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from bench.cases import Case
+from .cases import Case
 
 MEASURED, OUT_OF_MEMORY, WRONG_ANSWER, FAILED = "measured", "out of memory", "wrong answer", "failed"
 
@@ -16,8 +16,8 @@ class Result:
     """`seconds` is a median and `spread` its interquartile range. One call does `work` of the `unit`."""
 
     status: str
-    seconds: float | None = None
-    spread: float | None = None
+    seconds: float = 0.0
+    spread: float = 0.0
     rounds: int = 0
     peak_bytes: int | None = None
     work: float | None = None

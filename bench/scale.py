@@ -26,7 +26,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 from itertools import product
 from pathlib import Path
-from types import SimpleNamespace
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -34,13 +34,6 @@ import psutil
 import torch
 
 import fastfagcn as ff
-from bench.agreement import assert_same
-from bench.bare_gather import bare_gather
-from bench.graphs import GENERATED
-from bench.machine import describe_machine
-from bench.memory import peak_bytes
-from bench.options import add_device_and_data
-from bench.timing import synchronized_clock, time_once
 from fastfagcn.data import Dataset, Split, load_dataset, save_dataset
 from fastfagcn.data.generate import skewed_edges
 from fastfagcn.host_memory import format_bytes
@@ -50,14 +43,22 @@ from fastfagcn.training.metrics import mean_loss
 from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.task import split_of_run
 
+from .agreement import assert_same
+from .bare_gather import bare_gather
+from .graphs import GENERATED
+from .machine import describe_machine
+from .memory import peak_bytes
+from .options import add_device_and_data
+from .timing import synchronized_clock, time_once
+
 FEATURES, CLASSES, WIDTH = 100, 47, 32
 TRAIN_SHARE, VAL_SHARE = 0.08, 0.016  # as in ogbn-products
 CAP_SHARE = 0.9
 STEPS = 4
-SAMPLING = {"batch_size": 1024, "fanout": (15, 10)}
+SAMPLING: dict[str, Any] = {"batch_size": 1024, "fanout": (15, 10)}
 
 
-def in_new_process(function: Callable, *arguments):
+def in_new_process(function: Callable, *arguments: object) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
@@ -96,13 +97,12 @@ def measure_full_graph(folder: Path) -> dict[str, float]:
             history.extend(ff.train(folder, device="cpu", hidden=WIDTH, epochs=STEPS).runs[0].history)
 
     started = time.perf_counter()
-    peak = psutil.Process().memory_info().rss + peak_bytes(train, "cpu")
+    peak = psutil.Process().memory_info().rss + (peak_bytes(train, "cpu") or 0)
     if not history[-1].train_loss < history[0].train_loss:
         raise AssertionError(f"the loss did not fall: {history}")
 
     dataset = load_dataset(folder)
-    edges = SimpleNamespace(sources=as_tensor(dataset.edge_index[0]))
-    gather = bare_gather(edges, torch.randn(dataset.num_nodes, WIDTH))
+    gather = bare_gather(as_tensor(dataset.edge_index[0]), torch.randn(dataset.num_nodes, WIDTH))
     return {
         "nodes": dataset.num_nodes,
         "edges": dataset.num_edges,
@@ -158,10 +158,10 @@ def accuracy(options: argparse.Namespace) -> None:
         whole = train()
         steps = math.ceil(len(split_of_run(dataset, whole.settings, 0).train) / SAMPLING["batch_size"])
         sampled = train(epochs=whole.settings.epochs // steps, **SAMPLING)
-        figures = (
-            f"{100 * result.test_mean:.1f} ± {100 * result.test_std:.1f}" for result in (whole, sampled)
-        )
-        difference = 100 * (sampled.test_mean - whole.test_mean)
+        means = 100 * np.array([whole.test_mean, sampled.test_mean])
+        spreads = 100 * np.array([whole.test_std, sampled.test_std])
+        figures = (f"{mean:.1f} ± {spread:.1f}" for mean, spread in zip(means, spreads, strict=True))
+        difference = means[1] - means[0]
         print(
             f"| {model}, width {hidden}, on {name} | {' | '.join(figures)} | {difference:+.1f} |", flush=True
         )

@@ -23,6 +23,7 @@ import torch.distributed as dist
 
 from fastfagcn.data import Dataset, save_dataset
 from fastfagcn.data.generate import community_edges
+from fastfagcn.training.loop import Run
 from fastfagcn.training.results import Progress
 from fastfagcn.training.train import train
 
@@ -44,7 +45,7 @@ class Report(Progress):
         if found := re.search(r"exchange ([\d,]+) bytes", text):
             self.traffic.value = int(found[1].replace(",", ""))
 
-    def advanced(self, index: int, run) -> None:
+    def advanced(self, index: int, run: Run) -> None:
         self.epochs.value = len(run.history)
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from bench.graphs import Edges
+from .graphs import Edges
 
 # On a GPU, the gradient of `embedding_bag`'s weights numbers 32 threads an edge with a 32-bit integer.
 _MOST_BAG_EDGES = 2**25
@@ -122,23 +123,23 @@ PRODUCTS = {"composed": CsrProducts, "bag": BagProducts}
 
 class Spmm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, products: Products, values: Tensor, x: Tensor) -> Tensor:
+    def forward(ctx: Any, products: Products, values: Tensor, x: Tensor) -> Tensor:
         ctx.products, ctx.values, ctx.x = products, values, x
         return products.spmm(values, x)
 
     @staticmethod
-    def backward(ctx, grad: Tensor):
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_values = ctx.products.edge_dot(grad, ctx.x) if ctx.needs_input_grad[1] else None
         return None, grad_values, ctx.products.spmm(ctx.values, grad, transpose=True)
 
 
 class EdgeDot(torch.autograd.Function):
     @staticmethod
-    def forward(ctx, products: Products, of_targets: Tensor, of_sources: Tensor) -> Tensor:
+    def forward(ctx: Any, products: Products, of_targets: Tensor, of_sources: Tensor) -> Tensor:
         ctx.products, ctx.of_targets, ctx.of_sources = products, of_targets, of_sources
         return products.edge_dot(of_targets, of_sources)
 
     @staticmethod
-    def backward(ctx, grad: Tensor):
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         spmm = ctx.products.spmm
         return None, spmm(grad, ctx.of_sources), spmm(grad, ctx.of_targets, transpose=True)

@@ -9,11 +9,12 @@ import torch_geometric.nn
 from torch_geometric.utils import add_remaining_self_loops, remove_self_loops, to_torch_csr_tensor
 
 import fastfagcn as ff
-from bench.agreement import assert_same
-from bench.cases import OURS, Case
-from bench.compiling import ONE_THREAD, as_named
-from bench.graphs import generated_edges
-from bench.layer_peers import Inputs
+
+from .agreement import assert_same
+from .cases import OURS, Case
+from .compiling import ONE_THREAD, as_named
+from .graphs import generated_edges
+from .layer_peers import Inputs
 
 HEADS, STEPS, TELEPORT = 4, 10, 0.1
 ON_CSR = "PyG cached on CSR"

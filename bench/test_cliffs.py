@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from bench.agreement import WrongAnswer
-from bench.cases import OURS, Case
-from bench.graphs import generated_edges
-from bench.layer_peers import Inputs, our_layer, tuned_graph
+from .agreement import WrongAnswer
+from .cases import OURS, Case
+from .graphs import generated_edges
+from .layer_peers import Inputs, our_layer, tuned_graph
 
 PADDED, UNDIRECTED, UNORDERED = f"{OURS} next multiple of 8", f"{OURS} undirected", f"{OURS} order off"
 # These ratios are near 1, so they take more rounds to tell from noise.

@@ -1,5 +1,6 @@
 """`FAConv(x, x0, edge_index)` with default arguments beside PyG's, forward and backward."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import cycle
 
@@ -7,11 +8,12 @@ import pytest
 import torch_geometric.nn
 
 import fastfagcn as ff
-from bench.agreement import assert_same
-from bench.cases import OURS, Case
-from bench.graphs import generated_edges
-from bench.layer_peers import EPS, Inputs, Layer, expected_answer, load_gate, with_joined_gates
-from bench.test_layer import CPU_GRAPHS
+
+from .agreement import assert_same
+from .cases import OURS, Case
+from .graphs import generated_edges
+from .layer_peers import EPS, Inputs, Layer, expected_answer, load_gate, with_joined_gates
+from .test_layer import CPU_GRAPHS
 
 
 def plan_same_graph(scope):
@@ -35,7 +37,8 @@ def calls_of_conv(peer, case, device, graphs):
     """For each graph a call of one and the same FAConv, and a check of the first call's result."""
     inputs_for = cache(lambda num_nodes: Inputs.random(num_nodes, case.width, case.dtype, device))
     first = inputs_for(graphs[0].num_nodes)
-    conv = (ff.FAConv if peer == OURS else torch_geometric.nn.FAConv)(case.width, eps=EPS)
+    kind: Callable = ff.FAConv if peer == OURS else torch_geometric.nn.FAConv
+    conv = kind(case.width, eps=EPS)
     gates = load_gate(conv, first.gate)
 
     def call_on(edges):

@@ -1,5 +1,6 @@
 """`gated_aggregate` beside its peers, and what heads, the softmax, an edge term and a batch each cost."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -7,13 +8,14 @@ import pytest
 import torch
 
 import fastfagcn as ff
-from bench.agreement import assert_same
-from bench.cases import OURS, Case
-from bench.compiling import ONE_THREAD
-from bench.gated_peers import peer_gated_sum
-from bench.layer_peers import EPS, our_layer, tuned_graph
-from bench.sparse_peers import SortedEdges
 from fastfagcn.data.generate import uniform_edges
+
+from .agreement import assert_same
+from .cases import OURS, Case
+from .compiling import ONE_THREAD
+from .gated_peers import peer_gated_sum
+from .layer_peers import EPS, our_layer, tuned_graph
+from .sparse_peers import SortedEdges
 
 PLAIN, TANH, NO_EDGE_TERM = f"{OURS} fa_aggregate", f"{OURS} tanh", f"{OURS} without it"
 BLOCK_DIAGONAL = f"{OURS} block-diagonal"
@@ -58,6 +60,8 @@ def test_gated(case, peer, edges, inputs, shared, measure):
         out = function(*(leaf.requires_grad_() for leaf in leaves))
         return out, *torch.autograd.grad(out, leaves, grad_out)
 
+    function: Callable
+    other: Callable
     if peer.startswith(OURS):
         function, other = ours, partial(ours, backend="reference")
     else:

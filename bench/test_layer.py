@@ -6,13 +6,14 @@ from itertools import product
 import pytest
 
 import fastfagcn as ff
-from bench.agreement import assert_dropped_out, assert_same
-from bench.bare_gather import bare_gather
-from bench.cases import LIMIT, OURS, Case
-from bench.compiling import ONE_THREAD
-from bench.graphs import HUGE
-from bench.layer_peers import Layer, expected_answer, our_layer, peer_layer, tuned_graph, with_joined_gates
-from bench.sparse_peers import SortedEdges
+
+from .agreement import assert_dropped_out, assert_same
+from .bare_gather import bare_gather
+from .cases import LIMIT, OURS, Case
+from .compiling import ONE_THREAD
+from .graphs import HUGE
+from .layer_peers import Layer, expected_answer, our_layer, peer_layer, tuned_graph, with_joined_gates
+from .sparse_peers import SortedEdges
 
 TRITON = f"{OURS} Triton"
 ONE_GATHER, TWO_GATHERS = LIMIT + "bare gather", LIMIT + "2 bare gathers"
@@ -88,9 +89,9 @@ def test_layer(case, peer, edges, inputs, shared, measure):
     if peer == TRITON and not {"cuda", "triton"} <= set(ff.available_backends()):
         pytest.skip("only one GPU backend is installed")
     if peer == ONE_GATHER:
-        return measure(bare_gather(sorted_edges(), inputs.x))
+        return measure(bare_gather(sorted_edges().sources, inputs.x))
     if peer == TWO_GATHERS:
-        there, back = (bare_gather(sorted_edges(), rows) for rows in (inputs.x, inputs.grad_out))
+        there, back = (bare_gather(sorted_edges().sources, rows) for rows in (inputs.x, inputs.grad_out))
         return measure(lambda: (there(), back()))
     if peer in (OURS, TRITON):
         layer = our_layer(graph(), inputs, case.dropout, backend="triton" if peer == TRITON else None)

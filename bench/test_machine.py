@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.cases import LIMIT, Case
+from .cases import LIMIT, Case
 
 COPY, MATMUL = LIMIT + "copy", LIMIT + "matmul"
 

@@ -1,6 +1,7 @@
 """A whole training step, as `fastfagcn train` takes it, and inference, beside the same models without us."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pytest
@@ -8,12 +9,7 @@ import torch
 from scipy import sparse
 from torch.nn import functional
 
-from bench.agreement import WrongAnswer, assert_same
-from bench.baseline_peers import PygAPPNP, pyg_gat, pyg_gcn
-from bench.cases import OURS, Case
-from bench.compiling import ONE_THREAD, as_named
-from bench.model_peers import DenseSATA, PygFAGCN
-from fastfagcn.data import Dataset, load_dataset
+from fastfagcn.data import Dataset
 from fastfagcn.training.captured_epoch import EAGER_CALLS, Captured
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.full_graph import FullGraphEngine
@@ -22,13 +18,19 @@ from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.settings import make_settings
 from fastfagcn.training.task import split_of_run
 
+from .agreement import WrongAnswer, assert_same
+from .baseline_peers import PygAPPNP, pyg_gat, pyg_gcn
+from .cases import OURS, Case
+from .compiling import ONE_THREAD, as_named
+from .model_peers import DenseSATA, PygFAGCN
+
 DENSE_INPUT, UNCAPTURED = f"{OURS} dense input", f"{OURS} uncaptured"
 PUBLIC_GRAPHS = ("cora", "pubmed", "squirrel", "tolokers")
 RANDOM_FEATURES, RANDOM_CLASSES = 64, 8
 # Beyond this, one step of the dense model takes minutes on a CPU.
 MOST_DENSE_NODES = 25_000
 BASELINES = {"gcn": pyg_gcn, "gat": pyg_gat, "appnp": PygAPPNP}
-PEER_MODELS = {"fagcn": PygFAGCN, "sata": DenseSATA, **BASELINES}
+PEER_MODELS: dict[str, Any] = {"fagcn": PygFAGCN, "sata": DenseSATA, **BASELINES}
 
 
 def plan_training(scope):
@@ -72,16 +74,12 @@ def _compiled_pyg(scope):
 
 
 @pytest.fixture
-def dataset(case, edges, graph_file, shared):
+def dataset(case, edges, stored, shared):
     """A graph without features or labels gets random ones."""
 
     def load():
         count, rng = edges.num_nodes, np.random.default_rng(0)
-        found = (
-            load_dataset(graph_file)
-            if graph_file
-            else Dataset(case.graph, edges.edge_index.cpu().numpy(), count)
-        )
+        found = stored or Dataset(case.graph, edges.edge_index.cpu().numpy(), count)
         if not found.num_features:
             found = replace(found, x=rng.standard_normal((count, RANDOM_FEATURES), dtype=np.float32))
         if found.num_classes < 2:

@@ -7,10 +7,11 @@ import torch
 from torch_geometric.utils import scatter
 
 import fastfagcn as ff
-from bench.agreement import assert_same
-from bench.cases import OURS, Case
-from bench.layer_peers import EPS, node_scores, tuned_graph
-from bench.sparse_peers import PRODUCTS, EdgeDot, SortedEdges, Spmm
+
+from .agreement import assert_same
+from .cases import OURS, Case
+from .layer_peers import EPS, node_scores, tuned_graph
+from .sparse_peers import PRODUCTS, EdgeDot, SortedEdges, Spmm
 
 # Operations on scalars per edge have no sparse product to hand to a library.
 PEERS = {

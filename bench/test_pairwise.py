@@ -8,12 +8,13 @@ import torch
 from torch.nn import functional
 
 import fastfagcn as ff
-from bench import pairwise_peers as peers
-from bench.agreement import WrongAnswer, assert_same
-from bench.cases import LIMIT, OURS, Case
-from bench.graphs import Edges
-from bench.sparse_peers import PRODUCTS, SortedEdges
 from fastfagcn.data.generate import uniform_edges
+
+from . import pairwise_peers as peers
+from .agreement import WrongAnswer, assert_same
+from .cases import LIMIT, OURS, Case
+from .graphs import Edges
+from .sparse_peers import PRODUCTS, SortedEdges
 
 MATMULS = LIMIT + "its seven matmuls"
 TF32 = OURS + ", TF32 allowed"

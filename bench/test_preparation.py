@@ -5,9 +5,10 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import scatter
 
 import fastfagcn as ff
-from bench.agreement import assert_same
-from bench.cases import OURS, Case
-from bench.sparse_peers import SortedEdges
+
+from .agreement import assert_same
+from .cases import OURS, Case
+from .sparse_peers import SortedEdges
 
 TUNED = f"{OURS} with a visiting order"
 # PyG's layer needs loops and weights but no sorting, so it has less to do than the others.

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bench.agreement import WrongAnswer
-from bench.cases import OURS, Case
 from fastfagcn.data import load_dataset
 from fastfagcn.data.writing import write_table
+
+from .agreement import WrongAnswer
+from .cases import OURS, Case
 
 PANDAS_ENGINES = {"pandas read_csv": "c", "pandas with pyarrow": "pyarrow"}
 WITH_NODES = f"{OURS}, with a node table"

@@ -4,6 +4,7 @@ PyG's samplers need extensions that are not on PyPI. Both peers have less to do 
 weights and no transpose, and the one in plain torch draws with replacement.
 """
 
+from collections.abc import Callable
 from functools import partial
 from itertools import cycle
 
@@ -12,8 +13,9 @@ import torch
 from torch.nn.functional import pad
 
 import fastfagcn as ff
-from bench.agreement import WrongAnswer
-from bench.cases import OURS, Case
+
+from .agreement import WrongAnswer
+from .cases import OURS, Case
 
 BATCH_SIZE, FANOUT = 1024, (15, 10)
 # Enough different batches that none finds its rows still in the cache.
@@ -34,7 +36,7 @@ class TorchSampler:
         self.positions = torch.empty_like(self.degrees, dtype=torch.int64)
 
     def sample(self, nodes):
-        layers = []
+        layers: list[torch.Tensor] = []
         for most in FANOUT:
             degrees = self.degrees[nodes].long()
             counts = degrees.clamp(max=most)
@@ -74,6 +76,7 @@ def lists_of_batch(batch):
 def test_sampling(case, peer, edges, shared, measure, request):
     edge_index, num_nodes = edges.edge_index.cpu(), edges.num_nodes
     whole = shared("torch sampler", lambda: TorchSampler(ff.Graph.undirected(edge_index, num_nodes)))
+    as_lists: Callable
     if peer == TORCH:
         sample, as_lists = whole.sample, tuple
     elif peer == DGL:

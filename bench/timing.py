@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from bench.cases import role_of
-from bench.memory import peak_bytes
+from .cases import role_of
+from .memory import peak_bytes
 
 # Enough for compiling Triton kernels, capturing a CUDA graph, and the allocator to settle.
 OUR_WARM_UPS = 5

@@ -11,7 +11,7 @@ import pytest
 import fastfagcn
 
 PACKAGE = Path(fastfagcn.__file__).parent
-APPLICATION = ["__main__", "cli", "training", "data"]
+APPLICATION = ["__main__", "cli", "bench", "training", "data"]
 LIBRARY = ["sampling", "distributed", "nn", "ops", "reference", "graph", "kernels"]
 BOTTOM = ["checks", "host_memory", "progress", "_compat", "_native", "__version__"]
 LAYERS = APPLICATION + LIBRARY + BOTTOM
@@ -71,6 +71,14 @@ def test_imports_point_down():
 )
 def test_every_way_to_import_is_seen(source):
     assert len(list(forbidden_imports(Path("distributed/model.py"), source))) == 1
+
+
+def test_the_benchmarks_do_not_use_their_name_in_a_checkout():
+    """Once installed they are `fastfagcn.bench`, so only relative imports work in both places."""
+    folder = Path(__file__).parents[1] / "bench"
+    for path in folder.rglob("*.py"):
+        names = imported_names(path.relative_to(folder.parent), path.read_text(encoding="utf-8"))
+        assert not [f"{path}:{line}" for line, name in names if name.partition(".")[0] == "bench"]
 
 
 IMPORT_WITHOUT_HEAVY = f"""

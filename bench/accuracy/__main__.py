@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from bench.accuracy.depth import run_depth
-from bench.accuracy.edges import run_edges
-from bench.accuracy.jobs import Runner
-from bench.accuracy.search import ROUNDS, format_choices, search, write_choices
-from bench.accuracy.tables import PUBLISHED, format_tables, run_tables
-from bench.accuracy.two_class import run_two_class
-from bench.options import add_device_and_data, patterns, widths
 from fastfagcn.training.ranks import choose_device
 from fastfagcn.training.settings import PRESETS_FILE
+
+from ..options import add_device_and_data, patterns, widths
+from .depth import run_depth
+from .edges import run_edges
+from .jobs import Runner
+from .search import ROUNDS, format_choices, search, write_choices
+from .tables import PUBLISHED, format_tables, run_tables
+from .two_class import run_two_class
 
 STEPS = ("search", "table", "depth", "edges", "figure")
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from bench.accuracy.jobs import Runner
-from bench.accuracy.pictures import plot_mean, save
-from bench.accuracy.tables import Case, format_score, markdown_table, preset_jobs
-from fastfagcn.training.plots import BLUE, STYLE
+from fastfagcn.training.plots import BLUE
+
+from .jobs import Runner
+from .pictures import plot_mean, save, styled
+from .tables import Case, format_score, markdown_table, preset_jobs
 
 DEPTHS = [1, 2, 4, 8]
 GRAPHS = ("cora", "chameleon")
@@ -26,7 +26,7 @@ def run_depth(runner: Runner, cases: Sequence[Case], runs: int, picture: Path) -
     if not waiting or len(runner.records(waiting)) < len(waiting):
         return "The depth runs are not finished, or none was chosen."
     graphs, rows = list(dict.fromkeys(graph for _, graph in chosen)), []
-    with rc_context(STYLE):
+    with styled():
         figure = Figure(figsize=(3.6 * len(graphs), 3.2))
         panels = dict(zip(graphs, figure.subplots(1, len(graphs), squeeze=False)[0], strict=True))
         for (model, graph), curve in jobs.items():

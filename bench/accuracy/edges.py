@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from bench.accuracy.edge_figures import BINS, KINDS
-from bench.accuracy.jobs import Runner
-from bench.accuracy.pictures import save
-from bench.accuracy.tables import EXPLAINED, Case, markdown_table, preset_jobs
-from fastfagcn.training.plots import BLUE, GREY, ORANGE, STYLE
+from fastfagcn.training.plots import BLUE, GREY, ORANGE
+
+from .edge_figures import BINS, KINDS
+from .jobs import Runner
+from .pictures import save, styled
+from .tables import EXPLAINED, Case, markdown_table, preset_jobs
 
 SCOPES = {"all": "{}", "unseen": "{}, no training node"}
 
@@ -55,7 +55,7 @@ def _learned_graph_row(records: Records, scope: str) -> dict[str, str]:
 
 
 def _draw_coefficients(found: dict[str, Records], picture: Path) -> None:
-    with rc_context(STYLE):
+    with styled():
         figure = Figure(figsize=(3 * len(found), 3))
         panels = figure.subplots(1, len(found), squeeze=False)[0]
         for axes, (graph, records) in zip(panels, found.items(), strict=True):

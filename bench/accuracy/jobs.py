@@ -18,14 +18,15 @@ import numpy as np
 import torch
 
 import fastfagcn as ff
-from bench.accuracy.edge_figures import measure_edges
-from bench.machine import describe_machine
 from fastfagcn.data import Dataset, load_dataset
 from fastfagcn.data.generate import two_class_dataset
 from fastfagcn.training.errors import DivergedError
 from fastfagcn.training.results import Progress
 from fastfagcn.training.settings import Settings
 from fastfagcn.training.task import split_of_run
+
+from ..machine import describe_machine
+from .edge_figures import measure_edges
 
 TWO_CLASS = "two_class"
 
@@ -63,21 +64,22 @@ def _load(path: Path) -> Dataset:
     return load_dataset(path)
 
 
-def _two_class(probability: str, kind: str, settings: Settings) -> Dataset:
+def _two_class(variant: str, settings: Settings) -> Dataset:
     """A fixed filter is applied to the features, and the same model then learns from them without edges."""
+    probability, kind = variant.split("/")
     dataset = two_class_dataset(float(probability), seed=settings.seed)
     if kind == "fagcn":
         return dataset
     graph = ff.Graph.undirected(torch.from_numpy(dataset.edge_index), dataset.num_nodes)
-    x = ff.frequency_filter(torch.from_numpy(dataset.x), graph, settings.eps, kind=kind)
+    x = ff.frequency_filter(torch.from_numpy(dataset.x), graph, vars(settings)["eps"], kind=kind)
     return replace(dataset, x=x.numpy(), edge_index=np.empty((2, 0), np.int32))
 
 
 def _run(job: Job, data: Path, device: str, deadline: float) -> dict[str, Any] | None:
     if time.time() > deadline:
         return None
-    name, *variant = job.graph.split("/")
-    dataset = _two_class(*variant, job.settings) if name == TWO_CLASS else _load(data / f"{name}.npz")
+    name, _, variant = job.graph.partition("/")
+    dataset = _two_class(variant, job.settings) if name == TWO_CLASS else _load(data / f"{name}.npz")
     if dataset.splits:
         dataset = replace(dataset, splits=[dataset.splits[job.split % len(dataset.splits)]])
     record, started = job.as_dict(), time.perf_counter()

@@ -1,11 +1,20 @@
 """What the figures of docs/accuracy.md share."""
 
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from fastfagcn.training.plots import STYLE
+
+
+def styled() -> AbstractContextManager[None]:
+    """Figures made in this context look like those of `fastfagcn explain`."""
+    return rc_context(cast(Any, STYLE))
 
 
 def plot_mean(axes: Axes, places: list, scores: np.ndarray, name: str, colour: str, marker: str) -> None:

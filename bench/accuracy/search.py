@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.accuracy.jobs import Job, Runner
-from bench.accuracy.spaces import SPACES, Space
-from bench.accuracy.tables import Case, markdown_table
 from fastfagcn.data.atomic import replacing
 from fastfagcn.training.settings import make_settings
+
+from .jobs import Job, Runner
+from .spaces import SPACES, Space
+from .tables import Case, markdown_table
 
 # The tables' runs have other seeds, and so other weights and other 60/20/20 splits.
 FIRST_SEED = 1000
@@ -30,7 +31,7 @@ def candidates(space: Space) -> list[Options]:
         for values in itertools.product(*space.grid.values())
     ]
     random.Random(0).shuffle(grid)
-    sampled = [space.start, *(options for options in grid if options != space.start)][: space.count]
+    sampled = [space.start, *(options for options in grid if options != space.start)][: space.size]
     return [*sampled, *space.listed]
 
 

@@ -6,11 +6,11 @@ from fastfagcn.training.settings import presets
 
 
 class Space(NamedTuple):
-    """`count` candidates: `start`, and points of `grid` laid over it. The `listed` ones follow."""
+    """`size` candidates: `start`, and points of `grid` laid over it. The `listed` ones follow."""
 
     start: dict[str, Any]
     grid: dict[str, tuple[Any, ...]]
-    count: int
+    size: int
     listed: tuple[dict[str, Any], ...] = ()
 
 
@@ -67,7 +67,7 @@ _WIDE = 64
 def _baseline(model: str, graph: str) -> Space:
     """The settings of the model's paper; FAGCN's preset; and that preset made wider."""
     preset = {"lr": 0.01, **presets()["fagcn"][graph]}
-    papers = {name: preset[name] for name in ("scaling", "select") if name in preset}
+    papers: dict[str, Any] = {name: preset[name] for name in ("scaling", "select") if name in preset}
     papers |= {"hidden": 16} if model == "gcn" else {}  # The others are the defaults.
     fagcns = {name: value for name, value in preset.items() if name not in ("eps", "layers")}
     listed = [fagcns, {**fagcns, "hidden": _WIDE}]

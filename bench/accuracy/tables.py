@@ -4,9 +4,10 @@ import statistics
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from bench.accuracy.jobs import Job, Runner
-from bench.accuracy.spaces import BASELINE_GRAPHS, BASELINES
 from fastfagcn.training.settings import make_settings
+
+from .jobs import Job, Runner
+from .spaces import BASELINE_GRAPHS, BASELINES
 
 # Percent; docs/accuracy.md gives the sources.
 PUBLISHED: dict[str, dict[str, float | None]] = {

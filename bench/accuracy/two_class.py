@@ -1,16 +1,17 @@
 """The FAGCN paper's experiment: fixed filters against the learned gate, as edges cross the classes more."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from bench.accuracy.jobs import TWO_CLASS, Job, Runner
-from bench.accuracy.pictures import plot_mean, save
-from bench.accuracy.tables import markdown_table
-from fastfagcn.training.plots import BLUE, GREY, ORANGE, STYLE
+from fastfagcn.training.plots import BLUE, GREY, ORANGE
 from fastfagcn.training.settings import Settings
+
+from .jobs import TWO_CLASS, Job, Runner
+from .pictures import plot_mean, save, styled
+from .tables import markdown_table
 
 BETWEEN = [hundredths / 100 for hundredths in range(1, 11)]
 WITHIN = 0.05
@@ -23,7 +24,14 @@ METHODS = {
 
 def _jobs(between: float, method: str, runs: int) -> list[Job]:
     """Each run draws its own graph and split, which the three methods share."""
-    options = {"layers": 1, "hidden": 16, "eps": 0.5, "epochs": 200, "select": "loss", "metric": "accuracy"}
+    options: dict[str, Any] = {
+        "layers": 1,
+        "hidden": 16,
+        "eps": 0.5,
+        "epochs": 200,
+        "select": "loss",
+        "metric": "accuracy",
+    }
     return [Job(f"{TWO_CLASS}/{between}/{method}", Settings(seed=k, **options), k) for k in range(runs)]
 
 
@@ -35,7 +43,7 @@ def run_two_class(runner: Runner, runs: int, picture: Path) -> str:
         return "The two-class runs are not finished."
     scores = np.array([[[100 * record["test"] for record in point] for point in curve] for curve in records])
     means = scores.mean(axis=2)
-    with rc_context(STYLE):
+    with styled():
         figure = Figure(figsize=(6.4, 3.8))
         axes = figure.subplots()
         for curve, line in zip(scores, METHODS.values(), strict=True):

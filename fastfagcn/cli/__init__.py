@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from fastfagcn.cli.parser import parse_arguments
 from fastfagcn.training.errors import DivergedError
@@ -12,14 +13,11 @@ _INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
-    arguments = parse_arguments(sys.argv[1:] if argv is None else argv)
-    command = arguments.pop("command")
+    words = list(sys.argv[1:] if argv is None else argv)
     # Arrow's own allocator reserves 128 MiB or more for the smallest table, and `ulimit` counts that as used.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
-        from fastfagcn.cli.commands import run_command
-
-        run_command(command, arguments)
+        status = _run(words)
         sys.stdout.flush()
     except BrokenPipeError:
         # The reader, such as `head`, has seen enough. Python would complain again as it flushes on exit.
@@ -30,8 +28,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, MemoryError, DivergedError) as error:
         return _fail(str(error) or "out of memory")
     except KeyboardInterrupt:
-        _fail("interrupted" + ("; add --resume to continue" if command == "train" else ""))
+        _fail("interrupted" + ("; add --resume to continue" if words[:1] == ["train"] else ""))
         return _INTERRUPTED
+    return status
+
+
+def _run(words: list[str]) -> int:
+    if words[:1] == ["bench"]:
+        # The repository's bench/ has this name once it is installed.
+        return import_module("fastfagcn.bench.__main__").main(words[1:])
+    arguments = parse_arguments(words)
+    command = arguments.pop("command")
+    from fastfagcn.cli.commands import run_command
+
+    run_command(command, arguments)
     return 0
 
 

@@ -55,7 +55,7 @@ def test_bag_dot_products_in_parts(edges, device, monkeypatch):
 
 def test_bare_gather_reads_every_edge_once(edges, device):
     ordered, x = SortedEdges(edges), torch.rand(NODES, 5, device=device)
-    assert_matches(bare_gather(ordered, x)().sum(0), x[ordered.edge_index[0]].double().sum(0))
+    assert_matches(bare_gather(ordered.sources, x)().sum(0), x[ordered.edge_index[0]].double().sum(0))
 
 
 def test_triton_gather_sums_runs(device):
