@@ -134,6 +134,7 @@ def _run_pytest(options: argparse.Namespace, for_pytest: list[str]) -> int:
         if name != "on" and value is not None:
             shared.append(f"--{name}={','.join(map(str, value)) if isinstance(value, list) else value}")
     quiet = ["-q", "-rs", "--tb=short", "--disable-warnings", "--benchmark-quiet", "-p", "no:cacheprovider"]
+    quiet.append("--benchmark-storage=.")  # or it would leave an empty .benchmarks behind
     folder = [] if any(map(_is_test_file, for_pytest)) else [str(_FOLDER)]
     # Standard output is left to the report, or to the list of cases.
     with redirect_stdout(sys.stdout if "--collect-only" in for_pytest else sys.stderr):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fastfagcn as ff
-from fastfagcn.data import DataError, load_dataset
+from fastfagcn.data import DataError
 
 from . import graphs, results
 from .agreement import WrongAnswer
@@ -48,6 +48,12 @@ def pytest_configure(config):
         raise pytest.UsageError("--device cuda: torch finds no GPU")
     if (option.nodes or option.label) and len(option.on or ()) != 1:
         raise pytest.UsageError("--nodes and --label go with one edge list")
+    # A fault in the user's files shows at once. The first graph is read last, and so is kept for its cases.
+    for name in reversed(option.on or ()):
+        try:
+            graphs.read(name, option.data, option.nodes, option.label)
+        except DataError as error:
+            raise pytest.UsageError(str(error)) from error
     config.stash[SCOPE] = Scope(option.set, device, tuple(option.on or ()), tuple(option.width or ()))
     option.out = option.out or results.new_path(option.set)
     if option.out.exists() and option.out.stat().st_size:
@@ -149,18 +155,12 @@ def shared(case, _shelf):
 
 
 @pytest.fixture
-def stored(case, shared, pytestconfig):
+def stored(case, pytestconfig):
     """The case's graph as it is read from its files, or None for a generated one."""
-    if graphs.is_generated(case.graph):
-        return None
     option = pytestconfig.option
-    source = graphs.source_of(case.graph, option.data)
-    if not option.on and not Path(source).exists():
-        pytest.skip(f"there is no {source}; see --data")
-    try:
-        return shared("stored", lambda: load_dataset(source, nodes=option.nodes, label=option.label))
-    except DataError as error:
-        pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
+    if case.graph in graphs.PUBLIC and not (path := graphs.public_file(case.graph, option.data)).exists():
+        pytest.skip(f"there is no {path}; see --data")
+    return graphs.read(case.graph, option.data, option.nodes, option.label)
 
 
 @pytest.fixture

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from fastfagcn.data import Dataset, generate
+from fastfagcn.data import Dataset, generate, load_dataset
 from fastfagcn.data.edges import both_directions
 
 
@@ -64,9 +65,16 @@ def is_generated(name: str) -> bool:
     return name in GENERATED or name in BATCHES
 
 
-def source_of(name: str, data_folder: Path) -> Path | str:
-    """What `load_dataset` reads for a graph that is not generated."""
-    return data_folder / f"{name}.npz" if name in PUBLIC else name
+def public_file(name: str, data_folder: Path) -> Path:
+    return data_folder / f"{name}.npz"
+
+
+@lru_cache(maxsize=1)
+def read(name: str, data_folder: Path, nodes: str | None, label: str | None) -> Dataset | None:
+    """A public graph or the user's own, or None for a generated one."""
+    if is_generated(name):
+        return None
+    return load_dataset(public_file(name, data_folder) if name in PUBLIC else name, nodes=nodes, label=label)
 
 
 def generated_edges(name: str, device: str, *, seed: int = 0, directed: bool = False) -> Edges:
