@@ -25,7 +25,7 @@ def align_features(dataset: Dataset, names: Sequence[str] | None, count: int | N
     return replace(dataset, x=None if dataset.x is None else dataset.x[:, columns], feature_names=list(names))
 
 
-def find_columns(where: str, available: Sequence[str], wanted: Sequence[str]) -> list[int]:
+def find_columns(where: object, available: Sequence[str], wanted: Sequence[str]) -> list[int]:
     """The position of each wanted name; letter case counts only where it tells two names apart."""
     exact = {name: place for place, name in enumerate(available)}
     loose = defaultdict(list)

@@ -3,7 +3,8 @@
 Each takes `where`, the file and key to name in a message.
 """
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +13,11 @@ from scipy import sparse
 
 from fastfagcn.data.dataset import MAX_COUNT, UNLABELLED, Dataset, Split
 from fastfagcn.data.errors import DataError, check_room, reading, shown
+from fastfagcn.data.options import TableOptions
 
 MAX_CLASSES = 1 << 20
 MAX_SPLITS = 10_000
-WEIGHT_ADVICE = "an edge weight must be finite and not negative; --ignore weight counts all edges alike"
+WEIGHT_ADVICE = "an edge weight must be finite and not negative; --weight none counts all edges alike"
 _BLOCK_VALUES = 1 << 22
 
 
@@ -133,7 +135,7 @@ def as_labels(where: str, y: np.ndarray, num_nodes: int, num_classes: int = MAX_
     if y.dtype.kind == "f":
         y = np.where(np.isnan(y), UNLABELLED, y)
         for node in np.flatnonzero((y != np.rint(y)) | (np.abs(y) > MAX_COUNT))[:1]:
-            raise DataError(f"{where}[{node}] is {y[node]}, which is not a class")
+            raise DataError(f"{where}[{node}] is {y[node]}, which is a quantity, not a class")
         y = y.astype(np.int64)
     return as_indices(where, y, num_classes, UNLABELLED).astype(np.int64, copy=False)
 
@@ -152,7 +154,29 @@ def as_names(where: str, names: np.ndarray, count: int | None = None) -> np.ndar
     return names
 
 
-def splits_from_masks(where: str, masks: Sequence[np.ndarray | None], num_nodes: int) -> list[Split]:
+def find_splits(
+    where: str,
+    stored: Callable[[str], np.ndarray],
+    keys: Collection[str],
+    num_nodes: int,
+    options: TableOptions,
+) -> list[Split]:
+    """The splits that are `stored` under keys such as train_mask, valid_idx and idx_test."""
+    masks: list[np.ndarray | None] = []
+    for part in Split._fields:
+        pattern = rf"{part}(ing|id|idation)?_(masks?|idx|ids|index|indices|nodes)|idx_{part}(id)?"
+        found = [key for key in keys if re.fullmatch(f"{part}_masks?" if options.format_1 else pattern, key)]
+        key = min(found, key=lambda key: ("mask" not in key, key), default="")
+        masks.append(mask := stored(key) if key else None)
+        if mask is not None and "mask" not in key and mask.dtype != bool:
+            rows = np.atleast_2d(as_indices(f"{where}: {key}", mask, num_nodes)).astype(np.int64)
+            check_room(f"{where}: {key}", len(rows) * num_nodes)
+            masks[-1] = chosen = np.zeros((len(rows), num_nodes), bool)
+            np.put_along_axis(chosen, rows, True, axis=1)
+    return _splits_from_masks(where, masks, num_nodes)
+
+
+def _splits_from_masks(where: str, masks: Sequence[np.ndarray | None], num_nodes: int) -> list[Split]:
     """Splits from training, validation and test masks of shape (n,), (splits, n) or (n, splits).
 
     An absent mask selects no node, and a training mask alone is no split.

@@ -22,8 +22,8 @@ class Split(NamedTuple):
 class Column:
     """How a column of a node table becomes features.
 
-    With `categories` it gives a feature of 0 or 1 for each. Otherwise it gives its numbers, with `fill` in
-    the gaps, and if `marks_gaps` a second feature that is 1 there.
+    Each of its `categories` gives a feature of 0 or 1, so an empty list leaves it out. Without them it gives
+    its numbers, with `fill` in the gaps, and if it `marks_gaps` a second feature that is 1 there.
     """
 
     name: str
@@ -58,7 +58,7 @@ class Dataset:
         feature_names: The name of each feature column, or None.
         splits: The splits that come with the data, if any.
         edge_weight: float32 `(E,)`, finite and not negative, or None if every edge weighs 1.
-        columns: How a node table's columns became the features, or None.
+        columns: How a node table's columns became the features.
         notes: A few lines on what was read: which column plays which part, and what was left out.
     """
 
@@ -72,7 +72,7 @@ class Dataset:
     feature_names: list[str] | None = None
     splits: list[Split] = field(default_factory=list)
     edge_weight: np.ndarray | None = None
-    columns: list[Column] | None = None
+    columns: list[Column] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:

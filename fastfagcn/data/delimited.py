@@ -20,9 +20,8 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fastfagcn.data.errors import DataError, reading, shown
-from fastfagcn.data.formulas import unescape
-from fastfagcn.data.table import Table, column_name, first, is_blank, matches
-from fastfagcn.data.text_file import MAX_LINE_BYTES, line_at, read_text_bytes
+from fastfagcn.data.table import FORMULA, Table, column_name, first, is_blank, matches
+from fastfagcn.data.text_file import MAX_LINE_BYTES, line_at
 
 # In order of preference: a comma may be a decimal mark, and a space part of a name.
 DELIMITERS = ("\t", ";", ",", "|", " ")
@@ -60,9 +59,8 @@ def comment_rows(cells: pa.ChunkedArray) -> np.ndarray:
 
 
 class DelimitedFile:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._content = read_text_bytes(path)
+    def __init__(self, path: Path, content: bytes | bytearray) -> None:
+        self.path, self._content = path, content
         self.first_lines = list(self._sample_lines())
         if not "".join(self.first_lines).strip():
             raise DataError(f"{path}: is empty")
@@ -236,5 +234,5 @@ def _clean(cells: pa.Array, *, still_quoted: bool = False) -> pa.Array:
         quoted = r'^"([^"]*)"$' if still_quoted else r'^\s+"([^"]*)"\s*$'
         trimmed = pc.utf8_trim_whitespace(pc.replace_substring_regex(cells, quoted, r"\1"))
     if pc.any(pc.starts_with(trimmed, "'")).as_py():
-        trimmed = unescape(trimmed)
+        trimmed = pc.replace_substring_regex(trimmed, f"^'({FORMULA})", r"\1", max_replacements=1)
     return cells if trimmed.equals(cells) else trimmed  # Most cells are clean, and need not be held twice.

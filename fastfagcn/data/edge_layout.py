@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from fastfagcn.data.alignment import find_columns
 from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, looks_tabular, usual_width
 from fastfagcn.data.errors import DataError, some_of
-from fastfagcn.data.ids import look_up
+from fastfagcn.data.ids import Nodes, look_up
+from fastfagcn.data.options import TableOptions
 from fastfagcn.data.table import column_name, name_key
 
 _SUFFIX = "(node)?(n?id|name|index)?"
@@ -34,51 +36,74 @@ class Layout(NamedTuple):
     delimiter: str
     line: int
     names: list[str]
-    ends: Ends
+    ends: Ends = Ends()
     may_start_with_header: bool = False
 
 
-def named_ends(names: Sequence[str]) -> Ends | None:
+def named_ends(names: Sequence[str], options: TableOptions) -> Ends | None:
     """The columns whose names say that they hold sources and targets."""
     keys = list(map(name_key, names))
-    sources, targets = (
-        [k for k, key in enumerate(keys) if side.fullmatch(key)] for side in (_SOURCE, _TARGET)
-    )
+    sides = [_SOURCE, _TARGET]
+    if options.ends and not options.ends[0].isdecimal():
+        sides = [re.compile(re.escape(name_key(end))) for end in options.ends]
+    sources, targets = ([k for k, key in enumerate(keys) if side.fullmatch(key)] for side in sides)
     if not sources or not targets:
         return None
     # Beside "source" and "target", "start" and "end" are times.
     return Ends(*(min(side, key=lambda k: keys[k] in ("start", "end")) for side in (sources, targets)))
 
 
-def header_ends(where: str, names: Sequence[str]) -> Ends:
-    """The named ends, or else the first two columns after a row index."""
-    if ends := named_ends(names):
-        return ends
-    columns = [column for column, name in enumerate(names) if column_name(name)]
-    if len(columns) < 2 or (len(columns) > 2 and any(name_key(names[k]) in _NOT_AN_END for k in columns[:2])):
-        raise DataError(f"{where}: an edge list needs columns 'source' and 'target'; it has {some_of(names)}")
-    return Ends(*columns[:2])
+def column_of(where: object, names: Sequence[str], name: str) -> int:
+    """The column with this name or, for a number, at this place from 1."""
+    is_place = name.isdecimal() and 0 < int(name) <= len(names)
+    return int(name) - 1 if is_place else find_columns(where, names, [name])[0]
 
 
-def find_layout(file: DelimitedFile, ids: pa.Array | None) -> Layout:
-    """`ids` are the node table's, if there is one: they tell edges from titles and headers."""
+def choose_ends(where: object, names: Sequence[str], options: TableOptions) -> Ends:
+    """The named ends, or else the first two columns, if there is no header or no other could be an end."""
+    if options.ends:
+        return Ends(*(column_of(where, names, end) for end in options.ends))
+    if not any(names):
+        return Ends()
+    keys = {k: name_key(name) for k, name in enumerate(names) if column_name(name) and name != options.weight}
+    if ends := named_ends(names, options):
+        others = [key for k, key in keys.items() if k not in ends and key not in ("start", "end")]
+        if options.format_1 or not any(_SOURCE.fullmatch(key) or _TARGET.fullmatch(key) for key in others):
+            return ends
+    columns = [column for column, key in keys.items() if len(keys) == 2 or key not in _NOT_AN_END]
+    if len(columns) > 1 and (columns == list(keys)[:2] or options.format_1):
+        return Ends(*columns[:2])
+    raise DataError(
+        f"{where}: an edge list needs one column 'source' and one 'target', or name the two with --ends A,B; "
+        f"it has {some_of(names)}"
+    )
+
+
+def find_layout(file: DelimitedFile, nodes: Nodes | None, options: TableOptions) -> Layout:
+    """A node table's ids tell edges from titles and headers."""
     samples = {delimiter: file.first_rows(delimiter) for delimiter in DELIMITERS}
     known: set[str] = set()
-    if ids is not None:
+    if nodes is not None:
         cells = pa.array({cell for rows in samples.values() for row in rows for cell in row.cells})
-        known = set(cells.filter(look_up(cells.cast(pa.string()), ids) >= 0).to_pylist())
-    candidates = [_Sample(delimiter, rows, known, ids is not None) for delimiter, rows in samples.items()]
+        known = set(cells.filter(look_up(cells.cast(pa.string()), nodes.ids) >= 0).to_pylist())
+    has_nodes = nodes is not None and not nodes.is_partial
+    candidates = [_Sample(delimiter, rows, known, has_nodes, options) for delimiter, rows in samples.items()]
     best = max(candidates, key=_Sample.plausibility)
     if layout := best.layout_by_names() or best.layout_by_content(str(file.path)):
-        return layout
+        return layout._replace(ends=choose_ends(file.path, layout.names, options))
     raise DataError(f"{file.path}: has no edges; each line needs a source and a target")
 
 
 class _Sample:
     """The first rows as one delimiter splits them."""
 
-    def __init__(self, delimiter: str, rows: list[Row], known: set[str], has_nodes: bool) -> None:
+    def __init__(
+        self, delimiter: str, rows: list[Row], known: set[str], has_nodes: bool, options: TableOptions
+    ) -> None:
         self.delimiter, self.rows, self.known, self.has_nodes = delimiter, rows, known, has_nodes
+        self.options = options
+        # Where the ends are, unless a header says otherwise.
+        self.ends = [int(end) - 1 for end in options.ends or () if end.isdecimal() and int(end)] or [0, 1]
         self.body = [row for row in rows if not row.is_comment]
         self.width = usual_width([len(row.cells) for row in self.body])
         self.padded_width = usual_width([row.width for row in self.body])
@@ -92,34 +117,43 @@ class _Sample:
         recurs = self.shapes[_shape(cell)] > 1
         return self.is_id(cell) or (recurs and ("0" in _shape(cell) or not self.has_nodes))
 
+    def likely_ids(self, row: Row) -> list[str]:
+        return [cell for end in self.ends if (cell := _cell(row, end)) and self.resembles_id(cell)]
+
     def is_surely_edge(self, row: Row) -> bool:
         """Both ends resemble ids, or one without digits does. "Year,2024" may be a title."""
         if row.is_comment or len(row.cells) < 2:
             return False
-        likely = [cell for cell in row.cells[:2] if cell and self.resembles_id(cell)]
+        likely = self.likely_ids(row)
         return len(likely) == 2 or any("0" not in _shape(cell) for cell in likely)
 
-    def may_be_numbered(self, rows: list[Row]) -> bool:
-        """Whether the first column counts the rows and the third could be the targets, as R saves a table."""
+    def doubt_about(self, rows: list[Row]) -> str | None:
+        """Why, without a header, the first two columns may not be the ends."""
+        # A matrix may have names above or beside it, and be longer than this sample.
+        is_square = abs(len(rows) - self.width) <= (self.width > 3) or self.width > len(rows) >= 10
+        entries = {cell for row in rows[1:] for cell in row.cells[1:]}
+        are_entries = all(map(self.is_id, entries)) if self.width > 3 else entries <= {"0", "1", "0.0", "1.0"}
+        if self.width > 2 and is_square and are_entries and not self.options.format_1:
+            return "looks like an adjacency matrix; save it as an edge list, or if it is one, add --ends 1,2"
+        # R saves a table with its row numbers in front.
         counts, thirds = ([_cell(row, column) for row in rows] for column in (0, 2))
-        return (
-            len(rows) >= _MIN_NUMBERED_ROWS
-            and any(counts == list(map(str, range(start, start + len(rows)))) for start in (0, 1))
-            and len(set(thirds)) > 1
-            and all(cell in self.known if self.has_nodes else cell.isdigit() for cell in thirds)
-        )
+        counts_up = any(counts == list(map(str, range(start, start + len(rows)))) for start in (0, 1))
+        are_ids = all(cell in self.known if self.has_nodes else cell.isdigit() for cell in thirds)
+        if len(rows) >= _MIN_NUMBERED_ROWS and counts_up and are_ids and len(set(thirds)) > 1:
+            return "the first column may be row numbers or sources; say which with --ends 2,3 or --ends 1,2"
+        return None
 
     def plausibility(self) -> tuple[int, bool, bool]:
         """The right delimiter yields the most pairs of ids; failing that, a table or a header."""
         layout = self.layout_by_names()
-        ends = layout.ends if layout else Ends()
+        ends = layout.ends if layout else self.ends
         edges = sum(all(self.is_id(_cell(row, end)) for end in ends) for row in self.body)
         return edges, looks_tabular(self.rows), layout is not None
 
     def layout_by_names(self) -> Layout | None:
         """The layout, if a row above the edges names a source and a target."""
         for row in self.rows:
-            ends = named_ends(row.cells) if len(row.cells) > 1 else None
+            ends = named_ends(row.cells, self.options) if len(row.cells) > 1 else None
             fits = len(row.cells) == self.width or not row.is_comment
             if ends and (not self.body or (fits and len(row.cells) <= self.padded_width)):
                 return Layout(self.delimiter, row.last_line + 1, row.cells, ends)
@@ -134,22 +168,19 @@ class _Sample:
             is_indexed = (
                 len(row.cells) > 2 and not column_name(row.cells[0]) and all(r.cells[0] for r in below)
             )
-            is_edge = not is_indexed and any(map(self.resembles_id, filter(None, row.cells[:2])))
+            is_edge = not is_indexed and bool(self.likely_ids(row))
             is_title = len(row.cells) < 2 or len(row.cells) != self.width
-            if is_title and not is_edge and not named_ends(row.cells) and (below or len(row.cells) < 2):
+            is_header = named_ends(row.cells, self.options) is not None
+            if is_title and not is_edge and not is_header and (below or len(row.cells) < 2):
                 continue
-            ids_below = bool(below) and all(
-                self.is_id(_cell(other, end)) for other in below for end in (0, 1)
-            )
-            if is_edge or not (is_indexed or ids_below or self.has_nodes or named_ends(row.cells)):
-                if self.may_be_numbered([row, *below]):
-                    raise DataError(
-                        f"{where}, line {row.line}: the first column may be row numbers or sources; "
-                        "save the file without row numbers, or with a header that names every column"
-                    )
-                names = [""] * max(self.width, 2)
-                return Layout(self.delimiter, row.line, names, Ends(), may_start_with_header=not is_edge)
-            return Layout(self.delimiter, row.last_line + 1, row.cells, header_ends(where, row.cells))
+            ends_below = [_cell(other, end) for other in below for end in self.ends]
+            is_header |= is_indexed or self.has_nodes or (bool(below) and all(map(self.is_id, ends_below)))
+            if is_header and not is_edge:
+                return Layout(self.delimiter, row.last_line + 1, row.cells)
+            if not self.options.ends and (doubt := self.doubt_about([row, *below])):
+                raise DataError(f"{where}, line {row.line}: {doubt}")
+            names = [""] * max(self.width, 2)
+            return Layout(self.delimiter, row.line, names, may_start_with_header=not is_edge)
         return None
 
 

@@ -9,25 +9,30 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fastfagcn.data.arrays import WEIGHT_ADVICE, as_weights, unusable_weights
 from fastfagcn.data.dataset import MAX_COUNT, Dataset
 from fastfagcn.data.delimited import DelimitedFile, comment_rows
-from fastfagcn.data.edge_layout import Ends, Layout, find_layout, header_ends
-from fastfagcn.data.errors import DataError, shown
-from fastfagcn.data.ids import as_integers, look_up, near_miss, nodes_from_edges, stored_ids
-from fastfagcn.data.node_table import Nodes
-from fastfagcn.data.table import Table, encode, first, is_blank, is_parquet, read_parquet
-from fastfagcn.data.text_file import uncompressed_name
+from fastfagcn.data.edge_layout import Ends, Layout, choose_ends, column_of, find_layout
+from fastfagcn.data.errors import DataError, shown, some_of
+from fastfagcn.data.ids import Nodes, as_integers, look_up, near_misses, nodes_from_edges, stored_ids
+from fastfagcn.data.numeric import read_numbers
+from fastfagcn.data.options import TableOptions
+from fastfagcn.data.table import TOTALS, Table, encode, first, is_blank, is_parquet, read_parquet
+from fastfagcn.data.text_file import read_text_bytes, uncompressed_name
 
 _SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})")
+# NetworkX ends each line with a dictionary, as in `4 5 {'weight': 2}`.
+_ATTRIBUTES = re.compile(rb"^([^{\n]*([ \t,;]))\{(?:'.*)?\}(?=\r?$)", re.MULTILINE)
+_WEIGHT_ATTRIBUTE = re.compile(rb"'weight': (?:np\.\w+\()?([^,)}\s]+)")
 
 
-def read_edge_list(path: Path, nodes: Nodes | None) -> Dataset:
-    """Without `nodes`, the nodes are the ids that the edges name."""
+def read_edge_list(path: Path, options: TableOptions, nodes: Nodes | None) -> Dataset:
+    """The nodes are those of the node table, and then any others that the edges name."""
     if is_parquet(path):
         table, layout = read_parquet(path), None
-        ends = header_ends(str(path), table.names)
+        ends = choose_ends(path, table.names, options)
     else:
-        table, layout = _read_text(path, None if nodes is None else nodes.ids)
+        table, layout = _read_text(path, nodes, options)
         ends = layout.ends
     if len(table) > MAX_COUNT:
         raise DataError(f"{path}: has {len(table)} edges, over the limit of {MAX_COUNT}")
@@ -41,28 +46,72 @@ def read_edge_list(path: Path, nodes: Nodes | None) -> Dataset:
             raise table.error(int(row), ends[end], describe(texts[codes[end, row]].as_py()))
 
     refuse(is_blank(texts), lambda _: "the id is missing; the file may be truncated")
-    name = uncompressed_name(path).stem
     if nodes is None:
+        numbers, ids = nodes_from_edges(texts)
+    else:
+        numbers, ids = look_up(texts, nodes.ids), nodes.ids
+        if (is_new := numbers < 0).any():
+            similar = near_misses(texts, ids)
+            # An id that is nearly in the table, or a table that matches no edge, is a mistake.
+            may_add = nodes.is_partial and not is_new.all()
+            refuse(
+                is_new & np.asarray(similar.is_valid()) if may_add else is_new,
+                lambda text: _not_listed(text, similar[texts.index(text).as_py()].as_py(), nodes),
+            )
+            added, new_ids = nodes_from_edges(texts.filter(is_new))
+            numbers[is_new], ids = added + len(ids), pa.concat_arrays([ids, new_ids.cast(ids.type)])
+    if len(table) and (nodes is None or len(ids) > len(nodes.ids)):
         if layout is not None:
             _check_no_header_among_edges(table, layout, codes, texts)
-        numbers, ids = nodes_from_edges(texts)
-        return Dataset(name, numbers[codes], len(ids), ids=stored_ids(ids))
-    numbers = look_up(texts, nodes.ids)
-    refuse(
-        numbers < 0, lambda text: f"the id {shown(text)} is not in {nodes.path}{near_miss(text, nodes.ids)}"
-    )
-    return nodes.with_edges(name, numbers[codes])
+        if TOTALS.fullmatch(texts[last := codes[0, -1]].as_py()) and np.count_nonzero(codes == last) == 1:
+            raise table.error(
+                len(table) - 1, ends.source, "is a row of totals; remove it, or move an edge up"
+            )
+    graph = Dataset(uncompressed_name(path).stem, numbers[codes], len(ids), ids=stored_ids(ids))
+    _add_weights(graph, table, ends, options)
+    return graph
 
 
-def _read_text(path: Path, ids: pa.Array | None) -> tuple[Table, Layout]:
-    file = DelimitedFile(path)
-    layout = find_layout(file, ids)
+def _not_listed(text: str, similar: str | None, nodes: Nodes) -> str:
+    remark = "" if nodes.is_partial else "; if that table lists only some nodes, add --partial"
+    if similar is not None:
+        remark = f", which has {shown(similar)}; ids are compared as text"
+    return f"the id {shown(text)} is not in {nodes.path}{remark}"
+
+
+def _add_weights(graph: Dataset, table: Table, ends: Ends, options: TableOptions) -> None:
+    """Read the weights, if there are any, and note the part that each column plays."""
+    names = [name or str(place) for place, name in enumerate(table.names, 1)]
+    note, column = f"edges: from {shown(names[ends.source])} to {shown(names[ends.target])}", None
+    if options.reads_weights and options.weight:
+        column = column_of(table.path, table.names, options.weight)
+    elif options.reads_weights:
+        column = table.find(["weight", "weights", "edgeweight"])
+    if column is not None:
+        weights = read_numbers(table, [column], WEIGHT_ADVICE)[column]
+        if (row := first(unusable_weights(weights))) is not None:
+            raise table.error(row, column, f"holds {shown(table.text(column)[row])}; {WEIGHT_ADVICE}")
+        graph.edge_weight = as_weights(str(table.path), weights, len(table))
+        note += f", weight {shown(names[column])}"
+    if rest := [name for k, name in enumerate(names) if k not in (*ends, column)]:
+        note += f"; left out {some_of(rest)}" + " (--weight names a column of weights)" * (column is None)
+    graph.notes.append(note)
+
+
+def _read_text(path: Path, nodes: Nodes | None, options: TableOptions) -> tuple[Table, Layout]:
+    content = read_text_bytes(path)
+    if attributes := _ATTRIBUTES.match(content):
+        file = DelimitedFile(path, _ATTRIBUTES.sub(_with_plain_weight, content))
+        layout = Layout(attributes[2].decode(), 1, ["source", "target", "weight"])
+    else:
+        file = DelimitedFile(path, content)
+        layout = find_layout(file, nodes, options)
     table = file.read(layout.delimiter, layout.line, layout.names)
     # A comment may have as many cells as an edge, and an id in the node table may look like a comment.
     for column in {0, layout.ends.source}:
         comments = comment_rows(table.columns[column])
-        if len(comments) and ids is not None:
-            comments = comments[look_up(table.columns[column].take(comments).combine_chunks(), ids) < 0]
+        if len(comments) and nodes is not None:
+            comments = comments[look_up(table.columns[column].take(comments).combine_chunks(), nodes.ids) < 0]
         table = table.without(comments)
     for line, text in enumerate(file.first_lines[: layout.line - 1], 1):
         # A surplus is no fault: some SNAP files count an edge once and list it in both directions.
@@ -72,6 +121,11 @@ def _read_text(path: Path, ids: pa.Array | None) -> tuple[Table, Layout]:
                 "the file is truncated, or that line is out of date"
             )
     return table, layout
+
+
+def _with_plain_weight(line: re.Match[bytes]) -> bytes:
+    weight = _WEIGHT_ATTRIBUTE.search(line[0])
+    return line[1] + (weight[1] if weight else b"1")
 
 
 def _encode_ends(table: Table, ends: Ends) -> tuple[np.ndarray, pa.Array]:
@@ -115,7 +169,7 @@ def _check_no_header_among_edges(table: Table, layout: Layout, codes: np.ndarray
     if layout.may_start_with_header and len(table) > 1 and not np.isin(codes[:, 1:], codes[:, 0]).any():
         raise DataError(
             f"{table.path}, {table.place(0)}: may be a header or an edge; begin the file with the header "
-            f"{shown(layout.delimiter.join(['source', 'target']))}, or give a node table"
+            f"{shown(layout.delimiter.join(['source', 'target']))}, or give a table of all nodes"
         )
     if not layout.names[layout.ends.source].isdigit():
         header = [[texts.index(layout.names[column]).as_py()] for column in layout.ends]

@@ -18,17 +18,8 @@ class DataWarning(UserWarning):
     """New data differs from what a model was trained on, in a way that may spoil its predictions."""
 
 
-_DAMAGE = (
-    EOFError,
-    LZMAError,
-    NotImplementedError,
-    OverflowError,
-    RecursionError,
-    TokenError,
-    ValueError,
-    zipfile.BadZipFile,
-    zlib.error,
-)
+_DAMAGED_ARCHIVE = (EOFError, LZMAError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+_DAMAGED_CONTENT = (OverflowError, RecursionError, TokenError, ValueError)
 
 
 @contextmanager
@@ -40,7 +31,7 @@ def reading(source: object) -> Iterator[None]:
         raise
     except MemoryError as error:
         raise DataError(f"{source}: does not fit in memory ({error})") from error
-    except (OSError, *_DAMAGE) as error:
+    except (OSError, *_DAMAGED_ARCHIVE, *_DAMAGED_CONTENT) as error:
         # Libraries quote the damaged bytes, line breaks and all.
         detail = "".join(c if c.isprintable() else " " for c in str(error)[:300]).strip()
         reason = getattr(error, "strerror", None) or f"truncated, damaged or in another format ({detail})"

@@ -15,10 +15,11 @@ from fastfagcn.data.alignment import find_columns
 from fastfagcn.data.dataset import MAX_COUNT, Dataset
 from fastfagcn.data.edge_list import read_edge_list
 from fastfagcn.data.errors import DataError, shown, some_of
-from fastfagcn.data.ids import as_integers, node_ids
-from fastfagcn.data.labels import read_labels
-from fastfagcn.data.node_table import Nodes, read_node_table
+from fastfagcn.data.ids import Nodes, as_integers, node_ids
+from fastfagcn.data.labels import add_labels
+from fastfagcn.data.node_table import read_node_table
 from fastfagcn.data.npz import Archive
+from fastfagcn.data.options import TableOptions
 from fastfagcn.data.prepared import read_json
 from fastfagcn.data.table import Table, first, matches
 
@@ -28,7 +29,7 @@ GEOM_GCN_NODES = "out1_node_feature_label.txt"
 _MUSAE_LABELS = ("label", "mature", "mltarget", "pagetype", "target")
 
 
-def read_geom_gcn(folder: Path) -> Dataset:
+def read_geom_gcn(folder: Path, options: TableOptions) -> Dataset:
     """An edge file, a node file, and any number of files named like texas_split_0.6_0.2_0.npz."""
     table = read_node_table(folder / GEOM_GCN_NODES)
     if len(table.names) != 3:
@@ -36,14 +37,12 @@ def read_geom_gcn(folder: Path) -> Dataset:
             f"{table.path}: needs the columns node_id, feature and label, not {some_of(table.names)}"
         )
     table, ids = _in_id_order(table, 0)
-    y, class_names = read_labels(table, 2)
-    splits = []
+    graph = read_edge_list(folder / GEOM_GCN_EDGES, options, Nodes(table.path, ids))
+    add_labels(graph, table, 2, options)
     for path in sorted(folder.glob("*_split_*.npz"), key=lambda path: (len(path.name), path.name)):
         with Archive(path) as archive:
-            splits += archive.splits(len(ids))
-    nodes = Nodes(table.path, ids, y=y, class_names=class_names, splits=splits)
-    dataset = read_edge_list(folder / GEOM_GCN_EDGES, nodes)
-    return replace(dataset, name=folder.resolve().name, x=_geom_gcn_features(table))
+            graph.splits += archive.splits(len(ids), options)
+    return replace(graph, name=folder.resolve().name, x=_geom_gcn_features(table))
 
 
 def musae_edges(folder: Path) -> list[Path]:
@@ -60,17 +59,18 @@ def musae_features(edges: Path) -> Path | None:
     return next(filter(Path.exists, paths), None)
 
 
-def read_musae(edges: Path, label: str | None) -> Dataset:
+def read_musae(edges: Path, options: TableOptions) -> Dataset:
     """NAME_edges.csv, NAME_target.csv, and a JSON file that lists the features that each node has."""
     # In the Twitch graphs "id" is the account, and "new_id" the number that the edges use.
     id_keys = ("newid", "id")
     table = read_node_table(musae_targets(edges), id_keys)
     table, ids = _in_id_order(table, table.find(id_keys) or 0)
-    column = (
-        table.find(_MUSAE_LABELS) if label is None else find_columns(str(table.path), table.names, [label])[0]
-    )
-    y, class_names = (None, []) if column is None else read_labels(table, column)
-    dataset = read_edge_list(edges, Nodes(table.path, ids, y=y, class_names=class_names))
+    dataset, column = read_edge_list(edges, options, Nodes(table.path, ids)), table.find(_MUSAE_LABELS)
+    if options.label is not None:
+        [column] = find_columns(table.path, table.names, [options.label])
+    if column is not None:
+        dataset.notes.append(f"nodes: label {shown(table.names[column])}; the features are the JSON file's")
+        add_labels(dataset, table, column, options)
     path = musae_features(edges) or edges.with_name(f"{_musae_stem(edges)}features.json")
     name = _musae_stem(edges).rstrip("_") or edges.resolve().parent.name
     return replace(dataset, name=name, x=_musae_features(path, ids))

@@ -5,6 +5,8 @@ self loops, but may repeat an edge. A seed gives the same graph on the same kind
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -57,38 +59,22 @@ def two_class_dataset(p_between: float, *, seed: int = 0) -> Dataset:
     return Dataset(f"two_class_{p_between:g}", edge_index, num_nodes, x, y)
 
 
-def uniform_edges(
-    num_nodes: int,
-    num_edges: int,
-    *,
-    seed: int = 0,
-    device: Device = "cpu",
-    directed: bool = False,
-    dtype: torch.dtype = torch.int64,
-) -> Tensor:
+def uniform_edges(num_nodes: int, num_edges: int, **options: Any) -> Tensor:
     """A `(2, num_edges)` edge index whose ends are uniform over the nodes.
 
     `num_edges` counts directed edges. Unless `directed`, it is rounded down to an even number,
-    and the second half of the columns reverses the first.
+    and the second half of the columns reverses the first. The other options are `seed`, `device` and `dtype`.
 
     >>> uniform_edges(100, 1000).shape
     torch.Size([2, 1000])
     """
-    random = _Random(num_nodes, seed, device)
-    return _fill(lambda count: random.nodes(2, count), random, num_edges, directed, dtype)
+    random = _RandomGraph(num_nodes, num_edges, **options)
+    return random.fill(lambda count: random.nodes(2, count))
 
 
-def skewed_edges(
-    num_nodes: int,
-    num_edges: int,
-    *,
-    seed: int = 0,
-    device: Device = "cpu",
-    directed: bool = False,
-    dtype: torch.dtype = torch.int64,
-) -> Tensor:
+def skewed_edges(num_nodes: int, num_edges: int, **options: Any) -> Tensor:
     """Like `uniform_edges`, for a Chung-Lu graph with shuffled ids: the node of rank r weighs r^-0.5."""
-    random = _Random(num_nodes, seed, device)
+    random = _RandomGraph(num_nodes, num_edges, **options)
     ids = random.permutation()
     # Inverting the integral of r^-0.5 from 1/2 to n + 1/2 spares a search per edge. It is within 4% of the
     # weight of rank 1, and within 1% from rank 2 on.
@@ -98,22 +84,13 @@ def skewed_edges(
         ranks = random.uniform(2, count).mul_(high - low).add_(low).square_().sub_(0.5)
         return ids[ranks.long().clamp_(0, num_nodes - 1)]
 
-    return _fill(draw, random, num_edges, directed, dtype)
+    return random.fill(draw)
 
 
-def community_edges(
-    num_nodes: int,
-    num_edges: int,
-    *,
-    seed: int = 0,
-    device: Device = "cpu",
-    directed: bool = False,
-    dtype: torch.dtype = torch.int64,
-    community_size: int = 2000,
-) -> Tensor:
+def community_edges(num_nodes: int, num_edges: int, *, community_size: int = 2000, **options: Any) -> Tensor:
     """Like `uniform_edges`, with 80% of the edges drawn inside a community. The ids are shuffled."""
     _check_range("community_size", community_size, 1)
-    random = _Random(num_nodes, seed, device)
+    random = _RandomGraph(num_nodes, num_edges, **options)
     ids = random.permutation()
 
     def draw(count: int) -> Tensor:
@@ -123,7 +100,7 @@ def community_edges(
         ends[1] = torch.where(random.uniform(count) < 0.8, inside, ends[1])
         return ids[ends]
 
-    return _fill(draw, random, num_edges, directed, dtype)
+    return random.fill(draw)
 
 
 def small_graph_batch(num_graphs: int, *, seed: int = 0, device: Device = "cpu") -> tuple[Tensor, int]:
@@ -141,14 +118,23 @@ def small_graph_batch(num_graphs: int, *, seed: int = 0, device: Device = "cpu")
     return torch.from_numpy(both_directions(pairs, len(first))).to(device, torch.int64), len(first)
 
 
-class _Random:
+@dataclass
+class _RandomGraph:
     """Random draws for one graph, which leave torch's global generator alone."""
 
-    def __init__(self, num_nodes: int, seed: int, device: Device) -> None:
-        _check_range("num_nodes", num_nodes, 2)
-        self.num_nodes = num_nodes
-        self.device = torch.device(device)
-        self.generator = torch.Generator(self.device).manual_seed(seed)
+    num_nodes: int
+    num_edges: int
+    seed: int = 0
+    device: Device = "cpu"
+    directed: bool = False
+    dtype: torch.dtype = torch.int64
+
+    def __post_init__(self) -> None:
+        _check_range("num_nodes", self.num_nodes, 2)
+        _check_range("num_edges", self.num_edges, 0)
+        if self.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"dtype must be torch.int32 or torch.int64, got {self.dtype}")
+        self.generator = torch.Generator(self.device).manual_seed(self.seed)
 
     def nodes(self, *shape: int) -> Tensor:
         return torch.randint(self.num_nodes, shape, generator=self.generator, device=self.device)
@@ -159,24 +145,18 @@ class _Random:
     def permutation(self) -> Tensor:
         return torch.randperm(self.num_nodes, generator=self.generator, device=self.device)
 
-
-def _fill(
-    draw: Callable[[int], Tensor], random: _Random, num_edges: int, directed: bool, dtype: torch.dtype
-) -> Tensor:
-    _check_range("num_edges", num_edges, 0)
-    if dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"dtype must be torch.int32 or torch.int64, got {dtype}")
-    drawn = num_edges if directed else num_edges // 2
-    edge_index = torch.empty(2, drawn if directed else 2 * drawn, dtype=dtype, device=random.device)
-    for start in range(0, drawn, _BLOCK_EDGES):
-        stop = min(start + _BLOCK_EDGES, drawn)
-        ends = draw(stop - start)
-        # Avoid self loops by taking the next node as the target.
-        ends[1].add_(ends[0] == ends[1]).remainder_(random.num_nodes)
-        edge_index[:, start:stop] = ends
-        if not directed:
-            edge_index[:, drawn + start : drawn + stop] = ends.flip(0)
-    return edge_index
+    def fill(self, draw: Callable[[int], Tensor]) -> Tensor:
+        drawn = self.num_edges if self.directed else self.num_edges // 2
+        edge_index = torch.empty(2, drawn * (2 - self.directed), dtype=self.dtype, device=self.device)
+        for start in range(0, drawn, _BLOCK_EDGES):
+            stop = min(start + _BLOCK_EDGES, drawn)
+            ends = draw(stop - start)
+            # Avoid self loops by taking the next node as the target.
+            ends[1].add_(ends[0] == ends[1]).remainder_(self.num_nodes)
+            edge_index[:, start:stop] = ends
+            if not self.directed:
+                edge_index[:, drawn + start : drawn + stop] = ends.flip(0)
+        return edge_index
 
 
 def _check_range(name: str, value: int, minimum: int) -> None:

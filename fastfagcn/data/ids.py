@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +15,14 @@ from fastfagcn.data.table import Table, first, is_blank, matches
 _INTEGER = r"^(0|-?[1-9]\d{0,17})$"
 # Such as 12.0 and 1.2e+01, but not 1.000, which may be a thousand.
 _FLOAT = r"^((0|[1-9]\d*)\.(00?|0{4,})|\d(\.\d+)?[eE]\+\d\d)$"
+
+
+class Nodes(NamedTuple):
+    """The ids of a node table. If it `is_partial`, the edges may name further nodes."""
+
+    path: Path
+    ids: pa.Array
+    is_partial: bool = False
 
 
 def node_ids(table: Table, column: int) -> pa.Array:
@@ -56,14 +66,10 @@ def _plain_spelling(text: str) -> str:
     return unicodedata.normalize("NFC", text).replace("\u00a0", " ")
 
 
-def near_miss(text: str, ids: pa.Array) -> str:
-    """A remark for a message, if an id differs from `text` only in letter case or leading zeros."""
-
-    def loose(texts: pa.Array) -> pa.Array:
-        return pc.utf8_ltrim(pc.utf8_lower(texts), "0")
-
-    node = loose(ids).index(loose(pa.array([text], ids.type))[0]).as_py()
-    return f", which has {shown(ids[node])}; ids are compared as text" if node >= 0 else ""
+def near_misses(texts: pa.Array, ids: pa.Array) -> pa.Array:
+    """For each text, an id that differs from it only in letter case or leading zeros, or null."""
+    loose_texts, loose_ids = (pc.utf8_ltrim(pc.utf8_lower(side), "0") for side in (texts, ids))
+    return ids.take(pc.index_in(loose_texts, value_set=loose_ids))
 
 
 def nodes_from_edges(texts: pa.Array) -> tuple[np.ndarray, pa.Array]:

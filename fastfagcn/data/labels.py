@@ -2,53 +2,55 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
-from fastfagcn.data.dataset import UNLABELLED, Split
-from fastfagcn.data.errors import DataError, shown
-from fastfagcn.data.table import Table, encode, first
+from fastfagcn.data.dataset import UNLABELLED, Dataset, Split
+from fastfagcn.data.errors import DataError, shown, some_of
+from fastfagcn.data.numeric import NUMBER_LIKE
+from fastfagcn.data.options import TableOptions
+from fastfagcn.data.table import MISSING, MISSING_NUMBER, Table, encode, first
 
-_MISSING = {"", "?", "#n/a", "<na>", "n/a", "nan", "null"}
 _PARTS = {
     **dict.fromkeys(("train", "training"), 0),
     **dict.fromkeys(("val", "valid", "validation", "dev"), 1),
     **dict.fromkeys(("test", "testing"), 2),
-    **dict.fromkeys((*_MISSING, "na", "none"), -1),
+    **dict.fromkeys((*MISSING, "na", "none"), -1),
 }
 _UNKNOWN_PART = -2
+_Error = Callable[[str, str], DataError]
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?", re.ASCII)
+# More whole numbers than this are classes only if they count up from 0 or 1.
+_MAX_NUMBERED_CLASSES = 20
 
 
-def read_labels(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
-    """Each row's class, or -1, and the classes' names in numeric or else alphabetical order."""
+def add_labels(graph: Dataset, table: Table, column: int, options: TableOptions) -> None:
+    """Give `graph` each row's class, or -1, and the classes' names in numeric or else alphabetical order."""
+    if table.is_list(column):
+        raise table.error(0, column, "holds a list, but a node can have only one label")
     codes, cells = encode(table.text(column))
-    # Parquet marks a missing label as null, so text such as "N/A" is a class there.
-    missing = _MISSING if table.delimiter else {"", "nan"}
-    names = ["" if cell.casefold() in missing else _spelling(cell) for cell in cells.to_pylist()]
-    classes = set(names) - {""}
+    names = list(map(_spelling, cells.to_pylist()))
 
     def error(name: str, problem: str) -> DataError:
         return table.error(int((codes == names.index(name)).argmax()), column, problem)
 
-    advice = "leave the cell empty for a node without a label, or rename the class"
-    if table.delimiter and "NA" in classes:
-        classes.remove("NA")
-        if not all(_NUMBER.fullmatch(name) or name in ("False", "True") for name in classes):
-            raise error("NA", f"'NA' may be a class or a missing label; {advice}")
-    if numeric := all(map(_NUMBER.fullmatch, classes)):
-        if classes == {"-1", "0", "1"}:
-            raise error("-1", f"among 0 and 1, -1 may be a class or a missing label; {advice}")
-        if classes != {"-1", "1"} and [name for name in classes if name.startswith("-")] == ["-1"]:
-            classes.remove("-1")
+    if options.unlabelled is None:
+        classes = _without_markers(set(names), bool(table.delimiter), options, error)
+    else:
+        classes = set(names) - {"", *map(_spelling, options.unlabelled)}
+    if markers := sorted(set(names) - classes - {""}):
+        count = np.count_nonzero(np.array([name in markers for name in names])[codes])
+        graph.notes.append(f'no label: {count:,} rows with {some_of(markers)}; --unlabelled "" keeps them')
+    is_insisted = table.names[column].casefold() in map(str.casefold, options.categorical or ())
+    if not is_insisted and not options.format_1:
+        _check_are_classes(classes, table.names[column], error)
 
+    numeric = all(map(_NUMBER.fullmatch, classes))
     spellings: dict[str, str] = {}
-    for name in names:
-        if (
-            name in classes
-            and len(name) > 1
-            and (other := spellings.setdefault(name.casefold(), name)) != name
-        ):
+    for name in (name for name in names if name in classes and len(name) > 1):
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
             raise error(name, f"the classes {shown(name)} and {shown(other)} differ only in letter case")
     ordered = sorted(
         classes, key=lambda name: (float(name.replace(",", ".")) if numeric else name.casefold(), name)
@@ -60,7 +62,42 @@ def read_labels(table: Table, column: int) -> tuple[np.ndarray, list[str]]:
             f"{table.path}, column {shown(table.names[column])}: its {len(ordered)} different values "
             f"in {len(y)} rows are not classes; choose another label column, or group the values"
         )
-    return y, ordered
+    graph.y, graph.class_names = y if ordered else None, ordered
+
+
+def _without_markers(names: set[str], is_text: bool, options: TableOptions, error: _Error) -> set[str]:
+    """The names that do not stand for a missing label."""
+    # Parquet marks a missing label as null, so text such as "N/A" is a class there.
+    markers = set(MISSING if is_text else ("", "nan")) - ({"\\n"} if options.format_1 else set())
+    classes = {name for name in names if name.casefold() not in markers}
+    words = {name for name in classes if not _NUMBER.fullmatch(name) and name not in ("False", "True")}
+    are_markers = words == {"NA"} if options.format_1 else set(map(str.lower, words)) <= set(MISSING_NUMBER)
+    if is_text and are_markers:
+        classes -= words
+    advice = 'may be a class or a missing label; give --unlabelled={}, or --unlabelled "" for a class'
+    if is_text and "NA" in classes:
+        raise error("NA", f"'NA' {advice.format('NA')}")
+    if classes == {"-1", "0", "1"}:
+        raise error("-1", f"among 0 and 1, -1 {advice.format(-1)}")
+    negative = [name for name in classes if name.startswith("-")]
+    if negative == ["-1"] and classes != {"-1", "1"} and all(map(_NUMBER.fullmatch, classes)):
+        classes.remove("-1")
+    return classes
+
+
+def _check_are_classes(classes: set[str], column: str, error: _Error) -> None:
+    advice = f"if each value is a class, say so with --categorical {shown(column)}"
+    if classes and all(re.match(NUMBER_LIKE, name) for name in classes):
+        amounts = sorted(name for name in classes if not re.fullmatch(r"[+-]?\d+", name))
+        counts_up = all(name.isdecimal() and float(name) <= len(classes) for name in classes)
+        if amounts or (len(classes) > _MAX_NUMBERED_CLASSES and not counts_up):
+            name = min(amounts or classes)
+            raise error(name, f"{shown(name)} is a quantity, not a class; group the values, or {advice}")
+    parts = {name: {part.strip(" []'\"") for part in re.split("[|;,]", name)} for name in sorted(classes)}
+    uses = Counter(part for own in parts.values() for part in own)
+    for name, own in parts.items():
+        if len(own) > 1 and all(uses[part] > 1 for part in own):
+            raise error(name, f"{shown(name)} is several labels, but a node can have only one; {advice}")
 
 
 def read_split(table: Table, column: int) -> list[Split]:

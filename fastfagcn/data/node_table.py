@@ -1,99 +1,169 @@
 """Reads a table with one row for each node: its id, label, split and features."""
 
-from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastfagcn.data import columns as encoding
 from fastfagcn.data.alignment import find_columns
-from fastfagcn.data.dataset import Dataset, Split
+from fastfagcn.data.dataset import Column, Dataset
 from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, comment_rows, looks_tabular, usual_width
 from fastfagcn.data.errors import DataError, shown, some_of
-from fastfagcn.data.ids import node_ids, stored_ids
-from fastfagcn.data.labels import read_labels, read_split
-from fastfagcn.data.numeric import read_features
-from fastfagcn.data.table import Table, column_name, first, is_parquet, name_key, read_parquet
+from fastfagcn.data.ids import Nodes, node_ids, stored_ids
+from fastfagcn.data.labels import add_labels, read_split
+from fastfagcn.data.numeric import read_numbers
+from fastfagcn.data.options import TableOptions
+from fastfagcn.data.table import TOTALS, Table, column_name, first, is_parquet, name_key, read_parquet
+from fastfagcn.data.text_file import read_text_bytes
 
 ID_KEYS = ("id", "nodeid", "node")
 
 
-@dataclass(frozen=True)
-class Nodes:
-    """What a node table gives to a `Dataset`."""
-
-    path: Path
-    ids: pa.Array
-    x: np.ndarray | None = None
-    y: np.ndarray | None = None
-    class_names: list[str] = field(default_factory=list)
-    feature_names: list[str] | None = None
-    splits: list[Split] = field(default_factory=list)
-
-    def with_edges(self, name: str, edge_index: np.ndarray) -> Dataset:
-        names = stored_ids(self.ids), self.class_names, self.feature_names
-        return Dataset(name, edge_index, len(self.ids), self.x, self.y, *names, self.splits)
+class Roles(NamedTuple):
+    id: int
+    label: int | None
+    split: int | None
 
 
-def read_nodes(path: Path, label: str | None, features: Sequence[str] | None, skip: Collection[str]) -> Nodes:
-    table = read_node_table(path)
-    id_column = table.find(ID_KEYS)
-    if id_column is None:
-        if "" not in table.names:
-            raise DataError(f"{path}: has no column 'id'; it has {some_of(table.names)}")
-        id_column = table.names.index("")
+def read_with_nodes(
+    path: Path, read_edges: Callable[[Nodes], Dataset], options: TableOptions, skip: Collection[str]
+) -> Dataset:
+    """The graph that `read_edges` makes of the table's ids, with the table's labels, split and features."""
+    table = read_node_table(path, ID_KEYS if options.id is None else [name_key(options.id)])
+    ignored = set(find_columns(path, table.names, options.ignore or ()))
+    roles = _find_roles(table, options, ignored)
+    others = [column for column, name in enumerate(table.names) if name and column not in roles]
+    # A column called "label" is never a feature, even beside another label: it would give the answer away.
+    usable = [
+        column for column in others if column not in ignored and name_key(table.names[column]) != "label"
+    ]
+    table, features = _spread_vectors(table, usable, options.features)
+    # Without features, a row says nothing about a node that has no label, so it need not be there.
+    is_partial = bool(options.partial) or (not features and roles.label is not None)
+    graph = read_edges(Nodes(path, node_ids(table, roles.id), is_partial))
+    named = (f"{role} {shown(table.names[k])}" for role, k in roles._asdict().items() if k is not None)
+    graph.notes.append(f"nodes: {', '.join(named)}")
+    table = table if options.format_1 else _fit_rows(table, graph)
+    if roles.label is not None and "label" not in skip:
+        add_labels(graph, table, roles.label, options)
+    if roles.split is not None and "split" not in skip:
+        graph.splits = read_split(table, roles.split)
+    _add_features(graph, table, features, options)
+    if unused := [table.names[k] for k in others if k not in features and not table.is_list(k)]:
+        graph.notes.append(f"left out: {some_of(unused)}")
+        graph.columns += [Column(name, []) for name in unused]
+    return graph
+
+
+def _find_roles(table: Table, options: TableOptions, ignored: set[int]) -> Roles:
     for name, count in Counter(filter(None, table.names)).items():
         if count > 1:
-            raise DataError(f"{path}: {count} columns are named {shown(name)}")
-
-    # A column called "label" is never a feature, even beside another label: it would give the answer away.
-    label_column = default_label = table.find(["label"])
-    if label is not None:
-        label_column = None
-        if features is None or label.casefold() in map(str.casefold, table.names):
-            [label_column] = find_columns(str(path), table.names, [label])
-    split_column = table.find(["split"])
-    reserved = (id_column, label_column, default_label, split_column)
-    others = [column for column in range(len(table.names)) if column not in reserved]
-    if features is None and table.delimiter:
-        # Only the columns before the first name can be a saved row index.
-        for column in (column for column in others if not table.names[column]):
-            if any(table.names[:column]) and len(table.blank_rows([column])) < len(table):
-                raise DataError(f"{path}: column {column + 1} has values but no name")
-
-    ids = node_ids(table, id_column)
-    y, class_names = (
-        (None, []) if label_column is None or "label" in skip else read_labels(table, label_column)
+            raise DataError(f"{table.path}: {count} columns are named {shown(name)}")
+    label, split = (table.find([key]) for key in ("label", "split"))
+    if options.label is not None:
+        # The data for a trained model, which names the features, need not have labels.
+        is_needed = options.features is None or options.label.casefold() in map(str.casefold, table.names)
+        label = find_columns(table.path, table.names, [options.label])[0] if is_needed else None
+    id_column = _find_id(table, options)
+    # Only the columns before the first name can be a saved row index.
+    for column, name in enumerate(table.names if table.delimiter and options.features is None else ()):
+        if not name and any(table.names[:column]) and len(table.blank_rows([column])) < len(table):
+            raise DataError(f"{table.path}: column {column + 1} has values but no name")
+    return Roles(
+        id_column, None if label in ignored else label, None if split in {label, *ignored} else split
     )
-    splits = (
-        [] if split_column in (None, label_column) or "split" in skip else read_split(table, split_column)
-    )
-    table, columns = _spread_vectors(table, [column for column in others if table.names[column]], features)
-    names = [table.names[column] for column in columns]
-    if features is not None:
-        columns, names = [columns[k] for k in find_columns(str(path), names, features)], list(features)
-    x = read_features(table, columns) if columns else None
-    return Nodes(path, ids, x, y if class_names else None, class_names, names or None, splits)
+
+
+def _find_id(table: Table, options: TableOptions) -> int:
+    if options.id is not None:
+        return find_columns(table.path, table.names, [options.id])[0]
+    if (column := table.find(ID_KEYS)) is not None:
+        return column
+    if "" not in table.names:
+        raise DataError(f"{table.path}: has no column 'id'; name one with --id: {some_of(table.names)}")
+    # The unnamed row index serves, unless a column has an id's name, or the index's values in another order.
+    index = table.text(table.names.index(""))
+    for column, name in enumerate(() if options.format_1 else table.names):
+        cells = index if table.is_list(column) else table.text(column)
+        if encoding.ID_NAME.search(name) or (cells != index and cells.sort() == index.sort()):
+            raise DataError(
+                f"{table.path}: the edges may refer to {shown(name)} or to the unnamed row index; "
+                f'choose with --id {shown(name)} or --id ""'
+            )
+    return table.names.index("")
+
+
+def _fit_rows(table: Table, graph: Dataset) -> Table:
+    """Drop the last rows if they are totals, which no edge names, and add one for each unlisted node."""
+    while graph.ids is not None and (last := len(table) - 1) and TOTALS.fullmatch(graph.ids[last]):
+        if (graph.edge_index == last).any():
+            break
+        graph.notes.append(f"left out: {table.place(last)}, a row of totals")
+        graph.edge_index[graph.edge_index > last] -= 1
+        graph.ids, graph.num_nodes = stored_ids(pa.array(np.delete(graph.ids, last))), graph.num_nodes - 1
+        table = table.without(np.array([last]))
+    if not (count := graph.num_nodes - len(table)):
+        return table
+    graph.notes.append(f"only in the edges, and so without a label: {count:,} nodes")
+    columns = [pa.chunked_array([*old.chunks, pa.nulls(count, old.type)]) for old in table.columns]
+    return replace(table, columns=columns, lines=np.pad(table.lines, (0, count)))
+
+
+def _add_features(graph: Dataset, table: Table, features: list[int], options: TableOptions) -> None:
+    names, asked = table.names, options.categorical or {}
+    wanted = [name for name in asked if name != (options.label or "label")]
+    needed = dict(zip(find_columns(table.path, names, wanted), map(asked.get, wanted), strict=True))
+    # Columns that the user has listed are taken as they are.
+    doubted = set(features) - set(needed) if options.features is None and not options.format_1 else set()
+    coded = {*needed, *(column for column in doubted if encoding.ID_NAME.search(names[column]))}
+    advice = "correct it, or name the column in --categorical or --ignore"
+    numbers = read_numbers(table, [k for k in features if k not in coded], advice, may_be_text=True)
+    used, values, lines = [], [], defaultdict[str, list[str]](list)
+    for place in features:
+        cells = numbers[place] if place in numbers else encoding.read_categories(table, place)
+        if place in doubted and (reason := encoding.why_unfit(cells)):
+            graph.columns.append(Column(names[place], []))
+            lines[f"left out ({reason})"].append(names[place])
+            continue
+        used.append(column := encoding.learn_column(names[place], cells, needed.get(place) or ()))
+        values.append(cells)
+        kind = "numbers with gaps, which get the mean" if column.marks_gaps else "numbers"
+        if not isinstance(cells, np.ndarray):
+            is_cut = len(cells.dictionary) > encoding.MAX_CATEGORIES
+            kind = "categories" + f", of which the {encoding.MAX_CATEGORIES} most frequent" * is_cut
+        lines[kind].append(column.name)
+    graph.notes += [f"{kind}: {some_of(listed)}" for kind, listed in lines.items()]
+    if used:
+        graph.columns[:0], graph.x = used, encoding.encode_columns(table.path, used, values)
+        graph.feature_names = [name for column in used for name in column.feature_names]
 
 
 def read_node_table(path: Path, id_keys: Sequence[str] = ID_KEYS) -> Table:
     """The rows below the header, which is the first full row that names an id column."""
-    table = read_parquet(path) if is_parquet(path) else _read_text(DelimitedFile(path), id_keys)
+    table = read_parquet(path) if is_parquet(path) else _read_text(path, id_keys)
     if not len(table):
         raise DataError(f"{path}: has no rows below its header")
     return table
 
 
-def _read_text(file: DelimitedFile, id_keys: Sequence[str]) -> Table:
+def _read_text(path: Path, id_keys: Sequence[str]) -> Table:
+    file = DelimitedFile(path, read_text_bytes(path))
     samples = {delimiter: file.first_rows(delimiter) for delimiter in DELIMITERS}
     headers = {delimiter: _find_header(rows, id_keys) for delimiter, rows in samples.items()}
     delimiter = max(DELIMITERS, key=lambda d: (headers[d] is not None, looks_tabular(samples[d])))
     if (header := headers[delimiter]) is None:
         line, text = next((k, text.strip()) for k, text in enumerate(file.first_lines, 1) if text.strip())
-        raise DataError(f"{file.path}: has no header with a column 'id'; line {line} is {shown(text)}")
+        raise DataError(
+            f"{path}: has no header with a column {id_keys[0]!r}; line {line} is {shown(text)}; "
+            "name the column of ids with --id"
+        )
     table = file.read(delimiter, header.last_line + 1, header.cells)
     if len(table.names) == 1:
         return table
@@ -115,14 +185,13 @@ def _find_header(rows: list[Row], id_keys: Sequence[str]) -> Row | None:
 
 
 def _spread_vectors(
-    table: Table, columns: list[int], features: Sequence[str] | None
+    table: Table, columns: list[int], wanted: Sequence[str] | None
 ) -> tuple[Table, list[int]]:
-    """Give each position of a Parquet column of vectors a column of its own, named as in "embedding[0]"."""
+    """The wanted columns, with one for each position of a Parquet vector, named as in "embedding[0]"."""
     names, values, spread = list(table.names), list(table.columns), []
-    stems = {name.rpartition("[")[0].casefold() for name in features or ()}
+    stems = {re.sub(r"\[\d+\]$", "", name).casefold() for name in wanted or ()}
     for column in columns:
-        is_list = isinstance(values[column].type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
-        if not is_list or (features is not None and names[column].casefold() not in stems):
+        if not table.is_list(column) or (wanted is not None and names[column].casefold() not in stems):
             spread.append(column)
             continue
         lengths = np.asarray(pc.list_value_length(values[column]).fill_null(0))
@@ -132,4 +201,8 @@ def _spread_vectors(
             spread.append(len(names))
             names.append(f"{names[column]}[{position}]")
             values.append(pc.list_element(values[column], position))
+        if wanted is not None and names[column] in wanted:
+            wanted = [*(name for name in wanted if name != names[column]), *names[len(names) - lengths[0] :]]
+    if wanted is not None:
+        spread = [spread[k] for k in find_columns(table.path, [names[k] for k in spread], wanted)]
     return replace(table, names=names, columns=values), spread

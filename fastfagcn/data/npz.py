@@ -1,6 +1,7 @@
 """The three .npz layouts: PyG's key names, Platonov et al.'s and Shchur et al.'s."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +11,15 @@ from scipy import sparse
 from fastfagcn.data import arrays
 from fastfagcn.data.dataset import MAX_COUNT, Dataset, Split
 from fastfagcn.data.edges import both_directions
-from fastfagcn.data.errors import DataError, check_room, reading
+from fastfagcn.data.errors import DataError, check_room, reading, some_of
+from fastfagcn.data.options import TableOptions
 
 
 class Archive(NpzFile):
     """The arrays of an .npz file, read one by one, so that pickled entries that nobody needs do no harm."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._bytes_read = path, 0
+        self.path, self._bytes_read, self.keys_read = path, 0, set[str]()
         with reading(path):
             super().__init__(path, allow_pickle=False)  # type: ignore[arg-type]
 
@@ -25,6 +27,7 @@ class Archive(NpzFile):
         if key not in self.files:
             raise DataError(f"{self.path}: has no array {key!r}; it holds {self.files}")
         assert self.zip is not None
+        self.keys_read.add(key)
         entries = (entry for entry in self.zip.infolist() if entry.filename.removesuffix(".npy") == key)
         self._bytes_read += max(entry.file_size for entry in entries)
         check_room(self.place(key), self._bytes_read)
@@ -51,14 +54,11 @@ class Archive(NpzFile):
         parts = (self[f"{prefix}_{part}"] for part in ("data", "indices", "indptr", "shape"))
         return arrays.as_csr(self.place(prefix), *parts)
 
-    def splits(self, num_nodes: int) -> list[Split]:
-        keys = (self.first(f"{part}_mask", f"{part}_masks") for part in Split._fields)
-        return arrays.splits_from_masks(
-            str(self.path), [self[key] if key else None for key in keys], num_nodes
-        )
+    def splits(self, num_nodes: int, options: TableOptions) -> list[Split]:
+        return arrays.find_splits(str(self.path), self.__getitem__, self.files, num_nodes, options)
 
 
-def read_npz(path: Path, skip: Collection[str] = ()) -> Dataset:
+def read_npz(path: Path, options: TableOptions, skip: Collection[str]) -> Dataset:
     with Archive(path) as archive:
         x_key = archive.first("x", "node_features", "attr_matrix", "x_data", "attr_data")
         y_key = None if "label" in skip else archive.first("y", "node_labels", "labels")
@@ -68,7 +68,8 @@ def read_npz(path: Path, skip: Collection[str] = ()) -> Dataset:
         if y_key:
             y = archive[y_key]
         rows = next((values.shape[0] for values in (x, y) if values is not None and values.ndim), None)
-        edge_index, num_nodes = _read_edges(archive, rows)
+        graph = _read_edges(archive, rows, options.reads_weights)
+        num_nodes = graph.num_nodes
 
         class_names = []
         if "class_names" in archive and "label" not in skip:
@@ -79,14 +80,16 @@ def read_npz(path: Path, skip: Collection[str] = ()) -> Dataset:
             x = arrays.as_features(archive.place(x_key.removesuffix("_data")), x, num_nodes)
         if y_key and y is not None:
             y = arrays.as_labels(archive.place(y_key), y, num_nodes, len(class_names) or arrays.MAX_CLASSES)
-        splits = [] if "split" in skip else archive.splits(num_nodes)
-        return Dataset(path.stem, edge_index, num_nodes, x, y, ids, class_names, None, splits)
+        graph.splits = [] if "split" in skip else archive.splits(num_nodes, options)
+        if unread := sorted(set(archive.files) - archive.keys_read):
+            graph.notes.append(f"left out: {some_of(unread)}")
+        return replace(graph, name=path.stem, x=x, y=y, ids=ids, class_names=class_names)
 
 
-def _read_edges(archive: Archive, num_nodes: int | None) -> tuple[np.ndarray, int]:
+def _read_edges(archive: Archive, num_nodes: int | None, reads_weights: bool) -> Dataset:
     key = archive.first("edges", "adj_data") if "edge_index" not in archive else None
     if key == "adj_data":
-        return edges_of_adjacency(archive.place("adj"), archive.csr("adj"))
+        return graph_of_adjacency(archive.place("adj"), archive.csr("adj"), reads_weights)
     where = archive.place(key or "edge_index")
     edge_index = archive["edges"].T if key else archive["edge_index"]
     if "num_nodes" in archive:
@@ -94,16 +97,28 @@ def _read_edges(archive: Archive, num_nodes: int | None) -> tuple[np.ndarray, in
     elif num_nodes is None:
         num_nodes = int(arrays.as_indices(where, edge_index, MAX_COUNT).max()) + 1 if edge_index.size else 0
     edge_index = arrays.as_edge_index(where + (".T" if key else ""), edge_index, num_nodes)
+    weights = None
+    if reads_weights and (weight_key := archive.first("edge_weight", "edge_weights")):
+        weights = arrays.as_weights(archive.place(weight_key), archive[weight_key], edge_index.shape[1])
     # Platonov et al. list an undirected edge once, and tell their directed graphs only by the file's name.
     if key and "directed" not in archive.path.stem.split("_"):
-        edge_index = both_directions(edge_index, num_nodes)
-    return edge_index, num_nodes
+        if weights is None:
+            return Dataset("", both_directions(edge_index, num_nodes), num_nodes)
+        links = edge_index[0] != edge_index[1]
+        edge_index, weights = (
+            np.hstack([edge_index, edge_index[::-1, links]]),
+            np.append(weights, weights[links]),
+        )
+    return Dataset("", edge_index, num_nodes, edge_weight=weights)
 
 
-def edges_of_adjacency(where: str, adjacency: sparse.sparray) -> tuple[np.ndarray, int]:
-    """An edge i→j for each non-zero entry (i, j), and the number of nodes."""
+def graph_of_adjacency(where: str, adjacency: sparse.sparray, reads_weights: bool) -> Dataset:
+    """An edge i→j for each non-zero entry (i, j), which is its weight."""
     rows, columns = adjacency.shape
     if rows != columns:
         raise DataError(f"{where}: an adjacency matrix must be square, got {rows} x {columns}")
     num_nodes = arrays.as_count(f"{where}: the number of rows", rows)
-    return arrays.as_edge_index(where, np.stack(adjacency.nonzero()), num_nodes), num_nodes
+    edge_index = arrays.as_edge_index(where, np.stack(adjacency.nonzero()), num_nodes)
+    entries = adjacency.data[adjacency.data != 0]
+    weights = arrays.as_weights(f"{where}: entries", entries, len(entries)) if reads_weights else None
+    return Dataset("", edge_index, num_nodes, edge_weight=weights)

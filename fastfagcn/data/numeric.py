@@ -1,17 +1,20 @@
-"""Reads the feature columns of a table as numbers, in either decimal convention."""
+"""Reads columns of a table as numbers, in either decimal convention."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastfagcn.data.errors import DataError, shown
-from fastfagcn.data.table import Table, encode, first, matches
+from fastfagcn.data.errors import shown
+from fastfagcn.data.table import MISSING_NUMBER, Table, encode, first, is_missing, matches
 
 _GROUP_SEPARATORS = " '’\u00a0\u202f"
 # 1,234 and 1.234 each mean a little over one in one convention, and over a thousand in the other.
 _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+# Numbers in any spelling, also as money or percent.
+NUMBER_LIKE = rf"^[-+−(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,{_GROUP_SEPARATORS}]*([eE][+-]?\d+)?[%$€£¥)]?$"
 
 
 def _grammar(mark: str, separator: str) -> str:
@@ -23,27 +26,35 @@ _OTHER_MARK = {".": ",", ",": "."}
 _GRAMMARS = {mark: _grammar(mark, other) for mark, other in _OTHER_MARK.items()}
 
 
-def read_features(table: Table, columns: Sequence[int]) -> np.ndarray:
-    """The columns as a finite float32 matrix."""
-    x = np.empty((len(table), len(columns)), np.float32)
-    values = [_plain_numbers(table, column) for column in columns]
+def read_numbers(
+    table: Table, columns: Collection[int], advice: str, may_be_text: bool = False
+) -> dict[int, np.ndarray]:
+    """Columns as float32, with NaN in gaps. If they `may_be_text`, those of mostly text are left out."""
+    plain = {column: _plain_numbers(table, column) for column in columns}
+    columns = [k for k in columns if plain[k] is not None or not may_be_text or _holds_numbers(table, k)]
     # Only semicolons, or a number that Arrow cannot read, suggest that 1.234 may mean 1234.
-    doubtful = table.delimiter == ";" or any(numbers is None for numbers in values)
-    marks = _decimal_marks(table, columns) if doubtful else set()
-    for place, (column, numbers) in enumerate(zip(columns, values, strict=True)):
+    doubtful = table.delimiter == ";" or any(plain[column] is None for column in columns)
+    marks, found = _decimal_marks(table, columns) if doubtful else set(), {}
+    for column in columns:
+        numbers = plain[column]
         if numbers is None or (
             doubtful and table.delimiter and matches(table.text(column), _AMBIGUOUS).any()
         ):
             numbers = _localised_numbers(table, column, marks)
-        if (row := first(~np.isfinite(numbers))) is not None:
-            cell = table.text(column)[row].as_py()
-            problem = f"{shown(cell)} is not a finite number" if cell else "the feature is missing"
-            raise table.error(row, column, f"{problem}; every column but id, label and split is a feature")
-        x[:, place] = numbers
-    return x
+        if (row := first(np.isinf(numbers))) is not None:
+            raise table.error(row, column, f"{shown(table.text(column)[row])} is not a number; {advice}")
+        found[column] = numbers
+    return found
 
 
-def _decimal_marks(table: Table, columns: Sequence[int]) -> set[str]:
+def _holds_numbers(table: Table, column: int) -> bool:
+    codes, cells = encode(table.text(column))
+    is_number = matches(cells, f"{NUMBER_LIKE}|(?i)^(true|false)$")
+    is_text = ~is_number & ~is_missing(cells, MISSING_NUMBER)
+    return bool(is_number.any() and is_number[codes].sum() >= is_text[codes].sum())
+
+
+def _decimal_marks(table: Table, columns: Collection[int]) -> set[str]:
     """The marks that some text cell uses in a way that can only be decimal."""
     found: set[str] = set()
     for column in columns:
@@ -60,15 +71,17 @@ def _decimal_marks(table: Table, columns: Sequence[int]) -> set[str]:
 def _plain_numbers(table: Table, column: int) -> np.ndarray | None:
     values = table.columns[column]
     if pa.types.is_temporal(values.type):
-        raise DataError(
-            f"{table.path}, column {shown(table.names[column])}: holds {values.type}, not numbers"
-        )
-    try:
-        # A failing cast is slow, as it describes every bad cell, so try the first few alone.
+        return None
+    # A failing cast is slow, as it describes every bad cell, so try the first few alone.
+    with suppress(pa.ArrowException):
         _float32(values[:16])
         return _float32(values)
-    except pa.ArrowException:
-        return None
+    with suppress(pa.ArrowException):
+        texts = table.text(column)
+        filled = pc.if_else(is_missing(texts, MISSING_NUMBER), None, texts)
+        _float32(filled[:16])
+        return _float32(filled)
+    return None
 
 
 def _float32(values: pa.ChunkedArray) -> np.ndarray:
@@ -80,7 +93,7 @@ def _number_texts(table: Table, column: int) -> pa.ChunkedArray:
 
 
 def _localised_numbers(table: Table, column: int, marks: set[str]) -> np.ndarray:
-    """Numbers with either decimal mark and thousands separators, and booleans; NaN for anything else."""
+    """Numbers with either decimal mark and thousands separators, and booleans; infinite for other text."""
     codes, cells = encode(_number_texts(table, column))
     fits = {mark: matches(cells, grammar) for mark, grammar in _GRAMMARS.items()}
     ambiguous = matches(cells, _AMBIGUOUS)
@@ -94,7 +107,7 @@ def _localised_numbers(table: Table, column: int, marks: set[str]) -> np.ndarray
                 f"{shown(cells[codes[row]])} may be a fraction or thousands; "
                 "write the numbers with one decimal mark and four decimals, or without separators",
             )
-    numbers = np.full(len(cells), np.nan, np.float32)
+    numbers = np.where(is_missing(cells, MISSING_NUMBER), np.float32(np.nan), np.float32(np.inf))
     # A cell may fit both conventions. The table's own comes last, and overwrites the other.
     for mark in ".," if marks == {","} else ",.":
         digits = pc.replace_substring_regex(

@@ -1,8 +1,8 @@
 """What the user says about a graph's tables, the same for every command and function."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any
 
 _LISTS = ("ends", "features", "ignore", "categorical", "unlabelled")
@@ -12,6 +12,7 @@ _LISTS = ("ends", "features", "ignore", "categorical", "unlabelled")
 class TableOptions:
     """Which column plays which part; `load_dataset` describes each. None leaves the choice to the reader.
 
+    `categorical` lists columns, or maps each to categories that get a feature even if no row has them.
     `format_1` reads the data as it was read for a run folder of that format, whose checksum must still
     match: without edge weights, and without the rules that drop, refuse or ask about a column or a row.
     """
@@ -23,19 +24,19 @@ class TableOptions:
     weight: str | None = None
     features: Sequence[str] | None = None
     ignore: Sequence[str] | None = None
-    categorical: Sequence[str] | None = None
+    categorical: Mapping[str, Sequence[str]] | None = None
     unlabelled: Sequence[str] | None = None
     partial: bool | None = None
     format_1: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
-            if name in _LISTS:
-                value = (value,) if isinstance(value, str | int) else tuple(value)
-                value = tuple(map(str, value))
-            elif name == "nodes":
+            if name == "nodes":
                 value = os.fspath(value)
-            elif name not in ("partial", "format_1"):
+            elif name in _LISTS and not isinstance(value, Mapping):
+                value = tuple(map(str, [value] if isinstance(value, str | int) else value))
+                value = {column: [] for column in value} if name == "categorical" else value
+            elif name in ("label", "id", "weight"):
                 value = str(value)
             object.__setattr__(self, name, value)
         if self.ends is not None and (len(self.ends) != 2 or self.ends[0] == self.ends[1]):
@@ -49,6 +50,6 @@ class TableOptions:
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def over(self, earlier: "TableOptions") -> "TableOptions":
-        """These options, with `earlier` ones where none is given."""
-        return replace(earlier, **self.given())
+    @property
+    def reads_weights(self) -> bool:
+        return self.weight != "none" and not self.format_1

@@ -10,12 +10,12 @@ from scipy import sparse
 
 from fastfagcn.data import arrays
 from fastfagcn.data.atomic import replacing
-from fastfagcn.data.dataset import Dataset, Split
+from fastfagcn.data.dataset import Column, Dataset, Split
 from fastfagcn.data.errors import DataError, reading, shown
 from fastfagcn.progress import stage
 
 MANIFEST = "dataset.json"
-VERSION = 1
+VERSION = 2
 
 _FORMAT = "fastfagcn-dataset"
 _FIELDS: dict[str, Any] = {
@@ -29,7 +29,11 @@ _FIELDS: dict[str, Any] = {
     "has_ids": bool,
     "class_names": list,
     "feature_names": list | None,
+    "has_weights": bool,
+    "columns": list,
+    "notes": list,
 }
+_ABSENT_IN_VERSION_1: dict[str, Any] = {"has_weights": False, "columns": [], "notes": []}
 
 
 def save_dataset(dataset: Dataset, folder: str | Path) -> None:
@@ -55,10 +59,15 @@ def save_dataset(dataset: Dataset, folder: str | Path) -> None:
         "has_ids": dataset.ids is not None,
         "class_names": list(dataset.class_names),
         "feature_names": None if dataset.feature_names is None else list(dataset.feature_names),
+        "has_weights": dataset.edge_weight is not None,
+        "columns": list(map(vars, dataset.columns)),
+        "notes": dataset.notes,
     }
     with stage(f"writing {shown(folder.name)}"), replacing(folder) as draft:
         draft.mkdir()
         np.save(draft / "edge_index.npy", arrays.as_edge_index("edge_index", dataset.edge_index, num_nodes))
+        if dataset.edge_weight is not None:
+            np.save(draft / "edge_weight.npy", np.asarray(dataset.edge_weight, np.float32).ravel())
         if sparse.issparse(x):
             matrix: Any = arrays.as_features("x", x, num_nodes)
             for part in ("data", "indices", "indptr"):
@@ -97,7 +106,10 @@ def open_prepared(folder: Path) -> Dataset:
         return str(path), array
 
     edge_index = arrays.as_indices(*mapped("edge_index", (2, manifest["num_edges"]), "int32"), num_nodes)
-    x = y = ids = None
+    x = y = ids = weights = None
+    splits = []
+    if manifest["has_weights"]:
+        weights = arrays.as_weights(*mapped("edge_weight", None, "float32"), manifest["num_edges"])
     if manifest["features"] == "dense":
         x = mapped("x", shape, "float32")[1]
     elif manifest["features"] == "csr":
@@ -107,18 +119,14 @@ def open_prepared(folder: Path) -> Dataset:
         y = arrays.as_labels(*mapped("y", (num_nodes,), "int64"), num_nodes, len(manifest["class_names"]))
     if manifest["has_ids"]:
         ids = _checked_names(str(folder / "ids.json"), read_json(folder / "ids.json"), num_nodes)
-    splits = [
-        Split(
-            *(
-                arrays.as_indices(*mapped(f"split{k}_{part}", None, "int64"), num_nodes)
-                for part in Split._fields
-            )
-        )
-        for k in range(manifest["num_splits"])
-    ]
+    for number in range(manifest["num_splits"]):
+        parts = (mapped(f"split{number}_{part}", None, "int64") for part in Split._fields)
+        splits.append(Split(*(arrays.as_indices(*part, num_nodes) for part in parts)))
     arrays.check_disjoint(str(folder), splits)
     names = manifest["class_names"], manifest["feature_names"]
-    return Dataset(manifest["name"], edge_index, num_nodes, x, y, ids, *names, splits)
+    dataset = Dataset(manifest["name"], edge_index, num_nodes, x, y, ids, *names, splits, weights)
+    dataset.columns, dataset.notes = manifest["columns"], list(map(str, manifest["notes"]))
+    return dataset
 
 
 def read_json(path: Path) -> Any:
@@ -130,10 +138,11 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     manifest = read_json(path)
     if not isinstance(manifest, dict) or manifest.get("format") != _FORMAT:
         raise DataError(f"{path}: was not written by save_dataset")
-    if manifest.get("version") != VERSION:
+    if manifest.get("version") not in (1, VERSION):
         raise DataError(
-            f"{path}: has format version {shown(manifest.get('version'))}; only {VERSION} can be read"
+            f"{path}: has format version {shown(manifest.get('version'))}; only 1 and {VERSION} can be read"
         )
+    manifest = _ABSENT_IN_VERSION_1 | manifest
     for key, kind in _FIELDS.items():
         if key not in manifest or not isinstance(manifest[key], kind):
             raise DataError(f"{path}: {key} is missing or has the wrong type")
@@ -144,6 +153,10 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     _checked_names(f"{path}: class_names", manifest["class_names"], None)
     if manifest["feature_names"] is not None:
         _checked_names(f"{path}: feature_names", manifest["feature_names"], manifest["num_features"])
+    try:
+        manifest["columns"] = [Column(**column) for column in manifest["columns"]]
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{path}: its columns are damaged ({error})") from None
     return manifest
 
 

@@ -13,8 +13,10 @@ import numpy as np
 from scipy import sparse
 
 from fastfagcn.data import arrays
-from fastfagcn.data.dataset import Dataset, Split
+from fastfagcn.data.dataset import Dataset
 from fastfagcn.data.errors import DataError
+from fastfagcn.data.npz import graph_of_adjacency
+from fastfagcn.data.options import TableOptions
 from fastfagcn.data.prepared import MANIFEST, open_prepared, save_dataset
 
 _FAMILIES = {
@@ -46,7 +48,7 @@ def load_public(name: str) -> Dataset:
     """
     folder = _cache_folder() / name
     if not (folder / MANIFEST).exists():
-        dataset = replace(from_pyg(_fetch(name)), name=name)
+        dataset = replace(from_pyg(_fetch(name), TableOptions(), ()), name=name)
         try:
             save_dataset(dataset, folder)
         except (OSError, DataError) as error:
@@ -58,7 +60,7 @@ def load_public(name: str) -> Dataset:
     return open_prepared(folder)
 
 
-def from_pyg(data: Any, skip: Collection[str] = ()) -> Dataset:
+def from_pyg(data: Any, options: TableOptions, skip: Collection[str]) -> Dataset:
     """Convert a `Data` object, or a PyG data set of one graph."""
     import torch_geometric.data as geometric
 
@@ -68,19 +70,25 @@ def from_pyg(data: Any, skip: Collection[str] = ()) -> Dataset:
         data = data[0]
     if not isinstance(data, geometric.Data):
         raise TypeError(f"source must be a path, a name or a PyG Data object, got {type(data).__name__}")
-    if data.edge_index is not None:
-        edge_index = _array(data.edge_index)
-    elif "adj_t" in data:
-        edge_index = np.stack(_array(data.adj_t).nonzero()[::-1])
-    else:
+    if data.edge_index is None and "adj_t" not in data:
         raise DataError("Data: has no edge_index")
-    num_nodes = arrays.as_count("Data.num_nodes", data.num_nodes)
+    num_nodes, weights = arrays.as_count("Data.num_nodes", data.num_nodes), None
+    if data.edge_index is None:
+        graph = graph_of_adjacency(
+            "Data.adj_t", sparse.coo_array(_array(data.adj_t)).T, options.reads_weights
+        )
+        edge_index, weights = graph.edge_index, graph.edge_weight
+    else:
+        edge_index = _array(data.edge_index)
+    edge_index = arrays.as_edge_index("Data.edge_index", edge_index, num_nodes)
+    if options.reads_weights and data.edge_weight is not None:
+        weights = arrays.as_weights("Data.edge_weight", _array(data.edge_weight), edge_index.shape[1])
     x = None if data.x is None else arrays.as_features("Data.x", _array(data.x), num_nodes)
     y = None if data.y is None or "label" in skip else arrays.as_labels("Data.y", _array(data.y), num_nodes)
-    masks = [_array(data[key]) if (key := f"{part}_mask") in data else None for part in Split._fields]
-    edge_index = arrays.as_edge_index("Data.edge_index", edge_index, num_nodes)
-    splits = [] if "split" in skip else arrays.splits_from_masks("Data", masks, num_nodes)
-    return Dataset("data", edge_index, num_nodes, x, y, splits=splits)
+    keys = () if "split" in skip else data.keys()
+    splits = arrays.find_splits("Data", lambda key: _array(data[key]), keys, num_nodes, options)
+    notes = ["left out: 'edge_attr'; only 'edge_weight' weighs the edges"] if "edge_attr" in data else []
+    return Dataset("data", edge_index, num_nodes, x, y, splits=splits, edge_weight=weights, notes=notes)
 
 
 def _array(values: Any) -> Any:

@@ -28,6 +28,7 @@ def summarize(dataset: Dataset) -> dict[str, Any]:
         "name": dataset.name,
         "nodes": int(dataset.num_nodes),
         "edges": dataset.num_edges,
+        "weighted": dataset.edge_weight is not None,
         "features": dataset.num_features,
         "sparse_features": dataset.x is not None and not isinstance(dataset.x, np.ndarray),
         "classes": dataset.num_classes,

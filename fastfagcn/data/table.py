@@ -11,6 +11,14 @@ import pyarrow.compute as pc
 
 from fastfagcn.data.errors import DataError, check_room, reading, shown
 
+# What spreadsheets, databases, pandas and R write for a missing value.
+MISSING = ("", "?", "#n/a", "<na>", "n/a", "nan", "null", "\\n")
+# These may be words, but not among numbers.
+MISSING_NUMBER = (*MISSING, "na", "none", "-", ".", "missing", "unknown")
+TOTALS = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|average|mean):?")
+# How a cell begins that a spreadsheet would run. One more apostrophe in front marks it as text.
+FORMULA = r"['\s]*[=+\-@]"
+
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 
@@ -65,6 +73,9 @@ class Table:
             name = shown(self.names[column])
             raise DataError(f"{self.path}, column {name}: {values.type} cannot be read as text") from None
 
+    def is_list(self, column: int) -> bool:
+        return isinstance(self.columns[column].type, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
     def blank_rows(self, columns: Iterable[int]) -> np.ndarray:
         """The rows that have nothing in any of `columns`."""
         blank = np.ones(len(self), bool)
@@ -85,6 +96,10 @@ def column_name(name: str) -> str:
 
 def is_blank(texts: pa.Array) -> np.ndarray:
     return np.asarray(pc.or_(pc.equal(pc.binary_length(texts), 0), pc.utf8_is_space(texts)), dtype=bool)
+
+
+def is_missing(texts: pa.Array, markers: Iterable[str] = MISSING) -> np.ndarray:
+    return np.asarray(pc.is_in(pc.ascii_lower(texts), pa.array(markers, texts.type)), dtype=bool)
 
 
 def matches(texts: pa.Array, pattern: str) -> np.ndarray:

@@ -21,7 +21,7 @@ def uncompressed_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in _OPENERS else path
 
 
-def line_at(content: bytearray, offset: int) -> int:
+def line_at(content: bytes | bytearray, offset: int) -> int:
     """The line, from 1, of the byte at `offset`."""
     return 1 + (content.count(b"\n", 0, offset) or content.count(b"\r", 0, offset))
 

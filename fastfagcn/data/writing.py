@@ -10,7 +10,7 @@ import pyarrow.parquet
 
 from fastfagcn.data.atomic import replacing
 from fastfagcn.data.errors import DataError, shown
-from fastfagcn.data.formulas import escape
+from fastfagcn.data.table import FORMULA, matches
 from fastfagcn.progress import stage
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _DELIMITERS = {".csv": ",", ".tsv": "\t"}
 # Every delimiter counts, because a spreadsheet splits on that of its own locale.
 _NEEDS_QUOTES = '[,;\t"\r\n]'
+_NEGATIVE_NUMBER = r"^-(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 def check_table_path(path: str | Path) -> None:
@@ -34,8 +35,7 @@ def write_table(frame: "pd.DataFrame", path: str | Path) -> str | None:
 
     An existing file is replaced only once the new one is complete. In CSV and TSV, text that begins with
     `=`, `+`, `-` or `@` and is not a plain negative number gets a leading apostrophe, so that a spreadsheet
-    shows it as text; `load_dataset` removes the apostrophe. The result is a remark for the user if
-    that happened.
+    shows it as text; `load_dataset` removes the apostrophe. If any cell got one, a remark is returned.
     """
     check_table_path(path)
     if frame.columns.has_duplicates:
@@ -52,12 +52,8 @@ def write_table(frame: "pd.DataFrame", path: str | Path) -> str | None:
                 # Arrow always quotes its own header, which trips up line-based tools.
                 _write_rows([pa.array([name]) for name in table.column_names], file, _DELIMITERS[suffix])
                 marked = _write_rows(table.columns, file, _DELIMITERS[suffix])
-    if not marked:
-        return None
-    return (
-        f"{path}: {marked:,} cells that begin with =, +, - or @ have an apostrophe in front, so that a "
-        "spreadsheet shows them as text; for other programs, write Parquet (.parquet), which has them as is"
-    )
+    remark = f"{path}: {marked:,} cells got a leading apostrophe, so that a spreadsheet shows them as text"
+    return f"{remark}; for other programs, write Parquet (.parquet)" if marked else None
 
 
 def _write_rows(columns: list[pa.Array], file: pa.NativeFile, delimiter: str) -> int:
@@ -66,8 +62,9 @@ def _write_rows(columns: list[pa.Array], file: pa.NativeFile, delimiter: str) ->
     for number, column in enumerate(columns):
         if not pa.types.is_primitive(column.type):
             texts = column.cast(pa.large_string())
-            column = escape(texts)
-            marked += pc.sum(pc.not_equal(column, texts), min_count=0).as_py()
+            is_formula = matches(texts, f"^{FORMULA}") & ~matches(texts, _NEGATIVE_NUMBER)
+            column = pc.if_else(is_formula, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)
+            marked += int(is_formula.sum())
             if pc.any(pc.match_substring_regex(column, _NEEDS_QUOTES)).as_py():
                 quoting = "needed"
         cells[str(number)] = column

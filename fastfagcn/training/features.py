@@ -6,10 +6,10 @@ import numpy as np
 from scipy import sparse
 
 from fastfagcn.progress import counted
-from fastfagcn.sampling.model_input import SPARSE_SHARE, Matrix
+from fastfagcn.sampling.model_input import SPARSE_SHARE, Matrix, is_mostly_zero
 
-# Columns of larger values, such as ages or prices, saturate the gates unless they are scaled.
-LARGE_VALUE = 10.0
+# Values outside these sizes, such as prices or tiny rates, saturate the gates or are lost among the others.
+LARGE_VALUE, SMALL_VALUE = 10.0, 1e-3
 _BLOCK_ELEMENTS = 1 << 22
 
 
@@ -31,17 +31,25 @@ class FeatureScaling:
         else:
             factor = np.array([self.factor], dtype=np.float32)
         if self.shift is not None:
-            x = x - np.array([self.shift], dtype=np.float32)
-            x *= factor
-            return x
+            shift = np.array([self.shift], dtype=np.float32)
+            if isinstance(x, np.ndarray) or not is_mostly_zero(shift):
+                x = x - shift
+                x *= factor
+                return x
+            # A few measurements beside a bag of words: only their columns fill up.
+            x = x - sparse.csr_array(np.ones((x.shape[0], 1), np.float32)) @ sparse.csr_array(shift)
         return x.multiply(factor).tocsr() if isinstance(x, sparse.csr_array) else x * factor
 
 
-def fit_scaling(x: Matrix, kind: str) -> FeatureScaling:
+def fit_scaling(x: Matrix | None, kind: str) -> FeatureScaling:
     """Find the scaling in one pass over blocks of rows, so that x may be larger than memory.
 
     Columns get mean 0 and variance 1. Sparse ones are not centred: their non-zeros get a mean square of 1.
+    "auto" leaves alone what gains nothing: columns of 0 and 1, sparse columns of ordinary size, such as
+    the weights of words, and columns that are all about standard already.
     """
+    if x is None or not x.shape[1]:
+        return FeatureScaling()
     if kind in ("none", "rows"):
         return FeatureScaling(kind)
     rows, columns = x.shape
@@ -55,14 +63,19 @@ def fit_scaling(x: Matrix, kind: str) -> FeatureScaling:
         squares += (block * block).sum(axis=0)
         lowest = np.minimum(lowest, _flat(block.min(axis=0)))
         highest = np.maximum(highest, _flat(block.max(axis=0)))
-    spread, shift = np.sqrt(squares / np.maximum(counts, 1)), None
-    if kind == "auto" and spread.max() <= LARGE_VALUE:
-        return FeatureScaling()
-    if counts.sum() >= SPARSE_SHARE * rows * columns:
+    is_flag = (lowest >= 0) & (highest <= 1) & (sums == counts)
+    chosen = ~is_flag if kind == "auto" else np.full(columns, True)
+    if counts[chosen].sum() >= SPARSE_SHARE * rows * chosen.sum():
         mean, varies = sums / rows, lowest < highest
         # Rounding gives a constant column a tiny variance, which would blow up any other value in new data.
-        spread, shift = np.sqrt(np.maximum(squares / rows - mean**2, 0)) * varies, mean.tolist()
-    return FeatureScaling("columns", shift, (1 / np.where(spread > 1e-30, spread, 1)).tolist())
+        spread = np.sqrt(np.maximum(squares / rows - mean**2, 0)) * varies
+        shift, is_usual = (mean * chosen).tolist(), (abs(mean) <= 1) & (spread >= 0.5) & (spread <= 2)
+    else:
+        spread = np.sqrt(squares / np.maximum(counts, 1))
+        shift, is_usual = None, (spread >= SMALL_VALUE) & (spread <= LARGE_VALUE)
+    if kind == "auto" and is_usual[chosen].all():
+        return FeatureScaling()
+    return FeatureScaling("columns", shift, (1 / np.where(chosen & (spread > 1e-30), spread, 1)).tolist())
 
 
 def _flat(values: Matrix) -> np.ndarray:

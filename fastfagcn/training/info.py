@@ -8,6 +8,7 @@ from fastfagcn.data.options import TableOptions
 from fastfagcn.data.summary import summarize
 from fastfagcn.kernels.backends import available_backends, choose_backend
 from fastfagcn.training.custom import take_custom
+from fastfagcn.training.leaks import refuse_copies_of_the_label
 from fastfagcn.training.memory import device_memory, estimate_memory
 from fastfagcn.training.ranks import choose_device
 from fastfagcn.training.settings import make_settings
@@ -33,6 +34,7 @@ def info(
     tables = TableOptions.take(options)
     device, settings = choose_device(device), make_settings(options, preset)
     dataset = open_data(data, tables)
+    refuse_copies_of_the_label(dataset, tables)
     facts = summarize(dataset)
     return {
         **facts,

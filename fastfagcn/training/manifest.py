@@ -12,6 +12,7 @@ from scipy import sparse
 
 from fastfagcn.data import Dataset
 from fastfagcn.data.arrays import row_blocks
+from fastfagcn.data.loading import name_of_file
 from fastfagcn.data.options import TableOptions
 from fastfagcn.progress import stage
 from fastfagcn.training.features import FeatureScaling
@@ -41,12 +42,13 @@ class Source:
 
     def options_for(self, data: Any, tables: TableOptions) -> TableOptions:
         """The options of training that also apply to `data`, under those given now."""
-        kept = self.tables
+        kept = self.tables.given()
         if tables.nodes is None:
-            kept = TableOptions(
-                ends=kept.ends, weight=kept.weight, ignore=kept.ignore, format_1=kept.format_1
-            )
-        return tables.over(kept)
+            is_edge_list = name_of_file(data) is not None and Path(data).suffix.lower() != ".npz"
+            names = ["ends", "weight"] if is_edge_list else ["weight"] * (self.tables.weight == "none")
+            names += ["format_1"] if self.tables.nodes else ["format_1", "features"]
+            kept = {name: kept[name] for name in names if name in kept}
+        return TableOptions(**{**kept, **tables.given()})
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,9 @@ class Manifest:
             columns.append(self.scaling.factor or [])
         if any(len(values) != self.num_features for values in columns if values is not None):
             raise ValueError(f"feature_names and scaling must have {self.num_features} entries")
+        encoded = [name for column in self.encoding.columns for name in column.feature_names]
+        if encoded != (self.feature_names or []):
+            raise ValueError("the encoding's columns must give the feature_names")
 
     def to_json(self) -> dict[str, Any]:
         return {**asdict(self), "settings": self.settings.as_dict()}
@@ -99,7 +104,7 @@ def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
     source, names = dict(values["source"]), values["feature_names"]
     tables = {"nodes": source.pop("nodes", None), "label": source.pop("label", None), "format_1": True}
     means = values["scaling"].get("shift") or repeat(None)
-    columns = names and [{"name": name, "fill": mean} for name, mean in zip(names, means, strict=False)]
+    columns = [{"name": name, "fill": mean} for name, mean in zip(names or (), means, strict=False)]
     return {**values, "source": {**source, "tables": tables}, "encoding": {"columns": columns}}
 
 

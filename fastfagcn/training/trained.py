@@ -1,14 +1,13 @@
 """A saved model, set up to run on its training graph or on a new one."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from fastfagcn.data import DataError, Dataset
-from fastfagcn.data.alignment import align_features
 from fastfagcn.data.options import TableOptions
 from fastfagcn.training.custom import CustomModel, copy_of, load_weights, missing_module
 from fastfagcn.training.errors import RunFolderError
@@ -43,17 +42,21 @@ class TrainedModel:
                     "trained on it; name it as the data to use it as it is now"
                 )
         else:
-            options = replace(manifest.source.options_for(data, tables), features=manifest.feature_names)
-            dataset = open_data(data, options, skip=skip)
+            options = manifest.source.options_for(data, tables)
+            dataset = open_data(
+                data, manifest.encoding.to_read(options, manifest.num_features > 0), skip=skip
+            )
             if tables.label is not None and "label" not in skip and dataset.y is None:
                 raise DataError(f"{tables.nodes or dataset.name}: has no labels in a column {tables.label!r}")
+            ignored = options.ignore or ()
+            dataset = manifest.encoding.apply(dataset, manifest.feature_names, manifest.num_features, ignored)
         settings = manifest.settings
         if settings.kind.has_node_table(settings) and ids_checksum(dataset) != manifest.ids_checksum:
             raise DataError(
                 f"{dataset.name}: this model has a trained row for each node, so "
                 f"it needs the {manifest.num_nodes} nodes of {manifest.name} in their order"
             )
-        return align_features(dataset, manifest.feature_names, manifest.num_features)
+        return dataset
 
 
 def load_run(

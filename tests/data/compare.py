@@ -13,7 +13,7 @@ def named_edges(dataset):
 
 def assert_same_dataset(found, expected):
     assert (found.num_nodes, found.class_names) == (expected.num_nodes, expected.class_names)
-    for key in ("edge_index", "x", "y", "ids"):
+    for key in ("edge_index", "edge_weight", "x", "y", "ids"):
         values = (np.asarray(dense(getattr(dataset, key))) for dataset in (found, expected))
         np.testing.assert_array_equal(*values, key, strict=True)
     for ours, theirs in zip(found.splits, expected.splits, strict=True):

@@ -81,7 +81,7 @@ def test_each_file_is_checked(dataset, tmp_path):
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"version": 2}, "format version '2'"),
+        ({"version": 3}, "format version '3'"),
         ({"format": "other"}, "was not written by"),
         ({"num_nodes": "40"}, "num_nodes is missing or"),
         ({"num_edges": 1}, r"edge_index.npy: .* calls for int32 of shape \(2, 1\)"),

@@ -69,7 +69,7 @@ def test_musae(musae):
     dataset = load_dataset(musae)
     assert (dataset.name, dataset.ids, dataset.y.tolist()) == ("XX", None, [0, 1])
     assert dense(dataset.x).tolist() == [[0, 1, 0], [1, 0, 1]]
-    by_files = load_dataset(musae / "XX_edges.csv", nodes=musae / "XX_target.csv", label="partner")
+    by_files = load_dataset(musae / "XX_edges.csv", nodes=musae / "XX.json", label="partner")
     assert (by_files.y.tolist(), by_files.num_features) == ([1, 0], 3)
 
 
@@ -176,7 +176,7 @@ def test_sources_that_cannot_be_read(load, tmp_path):
     for source, options, message in [
         ("corra", {}, "corra: no such file or folder, nor one of .* cora"),
         (tmp_path, {}, "is not a Geom-GCN, MUSAE or prepared folder"),
-        ("cora", {"label": "topic"}, "takes no label column"),
+        ("cora", {"label": "topic"}, "takes no --label"),
     ]:
         with pytest.raises(DataError, match=message):
             load_dataset(source, **options)

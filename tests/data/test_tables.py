@@ -108,7 +108,7 @@ def test_a_node_table_tells_headers_from_edges(load, header):
         "  1   2\n  2\t30\n\n 30   1 \n",
         "# Nodes: 3 Edges: 3\n# FromNodeId\tToNodeId\n1\t2\n2\t30\n# half\tway\n30\t1\n",
         "% sym unweighted\n%3\n1 2 0,5\n2 30 1,5\n30 1 2,5\n",
-        "a,b,c\n1,2,x\n2,30,y\n30,1,z\n",
+        "a,b,type\n1,2,x\n2,30,y\n30,1,z\n",
         ",0,1\n0,1,2\n1,2,30\n2,30,1\n",
         "start,end,Target,Source\n5,6,2,1\n5,6,30,2\n5,6,1,30\n",
         "1.0,2.0\n2.0,30.0\n30.0,1.0\n",
@@ -188,8 +188,7 @@ def test_parquet_with_an_index_of_ids_and_vectors(tmp_path):
     assert (dataset.class_names, dataset.y.tolist()) == (["2"], [0, -1])
     assert (dataset.feature_names, dataset.x.tolist()) == (["v[0]", "v[1]", "on"], [[1, 2, 1], [3, 4, 0]])
     pd.DataFrame({"id": [10, 11], "a": [1.0, None]}).to_parquet(nodes)
-    with pytest.raises(DataError, match=r"nodes.parquet, row 2, column 'a': the feature is missing"):
-        load_dataset(edges, nodes=nodes)
+    assert load_dataset(edges, nodes=nodes).x.tolist() == [[1, 0], [1, 1]]
 
 
 @pytest.mark.parametrize(
@@ -229,7 +228,7 @@ def test_skipped_columns_are_neither_checked_nor_features(load):
 
 def test_only_the_wanted_features_are_read(load):
     dataset = load("0,1\n", "id,note,B,a\n0,fine,1,2\n1,,3,4\n", label="topic", features=["a", "b"])
-    assert (dataset.feature_names, dataset.x.tolist(), dataset.y) == (["a", "b"], [[2, 1], [4, 3]], None)
+    assert (dataset.feature_names, dataset.x.tolist(), dataset.y) == (["a", "B"], [[2, 1], [4, 3]], None)
 
 
 @pytest.mark.parametrize(
@@ -259,7 +258,7 @@ def test_the_table_s_decimal_mark_settles_doubtful_numbers(load, rows, x):
         (EDGES + 'NA,"Ann\n7,7\n', r", line 6: a quote is never closed"),
         (EDGES + '"Ann', r", line 6: a quote is never closed"),
         ("# Nodes: 5 Edges: 3\n7 7\n", r", line 1: announces 3 edges, but there are 1"),
-        ("date,a,b\nMonday,7,7\n", r": an edge list needs columns 'source' and 'target'"),
+        ("date,a,b\nMonday,7,7\n", r": an edge list needs one column 'source' and one 'target'"),
         (EDGES.encode("cp1252"), r", line 3: is not UTF-8"),
         (EDGES.encode("utf-16"), r", line 1: is not UTF-8"),
         ("\n \n", r": is empty"),
@@ -288,9 +287,8 @@ def test_no_header_passes_for_an_edge(load, edges, message):
     [
         (NODES + "\nNA,cat,,1,2\n", r", line 8, column 'id': the id 'NA' repeats that of line 3"),
         (NODES + ",cat,,1,2\n", r", line 7, column 'id': the id is missing"),
-        (NODES.replace(",45", ","), r", line 3, column 'age': the feature is missing"),
-        (NODES.replace("45", "old"), r", line 3, column 'age': 'old' is not a finite number"),
-        (NODES.replace("45", "nan"), r", line 3, column 'age': 'nan' is not"),
+        (NODES.replace("45", "old"), r", line 3, column 'age': 'old' is not a number"),
+        (NODES.replace("45", "inf"), r", line 3, column 'age': 'inf' is not"),
         (NODES.replace("45", "1e39"), r", line 3, column 'age': '1e39' is not"),
         (NODES[:-10], r", line 6: has 4 cells .* truncated"),
         (NODES.replace("0.25", "0,25"), r", line 3: has 6 cells"),
@@ -302,7 +300,7 @@ def test_no_header_passes_for_an_edge(load, edges, message):
         (NODES.replace("dog", "Cat"), r", line 3, column 'label': .* differ only in letter case"),
         (NODES.replace("dog", "NA"), r", line 3, column 'label': 'NA' may be a class or"),
         ("id,label\n0,1\n1,0\n2,-1\n", r", line 4, column 'label': among 0 and 1, -1 may be"),
-        ("id,label\n" + "".join(f"{k},{k}.5\n" for k in range(200)), r", column 'label': its 200 different"),
+        ("id,label\n" + "".join(f"{k},c{k}\n" for k in range(200)), r", column 'label': its 200 different"),
         ("id;a\n0;1,234\n", r", line 2, column 'a': '1,234' may be a fraction or thousands"),
         ("id;a\n0;1.234\n", r", line 2, column 'a': '1.234' may be a fraction or thousands"),
         (NODES.replace("id,", "who,"), r": has no header with a column 'id'"),
@@ -312,7 +310,7 @@ def test_no_header_passes_for_an_edge(load, edges, message):
 )
 def test_faulty_nodes(load, nodes, message):
     with pytest.raises(DataError, match=r"nodes\.csv" + message):
-        load(EDGES, nodes)
+        load("source,target\n", nodes)
 
 
 def test_unknown_label_column(load):
@@ -370,8 +368,3 @@ def test_unnamed_row_numbers_are_not_taken_for_sources(load, header, form, start
 def test_both_forms_of_an_accent_are_one_class(load):
     dataset = load("source,target\n1,2\n", "id,label\n1,caf\u00e9\n2,cafe\u0301\n3,tea\n")
     assert (dataset.y.tolist(), dataset.class_names) == ([0, 0, 1], ["caf\u00e9", "tea"])
-
-
-def test_an_empty_column_with_a_name_is_said_to_be_a_feature(load):
-    with pytest.raises(DataError, match="line 2, column 'notes': the feature is missing; every column but"):
-        load("source,target\n1,2\n", "id,age,notes\n1,30,\n2,40,\n")

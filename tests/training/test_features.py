@@ -47,18 +47,35 @@ def test_rows_get_an_absolute_sum_of_one_unless_they_are_empty():
     np.testing.assert_allclose(abs(fit_scaling(x, "rows")(x)).sum(1), [0] + [1] * 199, rtol=1e-5)
 
 
-def test_auto_standardises_large_values_and_leaves_ordinary_ones_uncopied():
-    small, large = matrix(1), matrix(1, 1000)
-    assert fit_scaling(small, "auto")(small) is small
-    scaled = fit_scaling(large, "auto")(large)
+@pytest.mark.parametrize("size", [1e-6, 0.01, 5, 1e6])
+def test_auto_standardises_columns_whatever_their_size(size):
+    x = matrix(1, size)
+    scaled = fit_scaling(x, "auto")(x)
     np.testing.assert_allclose(scaled.mean(0), 0, atol=1e-5)
     np.testing.assert_allclose(scaled.std(0), [0] + [1] * 29, rtol=1e-4)
 
 
-def test_sparse_features_stay_sparse():
-    x = sparse.csr_array(matrix(0.03, 1000))
+def test_auto_leaves_flags_words_and_standard_columns_uncopied():
+    for x in ((matrix(0.5) > 0).astype(np.float32), matrix(0.03, 0.02), matrix(1) - 2 * (matrix(1) != 0)):
+        assert fit_scaling(x, "auto")(x) is x
+    assert fit_scaling(None, "columns").kind == "none"
+
+
+@pytest.mark.parametrize("store", [np.asarray, sparse.csr_array])
+def test_one_measurement_among_many_flags_is_standardised_alone(store):
+    x = (matrix(0.03) > 0).astype(np.float32)
+    x[:, 0] = np.linspace(0.015, 0.016, len(x))
+    scaled = fit_scaling(store(x), "auto")(store(x))
+    assert type(scaled) is type(store(x)) and scaled.dtype == np.float32
+    np.testing.assert_array_equal(dense(scaled)[:, 1:], x[:, 1:])
+    np.testing.assert_allclose([dense(scaled)[:, 0].mean(), dense(scaled)[:, 0].std()], [0, 1], atol=1e-4)
+
+
+@pytest.mark.parametrize("size", [1e-5, 1000])
+def test_sparse_features_stay_sparse(size):
+    x = sparse.csr_array(matrix(0.03, size))
     scaled = fit_scaling(x, "auto")(x)
-    assert scaled.nnz == x.nnz and scaled.max() < 10
+    assert scaled.nnz == x.nnz and 1 < scaled.max() < 10
     assert isinstance(model_input(scaled, CPU), ff.SparseFeatures)
     assert isinstance(model_input(scaled.toarray(), CPU), ff.SparseFeatures)
 

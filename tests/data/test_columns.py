@@ -1,0 +1,256 @@
+"""Which column of a node table plays which part, and how it becomes features or classes."""
+
+import io
+import json
+from dataclasses import fields
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastfagcn.cli.parser import parse_arguments
+from fastfagcn.data import DataError, load_dataset, save_dataset
+from fastfagcn.data.options import TableOptions
+from tests.data.compare import assert_same_dataset, named_edges
+
+EDGES = "source,target\n0,1\n"
+
+
+def table(**columns):
+    frame = pd.DataFrame(columns)
+    return frame.to_csv(index="id" not in columns, index_label="id")
+
+
+def features(dataset):
+    return dict(zip(dataset.feature_names, dataset.x.T.tolist(), strict=True))
+
+
+@pytest.mark.parametrize("gap", ["", "NaN", "NULL", "\\N", "#N/A", "?"])
+def test_categories_and_gaps(load, gap):
+    dataset = load(EDGES, table(age=[10, gap, 20, 60], plan=["pro", "none", gap, "pro"]))
+    assert features(dataset) == {
+        "age": [10, 30, 20, 60],
+        "age is missing": [0, 1, 0, 0],
+        "plan=": [0, 0, 1, 0],
+        "plan=none": [0, 1, 0, 0],
+        "plan=pro": [1, 0, 0, 1],
+    }
+    assert dataset.notes[2:] == ["numbers with gaps, which get the mean: 'age'", "categories: 'plan'"]
+
+
+@settings(max_examples=25)
+@given(st.lists(st.tuples(st.none() | st.integers(-99, 99), st.sampled_from("abc")), min_size=4, max_size=9))
+def test_the_features_are_those_of_pandas(load, rows):
+    frame = pd.DataFrame([(1, "a"), *rows], columns=["n", "c"]).astype({"n": float})
+    expected = pd.get_dummies(frame.fillna(frame["n"].mean()), prefix_sep="=").astype(float)
+    found = features(load(EDGES, table(**frame)))
+    assert found.pop("n is missing", [0] * len(frame)) == frame["n"].isna().tolist()
+    pd.testing.assert_frame_equal(pd.DataFrame(found), expected, rtol=1e-6)
+
+
+def test_parquet_and_prepared_folders_give_the_same(load, tmp_path):
+    text = table(age=[10, None, 20], plan=["pro", None, "pro"], day=["2024-01-31"] * 3, label=list("aba"))
+    expected = load("source,target,weight\n0,1,2.5\n", text)
+    pd.read_csv(io.StringIO(text), parse_dates=["day"], dtype={"plan": "category"}).to_parquet(
+        tmp_path / "nodes.parquet"
+    )
+    save_dataset(expected, tmp_path / "prepared")
+    for source in ({"source": "edges.csv", "nodes": "nodes.parquet"}, {"source": "prepared"}):
+        found = load_dataset(**{key: tmp_path / name for key, name in source.items()})
+        assert_same_dataset(found, expected)
+        assert (found.columns, found.notes) == (expected.columns, expected.notes)
+    manifest = tmp_path / "prepared" / "dataset.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"columns": [{"name": 3}]}))
+    with pytest.raises(DataError, match=r"dataset\.json: its columns are damaged"):
+        load_dataset(tmp_path / "prepared")
+
+
+def test_gaps_and_text_do_not_change_how_numbers_are_read(load):
+    dataset = load(EDGES, table(a=["1.234", "NA", "1.234"], tags=["1,5", "x", "x"]))
+    assert features(dataset)["a"] == pytest.approx([1.234] * 3)
+    assert features(load(EDGES, "id;a\n0;0,5\n1;\n2;1,5\n"))["a"] == [0.5, 1, 1.5]
+
+
+def test_only_the_most_frequent_categories_get_a_feature(load):
+    towns = [f"t{k:03}" for k in range(100) for _ in range(3)] + ["a", "b", "b"]
+    dataset = load(EDGES, table(town=towns))
+    assert dataset.feature_names == [f"town=t{k:03}" for k in range(100)]
+    assert dataset.x.sum(1).tolist() == [1] * 300 + [0] * 3
+    assert "categories, of which the 100 most frequent: 'town'" in dataset.notes
+
+
+@pytest.mark.parametrize(
+    "name, cells, reason",
+    [
+        ("customer_id", range(9000, 9300, 10), "ids or free text"),
+        ("accountId", range(9000, 9300, 10), "ids or free text"),
+        ("name", [f"user {k % 28}" for k in range(30)], "ids or free text"),
+        ("index", range(30, 0, -1), "numbers the rows"),
+        ("since", ["2024-01-31 10:00", "1/2/24"] * 15, "dates"),
+        ("remarks", [""] * 30, "empty"),
+    ],
+)
+def test_columns_that_describe_no_node_are_left_out_by_name(load, name, cells, reason):
+    text = table(**{name: cells, "paid": np.arange(30) * 2})
+    dataset = load(EDGES, text)
+    assert dataset.feature_names == ["paid"] and f"left out ({reason}): '{name}'" in dataset.notes
+    assert load(EDGES, text, features=[name]).feature_names[0].startswith(name)
+
+
+def test_the_options_name_the_columns(load):
+    text = table(
+        id=[7, 7, 7], key=[0, 1, 2], zone=[10, 20, 10], shop_id=[4, 4, 5], a=[1, 2, 3], y=list("aba")
+    )
+    dataset = load(EDGES, text, id="Key", label="y", categorical="zone", ignore=["id", "a"])
+    assert dataset.feature_names == ["zone=10", "zone=20", "shop_id=4", "shop_id=5"]
+    assert dataset.notes == [
+        "edges: from 'source' to 'target'",
+        "nodes: id 'key', label 'y'",
+        "categories: 'zone', 'shop_id'",
+        "left out: 'id', 'a'",
+    ]
+    assert load(EDGES, text, id="key", features=[]).x is None
+
+
+@pytest.mark.parametrize("option", ["id", "label", "features", "ignore", "categorical", "weight"])
+def test_a_misspelled_column_is_refused(load, option):
+    with pytest.raises(DataError, match="column 'agee'"):
+        load(EDGES, table(age=[1, 2]), **{option: "agee"})
+
+
+def test_every_command_takes_every_option():
+    words = "--nodes n --label l --id i --ends a,b --weight w --features f --ignore x --ignore y,z"
+    words += " --categorical c --unlabelled=-1 --partial"
+    for command in ("info d", "train d", "prepare d --out o", "predict r d --out o", "explain r d"):
+        options = TableOptions.take(parse_arguments(f"{command} {words}".split()))
+        assert {*options.given(), "format_1"} == {spec.name for spec in fields(TableOptions)}
+        assert (options.ends, options.ignore, options.unlabelled) == (("a", "b"), ("x", "y", "z"), ("-1",))
+    assert parse_arguments(["info", "--unlabelled", ""])["unlabelled"] == []
+
+
+@pytest.mark.parametrize("cells", [[31, 45, "4o"], ["12%", "5%", "5%"], ["$1,200.50", "$3", "$3"]])
+def test_numbers_that_cannot_be_read_do_not_become_categories(load, cells):
+    with pytest.raises(DataError, match=r"line \d, column 'a': .* is not a number; .* --categorical"):
+        load(EDGES, table(a=cells))
+    assert load(EDGES, table(a=cells), categorical=["a"]).num_features == len(set(cells))
+
+
+@pytest.mark.parametrize("name", ["user_id", "user"])
+def test_a_row_index_is_not_preferred_to_a_column_of_ids(load, name):
+    text = f",{name},label,f\n0,2,a,0.1\n1,0,b,0.9\n2,1,a,0.2\n"
+    with pytest.raises(DataError, match=f"may refer to '{name}' or to the unnamed row index.* --id"):
+        load(EDGES, text)
+    assert load(EDGES, text, id=name).edge_index.tolist() == [[1], [2]]
+    assert load(EDGES, text, id="").edge_index.tolist() == [[0], [1]]
+    assert load(EDGES, ",label,f\n0,a,5\n1,b,6\n").feature_names == ["f"]
+
+
+@pytest.mark.parametrize("rows", ["Total,,3\n", "Grand total:,1,3\n", "SUM,,3\nAverage,0.5,1.5\n"])
+def test_totals_are_no_node(load, rows):
+    text = "id,label,f\n0,0,1\n1,1,2\n"
+    dataset = load(EDGES, text + rows)
+    assert_same_dataset(dataset, load(EDGES, text))
+    assert "left out: line 4, a row of totals" in dataset.notes
+
+
+def test_a_word_with_edges_is_no_total(load):
+    assert load("source,target\noil,total\n", "id,f\noil,1\ntotal,2\n").num_nodes == 2
+    with pytest.raises(DataError, match="line 4, column 'source': is a row of totals"):
+        load("source,target\n1,2\n2,3\nTotal,5\n")
+
+
+def test_a_table_may_list_only_the_labelled_nodes(load):
+    edges, nodes = "source,target\ncy,di\nann,cy\ndi,bob\n", "id,label\nbob,x\nann,y\nTotal,\n"
+    dataset = load(edges, nodes)
+    assert (dataset.ids.tolist(), dataset.y.tolist()) == (["bob", "ann", "cy", "di"], [0, 1, -1, -1])
+    assert named_edges(dataset) == named_edges(load(edges)) and dataset.x is None
+    assert "only in the edges, and so without a label: 2 nodes" in dataset.notes
+    # A first edge between two unlisted nodes is not a header.
+    assert_same_dataset(load(edges.split("\n", 1)[1], nodes), dataset)
+    with pytest.raises(DataError, match=r"line 3, column 'source': the id 'ann' is not .* has 'Ann'"):
+        load(edges, nodes.replace("ann", "Ann"))
+    with pytest.raises(DataError, match="line 2, column 'source': the id 'cy' is not in"):
+        load(edges, "id,label\n1,x\n2,y\n")
+
+
+def test_a_table_with_features_must_be_said_to_be_partial(load):
+    edges, nodes = "source,target\n0,1\n1,2\n", "id,label,f,c\n0,x,1,u\n1,y,3,u\n"
+    with pytest.raises(DataError, match=r"the id '2' is not in .* --partial"):
+        load(edges, nodes)
+    found = features(load(edges, nodes, partial=True))
+    assert found == {"f": [1, 3, 2], "f is missing": [0, 0, 1], "c=": [0, 0, 1], "c=u": [1, 1, 0]}
+
+
+@pytest.mark.parametrize(
+    "cells, message",
+    [
+        (["100.00", "103.37", "103.37"], "line 3, column 'y': '103.37' is a quantity"),
+        (["$5", "$7"], "is a quantity"),
+        (["1e-3", "2e-3"], "is a quantity"),
+        (list(range(18, 60)), "is a quantity"),
+        (["a", "b", "a|b", "b|a"], r"line 4, column 'y': 'a\|b' is several labels"),
+        (["red; big", "big; old", "old; red"], "is several labels"),
+        (["['a']", "['a', 'b']", "['b']"], "is several labels"),
+        (["1", "2", "1,2"], "is a quantity"),
+    ],
+)
+def test_targets_that_are_not_one_class(load, cells, message):
+    with pytest.raises(DataError, match=f"{message}.* --categorical 'y'"):
+        load(EDGES, table(y=cells), label="y")
+    assert load(EDGES, table(y=cells), label="y", categorical=["y"]).num_classes == len(set(cells))
+
+
+@pytest.mark.parametrize("cells", [list(range(40)), [1990, 2000, 2010], ["Salem, OR", "Bend, OR"]])
+def test_targets_that_are_classes(load, cells):
+    assert load(EDGES, table(label=cells)).num_classes == len(cells)
+
+
+def test_a_list_of_labels_in_parquet(load, tmp_path):
+    load(EDGES)
+    pd.DataFrame({"id": [0, 1], "label": [["a"], ["a", "b"]]}).to_parquet(tmp_path / "nodes.parquet")
+    with pytest.raises(DataError, match="can have only one label"):
+        load_dataset(tmp_path / "edges.csv", nodes=tmp_path / "nodes.parquet")
+
+
+@pytest.mark.parametrize(
+    "cells, markers",
+    [
+        (["0", "1", "None", "\\N"], r"'None', '\\N'"),
+        (["E", "N", "\\N", "\\N"], r"'\\N'"),
+        ([1, 2, -1, -1], "'-1'"),
+    ],
+)
+def test_rows_without_a_label_are_counted_and_can_be_kept(load, cells, markers):
+    dataset = load(EDGES, table(label=cells))
+    assert dataset.y.tolist() == [0, 1, -1, -1]
+    assert f'no label: 2 rows with {markers}; --unlabelled "" keeps them' in dataset.notes
+    assert load(EDGES, table(label=cells), unlabelled=[]).y.min() == 0
+
+
+def test_unlabelled_settles_doubtful_labels(load):
+    assert load(EDGES, table(label=[0, 1, -1]), unlabelled=-1).y.tolist() == [0, 1, -1]
+    assert load(EDGES, table(label=["EU", "NA", "tbd"]), unlabelled=["tbd"]).class_names == ["EU", "NA"]
+
+
+def test_the_named_table_is_read_whatever_lies_beside_it(tmp_path):
+    (tmp_path / "shop_edges.csv").write_text(EDGES)
+    (tmp_path / "shop_target.csv").write_text(table(target=[0, 1], age=[30, 40]))
+    (tmp_path / "shop.json").write_text('{"0": [0], "1": [2]}')
+    dataset = load_dataset(tmp_path / "shop_edges.csv", nodes=tmp_path / "shop_target.csv", label="target")
+    assert features(dataset) == {"age": [30, 40]}
+
+
+def test_public_tables_load_as_they_are(data_dir):
+    if not (folder := data_dir / "tables").is_dir():
+        pytest.skip(f"no tables in {folder}")
+    tolokers = load_dataset(
+        folder / "tolokers/edges.tsv.gz", nodes=folder / "tolokers/nodes.tsv", label="banned"
+    )
+    assert (tolokers.x.shape, tolokers.num_edges, tolokers.num_classes) == ((11758, 10), 519_000, 2)
+    airports = load_dataset(
+        folder / "airports/routes.csv", nodes=folder / "airports/airports.csv", label="dst"
+    )
+    assert (airports.feature_names, airports.class_names) == (["lat", "lon", "alt"], list("AENOSUZ"))
+    assert airports.edge_weight.max() > 1
