@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(fastfagcn LANGUAGES CXX)
 
-set(FASTFAGCN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc is found")
+set(FASTFAGCN_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO for wherever nvcc can")
 set(FASTFAGCN_AVX512 ON CACHE BOOL "For the tests: OFF spares a build that this processor could not run")
 set(FASTFAGCN_CUDA_EMULATOR "" CACHE PATH "For the tests: headers with which the CUDA kernels run on the CPU")
 
@@ -12,18 +12,9 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)  # it could move AVX code into the baseline
 
 # Before any target, since targets take their architectures when they are made.
-if(FASTFAGCN_CUDA STREQUAL "AUTO")
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(NOT CMAKE_CUDA_COMPILER)
-    set(FASTFAGCN_CUDA OFF)
-  endif()
-endif()
+set(nvcc_problem "")
 if(FASTFAGCN_CUDA)
-  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # newer cards compile the PTX of the last
-  endif()
-  enable_language(CUDA)
+  include(csrc/cuda/compiler.cmake)
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
@@ -34,6 +25,7 @@ include_directories(csrc)
 file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 pybind11_add_module(_native ${bindings} csrc/cpu/sampler.cpp csrc/cpu/sort_edges.cpp)
 target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+set_property(SOURCE csrc/bindings/module.cpp PROPERTY COMPILE_DEFINITIONS "FF_NVCC_PROBLEM=\"${nvcc_problem}\"")
 
 function(add_instruction_set name)
   add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
@@ -60,7 +52,8 @@ if(FASTFAGCN_CUDA_EMULATOR)
   target_include_directories(_native PRIVATE ${FASTFAGCN_CUDA_EMULATOR})
   target_compile_definitions(_native PRIVATE FF_WITH_CUDA)
 elseif(FASTFAGCN_CUDA)
-  target_sources(_native PRIVATE csrc/cuda/kernels.cu csrc/cuda/sort_edges.cu)
+  target_sources(_native PRIVATE csrc/cuda/kernels.cu csrc/cuda/probe.cu csrc/cuda/sort_edges.cu)
+  set_property(SOURCE csrc/bindings/module.cpp APPEND PROPERTY COMPILE_DEFINITIONS "FF_CUDA_BUILD=\"${cuda_build}\"")
   target_compile_definitions(_native PRIVATE FF_WITH_CUDA FF_WITH_CUDA_SORT)
   set_target_properties(_native PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 endif()

@@ -1,4 +1,5 @@
 #include "bindings/python.h"
+#include "cuda/probe.h"
 
 PYBIND11_MODULE(_native, module) {
   module.doc() = "Native kernels. They trust their arguments: call them through fastfagcn.kernels.";
@@ -6,4 +7,10 @@ PYBIND11_MODULE(_native, module) {
   fastfagcn::bind_sort_edges(module);
   fastfagcn::bind_memory(module);
   fastfagcn::bind_sampler(module);
+  // CMakeLists.txt words these two: why an nvcc that it found went unused, and what the one it used built.
+  module.attr("NVCC_PROBLEM") = FF_NVCC_PROBLEM;
+#ifdef FF_CUDA_BUILD
+  module.attr("CUDA_BUILD") = FF_CUDA_BUILD;
+  module.def("probe_gpu", fastfagcn::gpu::probe);
+#endif
 }
