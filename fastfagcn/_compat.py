@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def in_transform() -> bool:
@@ -46,6 +48,12 @@ is_zero_without_memory = Tensor._is_zerotensor
 
 # Tells a tracer that a condition on sizes holds.
 assume = torch._check
+
+
+def constant_while_compiling(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import the compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def raw_stream(device_index: int) -> int:

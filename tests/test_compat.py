@@ -1,6 +1,7 @@
 """What we assume about each private name of torch and PyG, and that `_compat.py` alone uses any."""
 
 import ast
+import os
 import re
 import subprocess
 import sys
@@ -221,6 +222,15 @@ def test_assume_decides_a_branch_on_a_size_that_depends_on_the_data():
             return x if found.numel() == 0 else found
 
     assert torch.export.export(Found(), (torch.ones(3),)).module()(torch.eye(3)[1]).tolist() == [[1]]
+
+
+def test_constant_while_compiling():
+    @_compat.constant_while_compiling
+    def untraceable():
+        return os.getpid()
+
+    compiled = torch.compile(lambda x: x * untraceable(), backend="eager", fullgraph=True)
+    assert compiled(torch.tensor(1)) == os.getpid()
 
 
 def test_take_attention():

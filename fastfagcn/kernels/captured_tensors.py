@@ -2,6 +2,7 @@
 
 torch does not say when a CUDA graph is destroyed, but the driver does: it calls the destructor of any "user
 object" that the graph holds. That happens on a thread that must not run Python, so it only posts a semaphore.
+ROCm has another driver, so there the tensors are kept until the process ends.
 """
 
 import ctypes
@@ -11,6 +12,7 @@ from ctypes import byref, c_int, c_uint64, c_void_p
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 _SEMAPHORE_BYTES = 64
@@ -24,6 +26,7 @@ class _Capture(NamedTuple):
 
 _lock = threading.Lock()
 _held: dict[int, _Capture] = {}  # by the capture's id
+_held_for_good: dict[int, Tensor] = {}
 
 
 @cache
@@ -40,6 +43,9 @@ def _check(status: int) -> None:
 
 def hold_for_capture(stream: int, tensors: Iterable[Tensor]) -> None:
     """Keep `tensors` until the graph that `stream` is capturing, and all that were made from it, are gone."""
+    if torch.version.hip is not None:
+        _held_for_good.update((id(tensor), tensor) for tensor in tensors)
+        return
     libc, driver = _libraries()
     state, capture, graph, user_object = c_int(), c_uint64(), c_void_p(), c_void_p()
     _check(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastfagcn.checks import scale_dtype
+from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.layout import Csr
 from fastfagcn.kernels.native import extension, new_tensor, run_on
 
@@ -24,10 +25,10 @@ def sort_edges(
     edge_index: Tensor, sources: int, targets: int, drop_loops: bool, add_loops: bool
 ) -> SortedEdges:
     """Ids count the kept edges in their given order, and then the added loops of the targets."""
-    sorter = extension.EDGE_SORTERS.get(edge_index.device.type if torch.version.hip is None else "")
+    device = edge_index.device
+    sorter = extension.EDGE_SORTERS.get(choose_backend(None, device))
     if sorter is None:
         return sort_edges_with_torch(edge_index, sources, targets, drop_loops, add_loops)
-    device = edge_index.device
     out_of_range, loops = run_on(device, sorter.survey, edge_index, sources, targets)
     if out_of_range:
         check_range(edge_index, sources, targets)
@@ -48,7 +49,7 @@ def new_csr(rows: int, edges: int, device: torch.device) -> Csr:
 def sort_edges_with_torch(
     edge_index: Tensor, sources: int, targets: int, drop_loops: bool, add_loops: bool
 ) -> SortedEdges:
-    """The same result on any device, for a GPU installation that was built without nvcc."""
+    """The same result on any device, for a GPU on which the CUDA kernels are missing or cannot run."""
     check_range(edge_index, sources, targets)
     edges = edge_index.int()
     if drop_loops:
