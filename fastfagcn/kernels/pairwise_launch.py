@@ -151,7 +151,7 @@ def _run(
         -shift, num_rows, num_columns, span, k.width, v.width,
         work.keys, work.values, work.parts, work.scaled, link, product, slope, symmetric,
         tiling.rows, tiling.columns, tiling.depth, card.is_hopper,
-        num_warps=tiling.warps, num_stages=tiling.stages,
+        num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=True,
     )  # fmt: skip
     results = [sums for sums in (slopes_out, products) if sums is not None]
     return results if spans == 1 else [sums.sum(dim=0).to(dtype) for sums in results]

@@ -74,7 +74,10 @@ def triton_can_run(q: Tensor, v: Tensor) -> bool:
 
 def float32_parts() -> int:
     """How many float16 parts stand for a float32. One has the 11 bits of TF32, at twice its speed."""
-    return 1 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 2
+    matmul = torch.backends.cuda.matmul
+    # `fp32_precision` came with torch 2.9, and once it has been set, reading `allow_tf32` raises an error.
+    is_tf32 = matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+    return 1 if is_tf32 else 2
 
 
 def padded_width(width: int) -> int:

@@ -30,6 +30,13 @@ class _Shape(NamedTuple):
     accumulator: Any
 
 
+def _options(registers: int | None = None) -> dict[str, Any]:
+    """For Triton's compiler. Newer versions fuse a multiplication with an addition only when asked."""
+    if torch.version.hip is not None:  # The warps of AMD's MI cards have 64 threads, and there is no cap.
+        return {"enable_fp_fusion": True, "num_warps": _THREADS // 64}
+    return {"enable_fp_fusion": True, "num_warps": _THREADS // 32, "maxnreg": registers}
+
+
 def _ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
@@ -101,14 +108,14 @@ def _prepare(call: Aggregate, shape: _Shape) -> Tensor:
             x, padded, *(scoring if fills_terms else [None] * len(scoring)),
             planes, adjacency.rows, adjacency.columns,
             WIDTH=walk.width, STRIDE=shape.stride, TILE=shape.tile, ROWS=rows, ACC=shape.accumulator,
-            HEADS=walk.heads, BATCHED=walk.batch > 1,
+            HEADS=walk.heads, BATCHED=walk.batch > 1, **_options(),
         )  # fmt: skip
     if call.grad_column_scores is not None:
         count = adjacency.columns * planes
         differentiate_targets[(_ceil_div(count, rows),)](
             x, call.slopes, call.saved_out, call.saved_softmax_terms,
             walk.column_terms, walk.softmax_terms, call.grad_column_scores, count,
-            WIDTH=walk.width, TILE=shape.tile, ROWS=rows, ACC=shape.accumulator,
+            WIDTH=walk.width, TILE=shape.tile, ROWS=rows, ACC=shape.accumulator, **_options(),
         )  # fmt: skip
     return x if padded is None else padded
 
@@ -126,7 +133,7 @@ def _gather(call: Aggregate, shape: _Shape, row_gradients: Tensor | None) -> Non
         narrow = shape._replace(tile=_EDGES_AT_A_PEAK, rows=_THREADS // _EDGES_AT_A_PEAK)
         for count, merge in stages:
             find_peaks[(_ceil_div(count, narrow.rows),)](
-                **_walk_arguments(walk, narrow), softmax_partials=softmax_partials, MERGE=merge
+                **_walk_arguments(walk, narrow), softmax_partials=softmax_partials, MERGE=merge, **_options()
             )
     for count, merge in stages:
         gather_rows[(_ceil_div(count, shape.rows), shape.tiles)](
@@ -136,7 +143,7 @@ def _gather(call: Aggregate, shape: _Shape, row_gradients: Tensor | None) -> Non
             x=call.x, grad_x0=call.grad_x0,
             partials=partials, softmax_partials=softmax_partials, row_gradients=row_gradients,
             STRIDE=shape.stride, MERGE=merge, EVICTION="evict_first" if walk.streamed and not merge else "",
-            maxnreg=_REGISTERS[gathered.itemsize] + _MORE_REGISTERS * (is_softmax or walk.batch > 1),
+            **_options(_REGISTERS[gathered.itemsize] + _MORE_REGISTERS * (is_softmax or walk.batch > 1)),
         )  # fmt: skip
 
 
@@ -168,6 +175,7 @@ def _differentiate_gate(call: Aggregate, shape: _Shape, grad_parameters: Tensor)
     sum_gate_gradient[(parts, shape.tiles)](
         call.x, call.gate, row_gradients, call.out, grad_x, sums, nodes,
         WIDTH=walk.width, TILE=shape.tile, ROWS=rows, ACC=shape.accumulator, FOR_EPS=call.x0 is not None,
+        **_options(),
     )  # fmt: skip
     torch.sum(sums, 0, out=grad_parameters)
 
@@ -178,4 +186,5 @@ def edge_dot(executor: Executor, call: EdgeDot, of_slopes: bool = False) -> None
     dot_edges[(_ceil_div(_num_items(walk), shape.rows),)](
         **_walk_arguments(walk, shape),
         gathered=walk.gathered, weights=walk.weights, left=call.left, out=call.out, OF_SLOPES=of_slopes,
+        **_options(),
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""Compiles the sparse Triton kernels for sm_80 and sm_90, with no GPU, and prints what each needs."""
+"""Compiles the sparse Triton kernels for NVIDIA and AMD cards, with no GPU, and prints what each needs."""
 
 import json
 import re
@@ -11,7 +11,15 @@ from fastfagcn.kernels import backends, triton_launch
 from tests.graphs import with_hubs
 from tests.kernels.triton_compiling import CompileOnly, pretend_card, spilled_bytes
 
-CASES = [(90, torch.float32, 32), (90, torch.bfloat16, 263), (80, torch.float16, 128), (80, torch.float64, 1)]
+CASES = [
+    (90, torch.float32, 32),
+    (90, torch.bfloat16, 263),
+    (80, torch.float16, 128),
+    (80, torch.float64, 1),
+    ("gfx942", torch.bfloat16, 33),
+    (70, torch.float32, 8),
+]
+WIDE_LOAD = re.compile(r"ld\.global\S*\.(v4\.b32|v2\.b64)|(global|buffer)_load_dwordx4")
 
 
 def attend(graph, x, gate, dropout):
@@ -45,17 +53,21 @@ def report(capability, dtype, width):
             if dtype is torch.float32:
                 ff.fa_aggregate(x.expand(2, -1, -1), graph, gate).sum().backward()
                 attend(graph, x, "softmax", dropout=0.5)
+        elif capability == 70:
+            ff.fa_aggregate(x, graph, gate).sum().backward()
         else:
             ff.fa_aggregate(x, graph.with_weights(weights), gate, eps, x, eps, 0.5).sum().backward()
-            attend(graph, x, "sigmoid" if width > 1 else "relu", dropout=0.0)
+            attend(graph, x, {1: "relu", 128: "sigmoid"}.get(width, "softmax"), dropout=0.0)
     for name, recorded in kernels.items():
         for kernel in recorded.compiled:
             loop = re.search(r"scf\.for.*?scf\.yield", kernel.asm["ttgir"], re.DOTALL)
             needs = {
                 "kernel": name,
-                "case": f"sm_{capability} {dtype} width {width}",
+                "card": str(capability),
+                "case": f"{dtype} width {width}",
+                "fuses_multiply_add": kernel.metadata.enable_fp_fusion,
                 "spilled_bytes": spilled_bytes(kernel),
-                "loads_16_bytes": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)", kernel.asm["ptx"])),
+                "loads_16_bytes": bool(WIDE_LOAD.search(kernel.asm.get("ptx") or kernel.asm["amdgcn"])),
                 "crosses_lanes_in_loop": bool(loop and "convert_layout" in loop[0]),
             }
             print(json.dumps(needs))

@@ -35,6 +35,7 @@ def report(capability, dtype, width, link):
             "shared": kernel.metadata.shared,
             "shared_limit": card.shared_bytes,
             "spilled_bytes": spilled_bytes(kernel),
+            "fuses_multiply_add": kernel.metadata.enable_fp_fusion,
             "uses_tensor_cores": "mma" in kernel.asm["ptx"],
         }
         print(json.dumps(needs))

@@ -154,4 +154,4 @@ def test_compiles_within_the_resources_of_each_card():
     for kernel in kernels:
         assert kernel["shared"] <= kernel["shared_limit"], kernel
         assert kernel["spilled_bytes"] <= 256, kernel
-        assert kernel["uses_tensor_cores"], kernel
+        assert kernel["uses_tensor_cores"] and kernel["fuses_multiply_add"], kernel

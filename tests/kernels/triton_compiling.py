@@ -9,15 +9,20 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 
 def pretend_card(capability):
+    """An NVIDIA card by its number, or an AMD one by its name. It lasts as long as the process."""
+    is_amd = isinstance(capability, str)
+    torch.version.hip = "pretended" if is_amd else None
+    target = GPUTarget("hip", capability, 64) if is_amd else GPUTarget("cuda", capability, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: capability,
         get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_target=lambda: target,
     )
     triton.runtime.driver.set_active(driver)
 
@@ -33,6 +38,8 @@ class CompileOnly:
 
 
 def spilled_bytes(kernel):
+    if "amdgcn" in kernel.asm:
+        return int(re.search(r"\.private_segment_fixed_size: (\d+)", kernel.asm["amdgcn"])[1])
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
