@@ -125,5 +125,5 @@ def test_a_run_of_format_1_reads_its_tables_by_the_old_rules(
 def test_a_run_of_format_1_fills_a_gap_with_its_stored_mean(released, tables):
     nodes = pd.read_csv(tables["nodes"])
     nodes.assign(f0=nodes["f0"].mask(nodes.index == 0)).to_csv(tables["nodes"], index=False)
-    with pytest.warns(DataWarning, match=r"'f0': had no gaps in training; 1 rows get .* 3\.43494"):
+    with pytest.warns(DataWarning, match=r"'f0': had no gaps in training; .* 3\.43494, fills 1"):
         ff.predict(released / "fagcn", **tables, device="cpu")

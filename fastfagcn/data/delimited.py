@@ -89,8 +89,11 @@ class DelimitedFile:
         """The table that starts on `line`, without blank rows. Further columns must be empty."""
         widths = [row.width for row in self.first_rows(delimiter) if row.line >= line and not row.is_comment]
         columns, lines = self._read_rows(delimiter, line, max(len(names), usual_width(widths)), len(names))
-        clean = partial(_clean, still_quoted=self._is_aligned(delimiter))
-        columns = [pa.chunked_array(map(clean, column.chunks), column.type) for column in columns]
+        # Most files have no padding, quotes or escapes at all, which is quicker to see in the bytes.
+        marks = b" \t\v\f\"'".replace(delimiter.encode(), b"")
+        if not self._content.isascii() or any(mark in self._content for mark in marks):
+            clean = partial(_clean, still_quoted=self._is_aligned(delimiter))
+            columns = [pa.chunked_array(map(clean, column.chunks), column.type) for column in columns]
         for width, column in enumerate(columns[len(names) :], len(names) + 1):
             if (row := first(~is_blank(column))) is not None:
                 raise self._width_error(lines[row], width, len(names))

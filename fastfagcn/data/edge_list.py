@@ -73,7 +73,7 @@ def read_edge_list(path: Path, options: TableOptions, nodes: Nodes | None) -> Da
 
 
 def _not_listed(text: str, similar: str | None, nodes: Nodes) -> str:
-    remark = "" if nodes.is_partial else "; if that table lists only some nodes, add --partial"
+    remark = "; name its ids with --id" + ", or add --partial if it lacks nodes" * (not nodes.is_partial)
     if similar is not None:
         remark = f", which has {shown(similar)}; ids are compared as text"
     return f"the id {shown(text)} is not in {nodes.path}{remark}"

@@ -174,7 +174,9 @@ def _read_text(path: Path, id_keys: Sequence[str]) -> Table:
 
 def _find_header(rows: list[Row], id_keys: Sequence[str]) -> Row | None:
     width = usual_width([len(row.cells) for row in rows if not row.is_comment])
-    named = [row for row in rows if not set(id_keys).isdisjoint(map(name_key, row.cells))]
+    # Rows of numbers are passed over whole, which saves time on wide tables.
+    worded = (row for row in rows if not name_key("".join(row.cells)).isdecimal())
+    named = [row for row in worded if not set(id_keys).isdisjoint(map(name_key, row.cells))]
     # pandas and R leave the name of the row index empty.
     indexed = [row for row in rows if len(row.cells) >= width][:1]
     indexed = [row for row in indexed if not column_name(row.cells[0])]

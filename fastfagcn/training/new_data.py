@@ -156,7 +156,7 @@ def _recode(where: str, block: np.ndarray, own: Column, trained: Column) -> np.n
     if gaps.any() and trained.fill is None:
         raise DataError(f"{where}: has gaps, and this run records no value for them; fill them in")
     if gaps.any() and not trained.marks_gaps:
-        _warn(f"{where}: had no gaps in training; {gaps.sum():,} rows get its usual value, {trained.fill:g}")
+        _warn(f"{where}: had no gaps in training; its usual value, {trained.fill:g}, fills {gaps.sum():,}")
     values = np.where(gaps, np.float32(trained.fill or 0), block[:, 0])
     return np.column_stack([values, gaps] if trained.marks_gaps else [values])
 

@@ -69,7 +69,7 @@ def test_new_rows_do_not_change_how_old_ones_are_encoded(nodes, trained, route):
 
 def test_a_gap_is_filled_as_in_training(nodes, trained):
     filled = predict(nodes.assign(rate=nodes["rate"].mask(nodes.index > 30, nodes["rate"].mean())))
-    with pytest.warns(DataWarning, match="'rate': had no gaps in training; 9 rows"):
+    with pytest.warns(DataWarning, match="'rate': had no gaps in training; .* fills 9"):
         found = predict(nodes.assign(rate=nodes["rate"].mask(nodes.index > 30)))
     pd.testing.assert_frame_equal(found, filled, atol=1e-6)
     # A table without gaps, or without some category, still has their features.
