@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 from fastfagcn.data.dataset import Column
 from fastfagcn.data.errors import check_room
 from fastfagcn.data.ids import plain_spelling
+from fastfagcn.data.numeric import DATE
 from fastfagcn.data.table import Table, encode, is_missing, matches
 
 MAX_CATEGORIES = 100
-ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid))$|[a-z]I[dD]$")
+ID_NAME = re.compile(r"(?i:(^|[\W_]|user|customer|account|client)(id|uuid|guid))$|[a-z]I[dD]$")
 # Fewer values than this may count up, or be nearly all different, by chance.
 _MANY = 20
-_DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ T]|$)"
 
 # A column's cells: float32 with NaN in the gaps, or categories with "" there.
 Cells: TypeAlias = np.ndarray | pa.DictionaryArray
@@ -25,7 +25,10 @@ Cells: TypeAlias = np.ndarray | pa.DictionaryArray
 
 def read_categories(table: Table, column: int) -> pa.DictionaryArray:
     codes, texts = encode(table.text(column))
-    return pc.if_else(is_missing(texts), "", plain_spelling(texts)).dictionary_encode().take(codes)
+    texts = pc.if_else(is_missing(texts), "", plain_spelling(texts))
+    # "Pro" and "pro" are one category, but grades such as "A" and "a" may be two.
+    texts = pc.if_else(pc.greater(pc.utf8_length(texts), 1), pc.utf8_lower(texts), texts)
+    return texts.dictionary_encode().take(codes)
 
 
 def why_unfit(cells: Cells) -> str | None:
@@ -41,7 +44,7 @@ def why_unfit(cells: Cells) -> str | None:
         return "empty" if np.isnan(cells).all() else None
     names = cells.dictionary.filter(pc.not_equal(cells.dictionary, ""))
     filled = int(np.count_nonzero(np.asarray(cells.indices) != cells.dictionary.index("").as_py()))
-    if matches(names[:MAX_CATEGORIES], _DATE).all():
+    if matches(names[:MAX_CATEGORIES], DATE).all():
         return "dates" if filled else "empty"
     return "ids or free text" if len(names) == filled or len(names) > max(_MANY, filled // 2) else None
 

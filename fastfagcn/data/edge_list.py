@@ -45,6 +45,10 @@ def read_edge_list(path: Path, options: TableOptions, nodes: Nodes | None) -> Da
             row, end = np.unravel_index(is_faulty[codes.T].argmax(), codes.T.shape)
             raise table.error(int(row), ends[end], describe(texts[codes[end, row]].as_py()))
 
+    if len(table) and TOTALS.fullmatch(word := texts[codes[0, -1]].as_py()):
+        is_listed = nodes is not None and nodes.ids.index(word).as_py() >= 0
+        if not is_listed and np.count_nonzero(codes == codes[0, -1]) == 1:
+            raise table.error(len(table) - 1, ends.source, "is a row of totals; remove it (or move it up)")
     refuse(is_blank(texts), lambda _: "the id is missing; the file may be truncated")
     if nodes is None:
         numbers, ids = nodes_from_edges(texts)
@@ -60,13 +64,8 @@ def read_edge_list(path: Path, options: TableOptions, nodes: Nodes | None) -> Da
             )
             added, new_ids = nodes_from_edges(texts.filter(is_new))
             numbers[is_new], ids = added + len(ids), pa.concat_arrays([ids, new_ids.cast(ids.type)])
-    if len(table) and (nodes is None or len(ids) > len(nodes.ids)):
-        if layout is not None:
-            _check_no_header_among_edges(table, layout, codes, texts)
-        if TOTALS.fullmatch(texts[last := codes[0, -1]].as_py()) and np.count_nonzero(codes == last) == 1:
-            raise table.error(
-                len(table) - 1, ends.source, "is a row of totals; remove it, or move an edge up"
-            )
+    if layout is not None and len(table) and (nodes is None or len(ids) > len(nodes.ids)):
+        _check_no_header_among_edges(table, layout, codes, texts)
     graph = Dataset(uncompressed_name(path).stem, numbers[codes], len(ids), ids=stored_ids(ids))
     _add_weights(graph, table, ends, options)
     return graph

@@ -59,16 +59,24 @@ def two_class_dataset(p_between: float, *, seed: int = 0) -> Dataset:
     return Dataset(f"two_class_{p_between:g}", edge_index, num_nodes, x, y)
 
 
-def uniform_edges(num_nodes: int, num_edges: int, **options: Any) -> Tensor:
+def uniform_edges(
+    num_nodes: int,
+    num_edges: int,
+    *,
+    seed: int = 0,
+    device: Device = "cpu",
+    directed: bool = False,
+    dtype: torch.dtype = torch.int64,
+) -> Tensor:
     """A `(2, num_edges)` edge index whose ends are uniform over the nodes.
 
     `num_edges` counts directed edges. Unless `directed`, it is rounded down to an even number,
-    and the second half of the columns reverses the first. The other options are `seed`, `device` and `dtype`.
+    and the second half of the columns reverses the first.
 
     >>> uniform_edges(100, 1000).shape
     torch.Size([2, 1000])
     """
-    random = _RandomGraph(num_nodes, num_edges, **options)
+    random = _RandomGraph(num_nodes, num_edges, seed, device, directed, dtype)
     return random.fill(lambda count: random.nodes(2, count))
 
 
@@ -147,7 +155,8 @@ class _RandomGraph:
 
     def fill(self, draw: Callable[[int], Tensor]) -> Tensor:
         drawn = self.num_edges if self.directed else self.num_edges // 2
-        edge_index = torch.empty(2, drawn * (2 - self.directed), dtype=self.dtype, device=self.device)
+        listed = drawn if self.directed else 2 * drawn
+        edge_index = torch.empty(2, listed, dtype=self.dtype, device=self.device)
         for start in range(0, drawn, _BLOCK_EDGES):
             stop = min(start + _BLOCK_EDGES, drawn)
             ends = draw(stop - start)

@@ -50,8 +50,9 @@ def add_labels(graph: Dataset, table: Table, column: int, options: TableOptions)
     numeric = all(map(_NUMBER.fullmatch, classes))
     spellings: dict[str, str] = {}
     for name in (name for name in names if name in classes and len(name) > 1):
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise error(name, f"the classes {shown(name)} and {shown(other)} differ only in letter case")
+        plain = name if options.format_1 else unicodedata.normalize("NFKC", name).rstrip(".")
+        if (other := spellings.setdefault(plain.casefold(), name)) != name:
+            raise error(name, f"{shown(name)} and {shown(other)} differ only in letter case, width or a stop")
     ordered = sorted(
         classes, key=lambda name: (float(name.replace(",", ".")) if numeric else name.casefold(), name)
     )

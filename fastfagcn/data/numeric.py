@@ -15,6 +15,7 @@ _GROUP_SEPARATORS = " '’\u00a0\u202f"
 _AMBIGUOUS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 # Numbers in any spelling, also as money or percent.
 NUMBER_LIKE = rf"^[-+−(]?[$€£¥]? ?[-+]?[.,]?\d[\d.,{_GROUP_SEPARATORS}]*([eE][+-]?\d+)?[%$€£¥)]?$"
+DATE = r"^(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ t]|$)"
 
 
 def _grammar(mark: str, separator: str) -> str:
@@ -49,7 +50,7 @@ def read_numbers(
 
 def _holds_numbers(table: Table, column: int) -> bool:
     codes, cells = encode(table.text(column))
-    is_number = matches(cells, f"{NUMBER_LIKE}|(?i)^(true|false)$")
+    is_number = matches(cells, f"{NUMBER_LIKE}|(?i)^(true|false)$") & ~matches(cells, DATE)
     is_text = ~is_number & ~is_missing(cells, MISSING_NUMBER)
     return bool(is_number.any() and is_number[codes].sum() >= is_text[codes].sum())
 

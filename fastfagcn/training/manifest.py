@@ -80,7 +80,7 @@ class Manifest:
         if any(len(values) != self.num_features for values in columns if values is not None):
             raise ValueError(f"feature_names and scaling must have {self.num_features} entries")
         encoded = [name for column in self.encoding.columns for name in column.feature_names]
-        if encoded != (self.feature_names or []):
+        if encoded != list(self.feature_names or ()):
             raise ValueError("the encoding's columns must give the feature_names")
 
     def to_json(self) -> dict[str, Any]:

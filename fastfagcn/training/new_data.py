@@ -1,7 +1,6 @@
 """What a run remembers of its training data, in order to read new data alike and to notice a change."""
 
 import warnings
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -79,32 +78,35 @@ class Encoding:
         names = [column.name for column in self.used]
         return replace(options, features=names, categorical=categorical, ignore=None)
 
-    def apply(
-        self, dataset: Dataset, names: list[str] | None, count: int, ignored: Collection[str]
-    ) -> Dataset:
+    def apply(self, dataset: Dataset, names: list[str] | None, count: int, options: TableOptions) -> Dataset:
         """The data with the model's `count` features, `names`, and a warning for each doubtful difference."""
         if dataset.edge_weight is not None and not self.weighted:
             _warn(f"{dataset.name}: the model was trained without edge weights, and does not use these")
             dataset = replace(dataset, edge_weight=None)
         elif self.weighted and dataset.edge_weight is None:
             _warn(f"{dataset.name}: the model was trained with edge weights, and all of these edges weigh 1")
-        columns = _columns_of(dataset)
+        columns, where = _columns_of(dataset), options.nodes or dataset.name
         present = [column.name for column in columns] or dataset.feature_names or []
-        known = {name.casefold() for name in (*(c.name for c in self.columns), *(names or ()), *ignored)}
+        known = {
+            name.casefold()
+            for name in (*(c.name for c in self.columns), *(names or ()), *(options.ignore or ()))
+        }
         if (names or not count) and (unknown := [name for name in present if name.casefold() not in known]):
-            _warn(f"{dataset.name}: the model does not know, and does not use, {some_of(unknown)}")
+            _warn(f"{where}: the model does not know, and does not use, {some_of(unknown)}")
         if not count:
             return replace(dataset, x=None, feature_names=None, columns=[])
         if columns and self.used:
-            dataset = replace(dataset, x=self._encode(dataset), feature_names=names, columns=self.columns)
+            dataset = replace(
+                dataset, x=self._encode(dataset, where), feature_names=names, columns=self.columns
+            )
         dataset = align_features(dataset, names, count)
-        self._warn_of_scales(dataset)
+        self._warn_of_scales(dataset, where)
         return dataset
 
-    def _encode(self, dataset: Dataset) -> Any:
+    def _encode(self, dataset: Dataset, where: object) -> Any:
         """The features again, with the categories and fills of training in place of the data's own."""
         own, x = [column for column in dataset.columns if column.feature_names], dataset.x
-        places = find_columns(dataset.name, [column.name for column in own], [c.name for c in self.used])
+        places = find_columns(where, [column.name for column in own], [c.name for c in self.used])
         if own == self.used or x is None:
             return x
         if not any(column.categories or column.marks_gaps for column in (*own, *self.used)):
@@ -113,12 +115,12 @@ class Encoding:
         x = x.toarray() if isinstance(x, sparse.csr_array) else x
         blocks = np.split(x, np.cumsum([len(column.feature_names) for column in own[:-1]], dtype=int), axis=1)
         recoded = [
-            _recode(f"{dataset.name}, column {shown(trained.name)}", blocks[place], own[place], trained)
+            _recode(f"{where}, column {shown(trained.name)}", blocks[place], own[place], trained)
             for place, trained in zip(places, self.used, strict=True)
         ]
         return np.hstack(recoded, dtype=np.float32)
 
-    def _warn_of_scales(self, dataset: Dataset) -> None:
+    def _warn_of_scales(self, dataset: Dataset, where: object) -> None:
         pairs = enumerate(zip(_scales(dataset) if self.scales else (), self.scales, strict=False))
         flags = {name for column in self.used for name in column.feature_names if name != column.name}
         names = dataset.feature_names or [f"feature {number}" for number in range(dataset.num_features)]
@@ -128,7 +130,7 @@ class Encoding:
         if far:
             name, new, old = far[0]
             _warn(
-                f"{dataset.name}: far off the training scale: {some_of([name for name, _, _ in far])}; "
+                f"{where}: far off the training scale: {some_of([name for name, _, _ in far])}; "
                 f"{shown(name)} runs from {new.lowest:g} to {new.highest:g}, and did from {old.lowest:g} to "
                 f"{old.highest:g}; has a unit changed?"
             )

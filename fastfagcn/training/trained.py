@@ -42,14 +42,15 @@ class TrainedModel:
                     "trained on it; name it as the data to use it as it is now"
                 )
         else:
+            if tables.features not in (None, manifest.source.tables.features):
+                raise DataError(f"{self.folder.path}: training chose the features; leave out --features")
             options = manifest.source.options_for(data, tables)
             dataset = open_data(
                 data, manifest.encoding.to_read(options, manifest.num_features > 0), skip=skip
             )
             if tables.label is not None and "label" not in skip and dataset.y is None:
                 raise DataError(f"{tables.nodes or dataset.name}: has no labels in a column {tables.label!r}")
-            ignored = options.ignore or ()
-            dataset = manifest.encoding.apply(dataset, manifest.feature_names, manifest.num_features, ignored)
+            dataset = manifest.encoding.apply(dataset, manifest.feature_names, manifest.num_features, options)
         settings = manifest.settings
         if settings.kind.has_node_table(settings) and ids_checksum(dataset) != manifest.ids_checksum:
             raise DataError(

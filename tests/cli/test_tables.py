@@ -62,7 +62,7 @@ def test_new_rows_do_not_change_how_old_ones_are_encoded(nodes, trained, route):
         words = "prepare edges.csv --nodes new.csv --id key --label kind --ends payer,payee --out prepared"
         assert main(words.split()) == 0
         data = {"data": "prepared"}
-    with pytest.warns(DataWarning, match="'plan': 2 rows have a category .* not see: 'A new one'"):
+    with pytest.warns(DataWarning, match="'plan': 2 rows have a category .* not see: 'a new one'"):
         table = ff.predict("run", **data, device="cpu").filter(like="p_")
     pd.testing.assert_frame_equal(table[:40], predict(nodes), atol=1e-6)
 
@@ -92,6 +92,8 @@ def test_a_changed_column_is_named(nodes, trained, change, message):
 
 def test_columns_that_the_model_cannot_use(nodes, trained):
     assert len(predict(nodes.assign(plan_d=1), ignore=["plan_d"])) == 40
+    with pytest.raises(DataError, match="training chose the features"):
+        predict(nodes, features=["rate"])
     with pytest.raises(DataError, match="has no column 'plan'"):
         predict(nodes.drop(columns="plan"))
     with pytest.raises(DataError, match="'rate': held numbers in training, but holds text"):
@@ -133,6 +135,6 @@ def test_the_commands_say_what_they_read_and_wrote(nodes, capsys):
         assert "nodes: id 'key', label 'kind'" in text and "left out: 'secret'" in text
     nodes.assign(extra=1).to_csv("new.csv", index=False)
     text = output("predict run edges.csv --nodes new.csv --out out.csv")
-    assert "warning: edges: the model does not know, and does not use, 'extra'" in text
+    assert "warning: new.csv: the model does not know, and does not use, 'extra'" in text
     assert "out.csv: 40 cells got a leading apostrophe" in text and "Parquet" in text
     assert "apostrophe" not in output("predict run --out out.parquet")

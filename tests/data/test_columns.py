@@ -29,7 +29,7 @@ def features(dataset):
 
 @pytest.mark.parametrize("gap", ["", "NaN", "NULL", "\\N", "#N/A", "?"])
 def test_categories_and_gaps(load, gap):
-    dataset = load(EDGES, table(age=[10, gap, 20, 60], plan=["pro", "none", gap, "pro"]))
+    dataset = load(EDGES, table(age=[10, gap, 20, 60], plan=["pro", "none", gap, "Pro"]))
     assert features(dataset) == {
         "age": [10, 30, 20, 60],
         "age is missing": [0, 1, 0, 0],
@@ -89,6 +89,8 @@ def test_only_the_most_frequent_categories_get_a_feature(load):
         ("name", [f"user {k % 28}" for k in range(30)], "ids or free text"),
         ("index", range(30, 0, -1), "numbers the rows"),
         ("since", ["2024-01-31 10:00", "1/2/24"] * 15, "dates"),
+        ("since", ["31.01.2024"] * 30, "dates"),
+        ("since", ["2024-01-31T10:00Z"] * 30, "dates"),
         ("remarks", [""] * 30, "empty"),
     ],
 )
@@ -157,8 +159,9 @@ def test_totals_are_no_node(load, rows):
 
 def test_a_word_with_edges_is_no_total(load):
     assert load("source,target\noil,total\n", "id,f\noil,1\ntotal,2\n").num_nodes == 2
-    with pytest.raises(DataError, match="line 4, column 'source': is a row of totals"):
-        load("source,target\n1,2\n2,3\nTotal,5\n")
+    for edges in ("source,target\n1,2\n2,3\nTotal,5\n", "source,target,weight\n1,2,1\n2,3,4\nTotal,,5\n"):
+        with pytest.raises(DataError, match="line 4, column 'source': is a row of totals"):
+            load(edges)
 
 
 def test_a_table_may_list_only_the_labelled_nodes(load):

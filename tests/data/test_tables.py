@@ -298,6 +298,7 @@ def test_no_header_passes_for_an_edge(load, edges, message):
         (NODES.replace("split", "Label"), r": more than one column is named 'label'"),
         (NODES.replace("val", "vaal"), r", line 3, column 'split': 'vaal' is not"),
         (NODES.replace("dog", "Cat"), r", line 3, column 'label': .* differ only in letter case"),
+        (NODES.replace("dog", "cat."), r", line 3, column 'label': 'cat.' and 'cat' differ only"),
         (NODES.replace("dog", "NA"), r", line 3, column 'label': 'NA' may be a class or"),
         ("id,label\n0,1\n1,0\n2,-1\n", r", line 4, column 'label': among 0 and 1, -1 may be"),
         ("id,label\n" + "".join(f"{k},c{k}\n" for k in range(200)), r", column 'label': its 200 different"),
