@@ -92,7 +92,7 @@ def _find_id(table: Table, options: TableOptions) -> int:
     index = table.text(table.names.index(""))
     for column, name in enumerate(() if options.format_1 else table.names):
         cells = index if table.is_list(column) else table.text(column)
-        if encoding.ID_NAME.search(name) or (cells != index and cells.sort() == index.sort()):
+        if encoding.ID_NAME.search(name) or (not cells.equals(index) and cells.sort().equals(index.sort())):
             raise DataError(
                 f"{table.path}: the edges may refer to {shown(name)} or to the unnamed row index; "
                 f'choose with --id {shown(name)} or --id ""'

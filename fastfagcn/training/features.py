@@ -63,7 +63,7 @@ def fit_scaling(x: Matrix | None, kind: str) -> FeatureScaling:
         squares += (block * block).sum(axis=0)
         lowest = np.minimum(lowest, _flat(block.min(axis=0)))
         highest = np.maximum(highest, _flat(block.max(axis=0)))
-    is_flag = (lowest >= 0) & (highest <= 1) & (sums == counts)
+    is_flag = (lowest == 0) & (highest <= 1) & (sums == counts)
     chosen = ~is_flag if kind == "auto" else np.full(columns, True)
     if counts[chosen].sum() >= SPARSE_SHARE * rows * chosen.sum():
         mean, varies = sums / rows, lowest < highest

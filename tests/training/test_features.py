@@ -35,7 +35,7 @@ def test_scaling_depends_neither_on_the_storage_nor_on_which_rows_come_together(
 
 @pytest.mark.parametrize("store", [np.asarray, sparse.csr_array])
 def test_a_constant_column_is_centred_but_not_stretched(store):
-    x = np.full((1000, 41), [0, *np.linspace(0.1, 19.99, 40)], np.float32)
+    x = np.full((1000, 41), [0, *np.linspace(1, 19.99, 40)], np.float32)
     x[::2, 0] = 100
     scaling = fit_scaling(store(x), "auto")
     assert scaling.factor == [1 / 50] + [1] * 40
