@@ -56,7 +56,7 @@ def read_with_nodes(
     if roles.split is not None and "split" not in skip:
         graph.splits = read_split(table, roles.split)
     _add_features(graph, table, features, options)
-    if unused := [table.names[k] for k in others if k not in features and not table.is_list(k)]:
+    if unused := [table.names[k] for k in sorted({*others} - {*features}) if not table.is_list(k)]:
         graph.notes.append(f"left out: {some_of(unused)}")
         graph.columns += [Column(name, []) for name in unused]
     return graph
@@ -89,10 +89,11 @@ def _find_id(table: Table, options: TableOptions) -> int:
     if "" not in table.names:
         raise DataError(f"{table.path}: has no column 'id'; name one with --id: {some_of(table.names)}")
     # The unnamed row index serves, unless a column has an id's name, or the index's values in another order.
-    index = table.text(table.names.index(""))
+    index, top = table.text(table.names.index("")), table.take(np.arange(min(len(table), 100)))
     for column, name in enumerate(() if options.format_1 else table.names):
-        cells = index if table.is_list(column) else table.text(column)
-        if encoding.ID_NAME.search(name) or (not cells.equals(index) and cells.sort().equals(index.sort())):
+        cells = index[:100] if table.is_list(column) else top.text(column)
+        is_shuffled = not cells.equals(index[:100]) and pc.sum(pc.is_in(index, cells)).as_py() == len(cells)
+        if is_shuffled or encoding.ID_NAME.search(name):
             raise DataError(
                 f"{table.path}: the edges may refer to {shown(name)} or to the unnamed row index; "
                 f'choose with --id {shown(name)} or --id ""'
