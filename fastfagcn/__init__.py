@@ -21,6 +21,7 @@ _HOMES = {
     "NeighborSampler": "sampling.sampler",
     "PartitionedFAGCN": "distributed.model",
     "PartitionedModel": "distributed.model",
+    "ResidualFAGCN": "nn.residual",
     "SATA": "nn.sata",
     "SampledFAGCN": "sampling.sampler",
     "SampledModel": "sampling.sampler",
@@ -68,6 +69,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.nn.pyg.fa_conv import FAConv as FAConv
     from fastfagcn.nn.pyg.gat_conv import GATConv as GATConv
     from fastfagcn.nn.pyg.gcn_conv import GCNConv as GCNConv
+    from fastfagcn.nn.residual import ResidualFAGCN as ResidualFAGCN
     from fastfagcn.nn.sata import SATA as SATA
     from fastfagcn.ops.fa_aggregate import fa_aggregate as fa_aggregate
     from fastfagcn.ops.fa_coefficients import fa_coefficients as fa_coefficients

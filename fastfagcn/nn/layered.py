@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from fastfagcn.checks import check_model_arguments
 from fastfagcn.graph.graph import Graph
+from fastfagcn.graph.weighting import Normalization
 from fastfagcn.nn.features import SparseFeatures
-from fastfagcn.nn.model_graph import check_prepared, prepared_once
+from fastfagcn.nn.model_graph import check_prepared, prepared_once, undirected_with_weights
 from fastfagcn.nn.steps import Propagate, run_layers
 
 LayerReader = Callable[[int, Tensor, Graph], Tensor]
@@ -25,7 +26,7 @@ class LayeredModel(nn.Module, ABC):
 
     # The arguments of `Graph` that the model expects.
     self_loops: ClassVar[bool] = True
-    normalize: ClassVar[bool] = True
+    normalize: ClassVar[Normalization] = True
     # A model that reads no edges takes any graph.
     reads_edges: ClassVar[bool] = True
 
@@ -52,9 +53,19 @@ class LayeredModel(nn.Module, ABC):
         """The logits, from the last layer's result."""
         return h
 
-    def prepare(self, edge_index: Tensor, num_nodes: int) -> Graph:
-        """The graph as this model wants it: undirected, without duplicates, with its loops and weights."""
-        graph = self._build_graph(edge_index, num_nodes, self.self_loops, self.normalize)
+    def prepare(self, edge_index: Tensor, num_nodes: int, edge_weight: Tensor | None = None) -> Graph:
+        """The graph as this model wants it: undirected, without duplicates, with its loops and weights.
+
+        `edge_weight` holds constants of 0 or more. Repeats of an edge add up, and a pair of nodes takes the
+        larger of its two directions' weights.
+        """
+        if edge_weight is None or not self.reads_edges:
+            graph = self._build_graph(edge_index, num_nodes, self.self_loops, self.normalize)
+        elif not self.normalize:
+            raise ValueError(f"{type(self).__name__} cannot use edge_weight")
+        else:
+            edge_index, edge_weight = undirected_with_weights(edge_index, num_nodes, edge_weight)
+            graph = Graph(edge_index, num_nodes, edge_weight, self.self_loops, self.normalize)
         return graph.tune(self._gathered_channels, next(self.parameters()).dtype)
 
     def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
@@ -65,15 +76,17 @@ class LayeredModel(nn.Module, ABC):
         h0 = self.embed(x)
         return run_layers(propagate, h0, [self._own_graph(graph, h0.shape[0])] * self.num_layers)
 
-    def _read_layers(self, x: Tensor | SparseFeatures, graph: Graph | Tensor, read: LayerReader) -> Tensor:
-        """What `read(layer, h, graph)` makes of each layer's input, stacked."""
+    def _read_layers(
+        self, x: Tensor | SparseFeatures, graph: Graph | Tensor, read: LayerReader, *inputs: Tensor | None
+    ) -> Tensor:
+        """What `read(layer, h, graph)` makes of each layer's input, stacked. `inputs` are `forward`'s."""
         found: list[Tensor] = []
 
         def read_and_propagate(layer: int, h: Tensor, h0: Tensor, graph: Graph) -> Tensor:
             found.append(read(layer, h, graph))
             return self.propagate(layer, h, h0, graph)
 
-        self._run_layers(read_and_propagate, x, graph)
+        self._run_layers(read_and_propagate, x, graph, *inputs)
         return torch.stack(found)
 
     @property
@@ -85,7 +98,7 @@ class LayeredModel(nn.Module, ABC):
         return self.hidden_channels
 
     @staticmethod
-    def _build_graph(edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool) -> Graph:
+    def _build_graph(edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: Normalization) -> Graph:
         if not self_loops:
             return Graph.undirected(edge_index, num_nodes, normalize)
         # Only the first graph's edges are kept, so the two graphs are never in memory together.
@@ -94,7 +107,7 @@ class LayeredModel(nn.Module, ABC):
     def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
         if not isinstance(graph, Graph):
             return prepared_once(self._build_graph, graph, num_nodes, self.self_loops, self.normalize)
-        is_suited = graph.self_loops == self.self_loops and graph.normalize is self.normalize
+        is_suited = graph.self_loops == self.self_loops and graph.normalize == self.normalize
         check_prepared(graph, num_nodes, type(self).__name__, is_suited or not self.reads_edges)
         return graph
 

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from fastfagcn.graph.graph import Graph
+from fastfagcn.graph.weighting import Normalization
 from fastfagcn.nn.stack import LayerStack
 
 
@@ -20,5 +21,5 @@ class MLP(LayerStack):
         return h[: graph.num_targets]
 
     @staticmethod
-    def _build_graph(edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: bool) -> Graph:
+    def _build_graph(edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: Normalization) -> Graph:
         return Graph(edge_index.new_empty(2, 0), num_nodes, None, self_loops, normalize)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Hashable
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
 from fastfagcn._compat import in_transform
 from fastfagcn.graph.cache import graph_cache
 from fastfagcn.graph.graph import Graph, plain_edge_index
+from fastfagcn.nn.steps import check_constant_weights
 
 
 def prepared_once(build: Callable[..., Graph], edge_index: Tensor, *options: Hashable) -> Graph:
@@ -19,6 +22,30 @@ def prepared_once(build: Callable[..., Graph], edge_index: Tensor, *options: Has
     if in_transform():  # the cache cannot copy tensors inside a transform
         return build(edge_index, *options)
     return graph_cache.find((plain_edge_index(edge_index),), build, *options).graph
+
+
+def undirected_with_weights(edge_index: Tensor, num_nodes: int, edge_weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Each pair of distinct nodes in both directions and once, with float32 weights whose mean is 1.
+
+    Repeats of an edge add up, and a pair takes the larger of its two directions' weights. It thus makes no
+    difference whether an undirected edge is listed in one direction or in both, nor in which unit the weights
+    are. A pair of weight 0 is left out.
+    """
+    edge_index = plain_edge_index(edge_index)
+    check_constant_weights(edge_weight, edge_index, normalize=True)
+    ends, weights = edge_index.numpy(force=True), edge_weight.double().numpy(force=True)
+    if ends.size and not 0 <= ends.min() <= ends.max() < num_nodes:
+        raise IndexError(f"edge_index must hold nodes from 0 to {num_nodes - 1}")
+    if not np.isfinite(weights).all():
+        raise ValueError("edge_weight must be finite")
+    sources, targets = ends
+    matrix = sparse.csr_array((weights * (sources != targets), (targets, sources)), (num_nodes, num_nodes))
+    matrix = matrix.maximum(matrix.T)
+    matrix.eliminate_zeros()
+    pairs = matrix.tocoo()
+    weights = (pairs.data / (pairs.data.mean() if pairs.nnz else 1)).astype(np.float32)
+    edges = torch.from_numpy(np.stack([pairs.col, pairs.row]))
+    return edges.to(edge_index.device), torch.from_numpy(weights).to(edge_index.device)
 
 
 def check_prepared(graph: Graph, num_nodes: int, model: str, has_conventions: bool) -> None:

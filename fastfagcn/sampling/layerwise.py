@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fastfagcn.checks import check_count, check_matrix
 from fastfagcn.distributed.collectives import Peers
 from fastfagcn.nn.fagcn import FAGCN
+from fastfagcn.nn.node_inputs import check_labels, embed_nodes
 from fastfagcn.nn.steps import check_conventions, check_model, checked_layer
 from fastfagcn.progress import counted
 from fastfagcn.sampling.feature_rows import FeatureRows
@@ -32,6 +33,7 @@ def layerwise_logits(
     sampler: NeighborSampler,
     nodes: Tensor | None = None,
     *,
+    labels: Tensor | None = None,
     batch_size: int | None = None,
     distributed: bool = False,
 ) -> Tensor:
@@ -45,6 +47,7 @@ def layerwise_logits(
         x: (n, F) features on the host, in any form that `NeighborLoader` takes.
         sampler: the graph.
         nodes: the nodes to classify, as ids or as a mask; by default all.
+        labels: for a model that reads them, each node's class or -1, on the CPU.
         batch_size: the most nodes in a block. With or without it, a block holds about 16 MiB of rows,
             unless it is one node with more neighbours than that.
         distributed: divide the blocks among the ranks of the default process group. Each gets the result.
@@ -62,11 +65,13 @@ def layerwise_logits(
     if batch_size is not None:
         check_count("batch_size", batch_size, 1)
     features = FeatureRows.of(x, sampler.num_nodes)
+    if labels is not None:
+        check_labels(model, labels, sampler.num_nodes, HOST)
     if nodes is None:
         nodes = torch.arange(sampler.num_nodes, dtype=torch.int32, device=HOST)
     nodes = checked_nodes("nodes", nodes, sampler.num_nodes)
     with torch.no_grad(), _evaluating(model):
-        return _LayerwisePass(model, sampler._lists, batch_size, distributed).logits(features, nodes)
+        return _LayerwisePass(model, sampler._lists, batch_size, distributed).logits(features, labels, nodes)
 
 
 @contextmanager
@@ -102,19 +107,20 @@ class _LayerwisePass:
         is_fagcns = getattr(model.propagate, "__func__", None) is FAGCN.propagate
         self._splits_hubs = is_fagcns and not lists.conventions.self_loops
 
-    def logits(self, features: FeatureRows, nodes: Tensor) -> Tensor:
+    def logits(self, features: FeatureRows, labels: Tensor | None, nodes: Tensor) -> Tensor:
         needed = [nodes]
         for _ in range(self._model.num_layers):
             needed.append(self._with_neighbors(needed[-1]))
-        h = h0 = self._embed(features, needed.pop())
+        h = h0 = self._embed(features, labels, needed.pop())
         for layer in range(self._model.num_layers):
             h = self._propagate(layer, h, h0, needed.pop())
         del h0
         return self._classify(h, nodes)
 
-    def _embed(self, features: FeatureRows, nodes: Tensor) -> Tensor:
+    def _embed(self, features: FeatureRows, labels: Tensor | None, nodes: Tensor) -> Tensor:
         def embed(block: Tensor) -> Tensor:
-            h0 = self._model.embed(features.take(block).to(self._device))
+            x, degrees = features.take(block).to(self._device), self._rows(self._lists.degrees, block)
+            h0 = embed_nodes(self._model, x, degrees, None if labels is None else self._rows(labels, block))
             check_matrix("the result of model.embed", h0, len(block))
             return h0
 

@@ -16,6 +16,7 @@ from fastfagcn.graph.movable import Device, Movable
 from fastfagcn.graph.structure import MAX_SIZE
 from fastfagcn.graph.weighting import Normalization, checked_normalization
 from fastfagcn.nn.features import SparseFeatures
+from fastfagcn.nn.node_inputs import HIDDEN, check_labels, embed_nodes
 from fastfagcn.nn.steps import (
     Conventions,
     check_constant_weights,
@@ -42,6 +43,7 @@ class MiniBatch(Movable):
         x: the features of `nodes`, if the batch comes from a loader that has them.
         share: this batch's part of the seeds of its step, which is below 1 if ranks divide the step.
         conventions: the sampler's `self_loops` and `normalize`.
+        degrees: how many edges lead into each of `nodes` in the whole graph, without added loops.
     """
 
     nodes: Tensor
@@ -49,15 +51,20 @@ class MiniBatch(Movable):
     x: Tensor | SparseFeatures | None = None
     share: float = 1.0
     conventions: Conventions | None = None
+    degrees: Tensor | None = None
 
     @property
     def seeds(self) -> Tensor:
         return self.nodes[: self.graphs[-1].num_targets]
 
     def to(self, device: Device, non_blocking: bool = False) -> MiniBatch:
-        x = None if self.x is None else self.x.to(device, non_blocking=non_blocking)
-        graphs = tuple(graph.to(device) for graph in self.graphs)
-        return replace(self, nodes=self.nodes.to(device, non_blocking=non_blocking), graphs=graphs, x=x)
+        parts: dict[str, Any] = {"nodes": self.nodes, "x": self.x, "degrees": self.degrees}
+        moved = {
+            name: part.to(device, non_blocking=non_blocking)
+            for name, part in parts.items()
+            if part is not None
+        }
+        return replace(self, graphs=tuple(graph.to(device) for graph in self.graphs), **moved)
 
 
 class NeighborSampler:
@@ -138,7 +145,8 @@ class NeighborSampler:
         for hop, most in enumerate(fanout):
             nodes, graph = self._lists.hop(nodes, most, (int(seed) + hop * _HOP_STRIDE) % 2**64)
             graphs.append(graph)
-        return MiniBatch(nodes.long(), tuple(reversed(graphs)), conventions=self._lists.conventions)
+        conventions, degrees = self._lists.conventions, self._lists.degrees.index_select(0, nodes)
+        return MiniBatch(nodes.long(), tuple(reversed(graphs)), conventions=conventions, degrees=degrees)
 
     def __repr__(self) -> str:
         return f"NeighborSampler(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
@@ -161,8 +169,14 @@ class SampledModel(nn.Module):
         check_model(model)
         self.model = model
 
-    def forward(self, batch: MiniBatch, x: Tensor | SparseFeatures | None = None) -> Tensor:
-        """The seeds' logits. `x` has a row for each of `batch.nodes`, and defaults to `batch.x`."""
+    def forward(
+        self, batch: MiniBatch, x: Tensor | SparseFeatures | None = None, labels: Tensor | None = None
+    ) -> Tensor:
+        """The seeds' logits. `x` has a row for each of `batch.nodes`, and defaults to `batch.x`.
+
+        `labels`, for a model that reads them, has the class of each of `batch.nodes`, or -1 where it is not
+        to be known. The seeds' own are always hidden.
+        """
         if not isinstance(batch, MiniBatch):
             raise TypeError(f"batch must be a MiniBatch, got {type(batch).__name__}")
         model, x = self.model, batch.x if x is None else x
@@ -176,7 +190,12 @@ class SampledModel(nn.Module):
             raise ValueError(f"x must hold the features of the {len(batch.nodes)} batch.nodes, got {found}")
         if batch.conventions is not None:
             check_conventions("the batch's sampler", batch.conventions, model)
-        return model.classify(run_layers(partial(checked_layer, model), model.embed(x), batch.graphs))
+        if labels is not None:
+            check_labels(model, labels, len(batch.nodes), x.device)
+            labels = labels.clone()
+            labels[: len(batch.seeds)] = HIDDEN
+        h0 = embed_nodes(model, x, batch.degrees, labels)
+        return model.classify(run_layers(partial(checked_layer, model), h0, batch.graphs))
 
 
 SampledFAGCN = SampledModel

@@ -1,0 +1,115 @@
+"""ResidualFAGCN, against its formula in dense float64."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import fastfagcn as ff
+from tests.graphs import AWKWARD
+from tests.tolerance import assert_matches
+
+EDGE_INDEX, NODES = AWKWARD["directed"]
+
+
+def make(device="cpu", **options):
+    model = ff.ResidualFAGCN(5, 8, 3, 2, dropout=0.0, **options).to(device, torch.float64)
+    with torch.no_grad():
+        for tensor in [*model.parameters(), *model.buffers()]:
+            tensor.add_(0.3 * torch.rand_like(tensor))
+    return model
+
+
+def inputs(device="cpu"):
+    return torch.randn(NODES, 5, dtype=torch.float64, device=device), torch.randint(
+        -1, 3, (NODES,), device=device
+    )
+
+
+def by_formula(model, x, labels, weights):
+    listed = x.new_zeros(NODES, NODES).index_put_(tuple(EDGE_INDEX.to(x.device)), weights, accumulate=True)
+    adjacency = torch.maximum(listed, listed.T).fill_diagonal_(0)
+    z = model.encoder(x) + model.degree_encoder((adjacency > 0).sum(1, keepdim=True).double().log1p())
+    if labels is not None:
+        z = z + model.label_rows[labels] * (labels >= 0)[:, None]
+    for block in model.blocks:
+        values, means = block.values(z), F.normalize(adjacency, p=1)
+        if model.gate:
+            means = means * torch.tanh(
+                (values @ block.scaled_gate()[0])[:, None] + values @ block.scaled_gate()[1] + block.gate_bias
+            )
+        update = block.root(z) + means @ values
+        row = int(labels is not None)
+        mean, var = block.running_mean[row], block.running_var[row]
+        if model.training:
+            var, mean = torch.var_mean(update, 0, correction=0)
+        z = z + ((update - mean) / (var + 1e-5).sqrt() * block.norm_weight + block.norm_bias).relu()
+    return model.decoder(z)
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("gate, label_input", [(True, True), (True, False), (False, True)])
+def test_it_follows_its_formula(device, training, gate, label_input):
+    model, (x, labels) = make(device, gate=gate, label_input=label_input).train(training), inputs(device)
+    labels = labels if label_input else None
+    weights = torch.randint(0, 4, EDGE_INDEX.shape[1:], device=device).double()
+    outs = (
+        model(x, model.prepare(EDGE_INDEX.to(device), NODES, weights), labels),
+        by_formula(model, x, labels, weights),
+    )
+    assert_matches(*outs, torch.float32)  # The graph keeps its weights in float32.
+    gradients = [torch.autograd.grad(out.square().sum(), list(model.parameters())) for out in outs]
+    for got, wanted in zip(*gradients, strict=True):
+        assert_matches(got, wanted, torch.float32)
+
+
+def test_steps_with_and_without_labels_keep_their_own_statistics():
+    model, (x, labels) = make(label_input=True), inputs()
+    for shown, row in ((labels, 1), (None, 0), (torch.full_like(labels, -1), 0)):
+        before = model.blocks[0].running_mean.clone()
+        model(x, EDGE_INDEX, shown)
+        assert (model.blocks[0].running_mean != before).any(1).tolist() == [row == 0, row == 1]
+
+
+def test_samples_and_layers_give_the_full_graphs_result_and_hide_the_seeds_labels():
+    model, (x, labels) = make(label_input=True).eval(), inputs()
+    sampler, seeds = ff.NeighborSampler(EDGE_INDEX, NODES, normalize="mean"), torch.arange(5)
+    for shown in (labels, None):
+        assert_matches(
+            ff.layerwise_logits(model, x, sampler, labels=shown, batch_size=7), model(x, EDGE_INDEX, shown)
+        )
+    batch = sampler.sample(seeds, [-1, -1])
+    sampled = ff.SampledModel(model)(batch, x[batch.nodes], labels[batch.nodes].clamp(min=0))
+    assert_matches(sampled, model(x, EDGE_INDEX, labels.clamp(min=0).index_fill(0, seeds, -1))[seeds])
+
+
+def test_a_batch_of_one_node_trains():
+    model, (x, _) = make(), inputs()
+    batch = ff.NeighborSampler(EDGE_INDEX, NODES, normalize="mean").sample(torch.tensor([0]), [2, 2])
+    ff.SampledModel(model)(batch, x[batch.nodes]).sum().backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_the_coefficients_are_the_gates_of_the_first_layers_values():
+    model, (x, _) = make().eval(), inputs()
+    graph, block = model.prepare(EDGE_INDEX, NODES), model.blocks[0]
+    sources, targets = block.values(model.embed(x, graph.incoming.offsets.diff()))[graph.edge_index]
+    wanted = torch.tanh(targets @ block.scaled_gate()[0] + sources @ block.scaled_gate()[1] + block.gate_bias)
+    assert_matches(model.coefficients(x, graph)[0], wanted)
+
+
+def test_what_it_cannot_take_is_named():
+    model, (x, labels) = make(label_input=True), inputs()
+    weights = torch.ones(EDGE_INDEX.shape[1])
+    for call, message in (
+        (lambda: make()(x, EDGE_INDEX, labels), "label_input=True"),
+        (lambda: model(x, EDGE_INDEX, labels + 1), "classes from 0 to 2"),
+        (lambda: model(x, EDGE_INDEX, labels[1:]), "labels must have shape"),
+        (lambda: model(x, EDGE_INDEX, labels.float()), "labels must be int64"),
+        (lambda: model(x, ff.Graph.undirected(EDGE_INDEX, NODES)), "other conventions"),
+        (lambda: model.prepare(EDGE_INDEX, NODES, -weights), "edge_weight must be 0 or more"),
+        (lambda: model.prepare(EDGE_INDEX, NODES, weights / 0), "edge_weight must be finite"),
+        (lambda: model.prepare(EDGE_INDEX, 2, weights), "edge_index must hold nodes"),
+        (lambda: make(gate=False).coefficients(x, EDGE_INDEX), "gate=False"),
+    ):
+        with pytest.raises((ValueError, TypeError, IndexError), match=message):
+            call()
