@@ -9,7 +9,13 @@ from typing import Any
 from tqdm import tqdm
 
 from fastfagcn.cli.progress import TrainingNotes, note
-from fastfagcn.cli.text import describe_explanation, describe_info, describe_training, printable
+from fastfagcn.cli.text import (
+    describe_confusion,
+    describe_explanation,
+    describe_info,
+    describe_training,
+    printable,
+)
 from fastfagcn.data import DataError, DataWarning, load_dataset, save_dataset
 from fastfagcn.data.atomic import replacing
 from fastfagcn.data.writing import check_table_path, write_table
@@ -22,6 +28,8 @@ from fastfagcn.training.run_folder import RunFolder
 from fastfagcn.training.train import train
 
 DEFAULT_RUNS_FOLDER = "runs"
+# Above this share of saturated gates, `explain` says that they tell little.
+_MOSTLY_SATURATED = 0.5
 
 
 def info_command(as_json: bool = False, **arguments: Any) -> None:
@@ -54,11 +62,12 @@ def explain_command(
     from fastfagcn.training.plots import plot_explanation
 
     folder = Path(arguments["folder"], "explain") if out is None else Path(out)
-    edges_path, added_path = folder / f"edge_weights.{suffix}", folder / f"added_edges.{suffix}"
-    _protect_inputs([edges_path, added_path], arguments)
+    paths = [folder / f"{name}.{suffix}" for name in ("edge_weights", "added_edges", "confusion")]
+    _protect_inputs(paths, arguments)
     explanation = explain(**arguments)
-    written = []
-    for path, table in ((edges_path, explanation.edges), (added_path, explanation.added)):
+    written, confusion = [], explanation.confusion
+    counts = None if confusion is None else confusion.add_prefix("predicted_").reset_index()
+    for path, table in zip(paths, (explanation.edges, explanation.added, counts), strict=True):
         if table is not None:
             if remark := write_table(table, path):
                 note(remark)
@@ -74,9 +83,16 @@ def explain_command(
     summary = explanation.summary()
     if explanation.edges is None:
         note(nothing_learned(explanation.model))
+    if (saturated := summary.get("saturated") or 0) > _MOSTLY_SATURATED:
+        note(
+            f"{saturated:.0%} of the gates are saturated at -1 or 1, so their size tells little; "
+            "--scaling columns, or more --weight-decay, may keep them in range"
+        )
     lines = [describe_explanation(summary)] if summary else []
+    lines += [] if confusion is None else describe_confusion(confusion)
     text = "\n".join([*lines, *(f"wrote {printable(path)}" for path in written)])
-    _show(json.dumps({**summary, "files": written}) if as_json else text)
+    matrix = None if confusion is None else confusion.to_dict("index")
+    _show(json.dumps({**summary, "confusion": matrix, "files": written}) if as_json else text)
 
 
 def prepare_command(data: str, out: str, **arguments: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastfagcn import __version__
 from fastfagcn.cli.data_options import add_table_options
-from fastfagcn.training.models import BUILT_IN, MODELS
+from fastfagcn.training.models import AUTO, BUILT_IN, MODELS
 from fastfagcn.training.settings import Settings, presets, users_of
 
 _DATA_HELP = "an edge list, an .npz file, a data folder, or the name of a PyG data set"
@@ -120,6 +120,9 @@ def _add_doctor(parser: argparse.ArgumentParser) -> None:
 def _add_saved_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="RUN_DIR", help="the folder that train wrote")
     _add_data(parser, "the training data")
+    parser.add_argument(
+        "--known-labels", action="store_true", help="show DATA's labels to a model that reads labels"
+    )
     parser.add_argument("--run", type=int, metavar="K", help="which run (default: the best on validation)")
     _add_device(parser)
 
@@ -142,7 +145,9 @@ def _add_json(parser: argparse.ArgumentParser) -> None:
 
 def _add_setting(group: Any, spec: Field) -> None:
     kind, text = spec.metadata["kind"], spec.metadata["help"]
-    if spec.default is not None:
+    if spec.name == "model":
+        text += f" (default: {AUTO})"
+    elif spec.default is not None:
         own = {model: MODELS[model].defaults.get(spec.name, spec.default) for model in BUILT_IN}
         others = [
             f"{value} for {models}"
@@ -155,7 +160,7 @@ def _add_setting(group: Any, spec: Field) -> None:
         bool: {"action": argparse.BooleanOptionalAction},
         int: {"type": int, "metavar": "N"},
         float: {"type": float, "metavar": "X"},
-        str: {"choices": BUILT_IN if spec.name == "model" else spec.metadata.get("choices")},
+        str: {"choices": [AUTO, *BUILT_IN] if spec.name == "model" else spec.metadata.get("choices")},
         tuple: {"type": _counts, "metavar": "N,N"},
     }
     group.add_argument("--" + spec.name.replace("_", "-"), help=text, **how[kind])

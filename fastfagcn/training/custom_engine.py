@@ -1,5 +1,8 @@
 """The engine for a module of the user's own."""
 
+import inspect
+from contextlib import suppress
+
 import torch
 from scipy import sparse
 from torch import Tensor, nn
@@ -21,7 +24,8 @@ _SUM_TOLERANCE = 0.01
 class CustomEngine(FullGraphEngine):
     """Calls the module as PyG's models are called: with dense features, and the edges as the data has them.
 
-    Both are copies, so a module that writes to its input cannot change the user's data.
+    If the edges have weights and its `forward` has an argument `edge_weight`, it gets those too. All are
+    copies, so a module that writes to its input cannot change the user's data.
     """
 
     def __init__(
@@ -30,6 +34,10 @@ class CustomEngine(FullGraphEngine):
         super().__init__(dataset, settings, scaling, device)
         self.capturable = False  # The module may wait for the device, or branch on a value.
         self._num_classes = dataset.num_classes
+        self.drops_weights = False
+
+    def _edge_weights(self, dataset: Dataset) -> Tensor | None:
+        return None if dataset.edge_weight is None else torch.tensor(dataset.edge_weight, device=self._device)
 
     def _model_input(self, x: Matrix) -> Tensor:
         dense = torch.from_numpy(x.toarray() if isinstance(x, sparse.csr_array) else x.copy())
@@ -43,6 +51,7 @@ class CustomEngine(FullGraphEngine):
     def materialize(self, module: nn.Module) -> nn.Module:
         """Call the module once, which sizes its lazy parameters, and refuse it if it cannot be trained."""
         self.logits(module.to(self._device))
+        self.drops_weights = self._weights is not None and not _takes_weights(module)
         for name, value in module.state_dict().items():
             if not isinstance(value, Tensor) or value.layout is not torch.strided:
                 raise SettingsError(f"model's state must be dense tensors to be saved, and {name} is not")
@@ -52,21 +61,24 @@ class CustomEngine(FullGraphEngine):
             raise SettingsError("model has no parameters to train")
         return module
 
-    def logits(self, model: nn.Module) -> Tensor:
+    def logits(self, model: nn.Module, shown: Tensor | None = None) -> Tensor:
         logits = super().logits(model)
         # Log-probabilities need no care, since the softmax of the loss leaves them as they are.
         if (logits >= 0).all() and ((logits.float().sum(1) - 1).abs() < _SUM_TOLERANCE).all():
             raise SettingsError("model returns probabilities: return logits or log-probabilities instead")
         return logits
 
-    def _forward(self, model: nn.Module) -> Tensor:
+    def _forward(self, model: nn.Module, shown: Tensor | None) -> Tensor:
         assert isinstance(self.x, Tensor)
         dtypes = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         self.x = self.x.to(next(dtypes, self.x.dtype))
         inputs = {"x": self.x, "edge_index": self.graph_for(model)}
+        weights = {}
+        if self._weights is not None and _takes_weights(model):
+            weights = {"edge_weight": self._weights.to(self.x.dtype, copy=True)}
         writes = {name: count_writes(tensor) for name, tensor in inputs.items()}
         with autocast(self._settings, self._device):
-            out = model(*inputs.values())
+            out = model(*inputs.values(), **weights)
         for name, tensor in inputs.items():
             if count_writes(tensor) != writes[name]:
                 raise SettingsError(
@@ -83,3 +95,9 @@ class CustomEngine(FullGraphEngine):
                 f"class, got {got}"
             )
         return out
+
+
+def _takes_weights(module: nn.Module) -> bool:
+    with suppress(ValueError):  # A compiled function may have no signature.
+        return "edge_weight" in inspect.signature(module.forward).parameters
+    return False

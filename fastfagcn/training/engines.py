@@ -12,6 +12,7 @@ from fastfagcn.training import ranks
 from fastfagcn.training.custom_engine import CustomEngine
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.full_graph import FullGraphEngine
+from fastfagcn.training.metrics import Outputs
 from fastfagcn.training.minibatch import MiniBatchEngine
 from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.partitioned import PartitionedEngine
@@ -26,6 +27,9 @@ class Engine(Protocol):
 
     An engine keeps no random state. The loop seeds torch's generators before each epoch (see
     `ranks.seed_epoch`), and all randomness must come from them or from seeds drawn from them.
+
+    A model that reads labels is shown only those of the training nodes, and in training never the label of a
+    node that its loss is taken on.
     """
 
     capturable: bool
@@ -40,8 +44,14 @@ class Engine(Protocol):
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
         """The exact `metrics.loss_and_score` of that part of the split, without dropout, on the device."""
 
-    def logits(self, model: nn.Module) -> Tensor:
-        """The exact outputs for all nodes, (n, classes), on any device. It needs no `start` and no labels."""
+    def outputs(self, part: Literal["val", "test"], show_labels: bool = True) -> Outputs:
+        """The exact logits and the labels of that part of the split, on the CPU and in any order."""
+
+    def logits(self, model: nn.Module, shown: Tensor | None = None) -> Tensor:
+        """The exact outputs for all nodes, (n, classes), on any device. It needs no `start`.
+
+        `shown` holds, on the CPU, a label or -1 for each node, for a model that reads labels.
+        """
 
 
 @contextmanager

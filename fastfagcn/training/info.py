@@ -7,11 +7,12 @@ import torch
 from fastfagcn.data.options import TableOptions
 from fastfagcn.data.summary import summarize
 from fastfagcn.kernels.backends import available_backends, choose_backend
+from fastfagcn.training.candidates import plan_choice
 from fastfagcn.training.custom import take_custom
 from fastfagcn.training.leaks import refuse_copies_of_the_label
 from fastfagcn.training.memory import device_memory, estimate_memory
 from fastfagcn.training.ranks import choose_device
-from fastfagcn.training.settings import make_settings
+from fastfagcn.training.settings import make_settings, named_model
 from fastfagcn.training.task import open_data
 
 
@@ -24,8 +25,8 @@ def info(
 ) -> dict[str, Any]:
     """Sizes, degrees, homophily and flaws of the graph, the backend, and the memory that training needs.
 
-    The arguments are those of `train`. The memory is an estimate for the full graph on one device. For a
-    module of your own it counts little more than the data.
+    The arguments are those of `train`. The memory is an estimate for the full graph on one device, and
+    for the largest model that "auto" may try. For a module of your own it counts little more than the data.
 
     >>> info()["nodes"]
     2000
@@ -35,13 +36,15 @@ def info(
     device, settings = choose_device(device), make_settings(options, preset)
     dataset = open_data(data, tables)
     refuse_copies_of_the_label(dataset, tables)
-    facts = summarize(dataset)
+    facts, tried = summarize(dataset), [settings]
+    if named_model(options, preset) is None:
+        tried = [each.settings for each in plan_choice(dataset, options, 0, device).candidates]
     return {
         **facts,
         "notes": dataset.notes,
         "device": str(device),
         "backend": choose_backend(None, device),
         "available_backends": list(available_backends()),
-        "training_bytes": estimate_memory(dataset, settings, symmetric=facts["symmetric"]),
+        "training_bytes": max(estimate_memory(dataset, each, symmetric=facts["symmetric"]) for each in tried),
         "device_bytes": device_memory(device),
     }

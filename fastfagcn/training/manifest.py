@@ -15,6 +15,7 @@ from fastfagcn.data.arrays import row_blocks
 from fastfagcn.data.loading import name_of_file
 from fastfagcn.data.options import TableOptions
 from fastfagcn.progress import stage
+from fastfagcn.training.candidates import Choice
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.metrics import METRICS
 from fastfagcn.training.new_data import Encoding
@@ -67,6 +68,8 @@ class Manifest:
     feature_names: list[str] | None
     scaling: FeatureScaling
     encoding: Encoding
+    choice: Choice | None = None
+    fingerprint: int | None = None
 
     def __post_init__(self) -> None:
         texts = [*self.class_names, *(self.feature_names or ()), self.source.kind, self.source.data or ""]
@@ -83,8 +86,14 @@ class Manifest:
         if encoded != list(self.feature_names or ()):
             raise ValueError("the encoding's columns must give the feature_names")
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The arguments of `build_model` after the settings."""
+        return self.num_nodes, self.num_features, len(self.class_names)
+
     def to_json(self) -> dict[str, Any]:
-        return {**asdict(self), "settings": self.settings.as_dict()}
+        choice = self.choice and self.choice.to_json()
+        return {**asdict(self), "settings": self.settings.as_dict(), "choice": choice}
 
     @classmethod
     def from_json(cls, values: dict[str, Any], version: int) -> "Manifest":
@@ -95,6 +104,7 @@ class Manifest:
             "source": Source(**{**values["source"], "tables": TableOptions(**values["source"]["tables"])}),
             "scaling": FeatureScaling(**values["scaling"]),
             "encoding": Encoding.from_json(values["encoding"]),
+            "choice": Choice.from_json(values["choice"]) if values.get("choice") else None,
         }
         return cls(**{**values, **parts})
 
@@ -105,7 +115,13 @@ def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
     tables = {"nodes": source.pop("nodes", None), "label": source.pop("label", None), "format_1": True}
     means = values["scaling"].get("shift") or repeat(None)
     columns = [{"name": name, "fill": mean} for name, mean in zip(names or (), means, strict=False)]
-    return {**values, "source": {**source, "tables": tables}, "encoding": {"columns": columns}}
+    settings = {**values["settings"], "balance": False}
+    return {
+        **values,
+        "settings": settings,
+        "source": {**source, "tables": tables},
+        "encoding": {"columns": columns},
+    }
 
 
 @stage("taking the data's checksum")

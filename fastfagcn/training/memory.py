@@ -9,7 +9,7 @@ import torch
 from scipy import sparse
 
 from fastfagcn.data import Dataset
-from fastfagcn.host_memory import format_bytes, local_ranks, machine_memory
+from fastfagcn.host_memory import format_bytes, host_memory, local_ranks, machine_memory
 from fastfagcn.sampling.model_input import count_nonzeros, is_mostly_zero
 from fastfagcn.sampling.sampler import MiniBatch
 from fastfagcn.training import ranks
@@ -29,6 +29,10 @@ _WEIGHT_COPIES = 7
 _COLUMN_BYTES = 100
 # The estimate may be too high, and must not turn away what would fit.
 _REFUSAL_MARGIN = 1.3
+# It may also be too low, so a model that the user did not ask for is tried only within this share of memory.
+_OPTIONAL_SHARE = 0.5
+# Bytes for each given edge that has a weight, while the directions are merged and afterwards.
+_WEIGHT_BYTES = (48, 16)
 
 
 class _AdvisedMemoryError(MemoryError):
@@ -46,6 +50,10 @@ def estimate_memory(dataset: Dataset, settings: Settings, *, symmetric: bool = T
 def _graph_bytes(dataset: Dataset, settings: Settings, symmetric: bool) -> int:
     held, edges = settings.kind.footprint(settings), dataset.num_edges
     preparing, per_edge = _EDGE_BYTES[symmetric] if held.graphs else (0, 0)
+    if held.graphs and dataset.edge_weight is not None and not settings.kind.ignores_weights:
+        preparing, per_edge = (
+            plain + more for plain, more in zip((preparing, per_edge), _WEIGHT_BYTES, strict=True)
+        )
     # The user's own model gets dense features.
     features = _feature_bytes(dataset, settings, may_be_sparse=settings.kind.is_built_in)
     activations = features.dropped + dataset.num_nodes * _activation_bytes(dataset, settings)
@@ -109,23 +117,36 @@ def memory_advice(settings: Settings) -> str:
         smaller = "a smaller --batch-size, --fanout or --hidden"
         return f"try {smaller}, and map the features from disk with `fastfagcn prepare`"
     more_ranks = "more ranks" if ranks.world_size() > 1 else "several devices with torchrun"
-    options = f"mini-batches (--batch-size with --fanout), or {more_ranks}"
+    options = "mini-batches (--batch-size with --fanout)" + f", or {more_ranks}" * kind.is_divisible
     may_recompute = kind.can_recompute and not settings.recompute
     return f"try --recompute, then {options}" if may_recompute else f"try {options}"
+
+
+def _data_bytes(dataset: Dataset, settings: Settings, batch: MiniBatch | None, symmetric: bool) -> int:
+    """For each rank. With mini-batches there is nothing to count until there is a `batch` to measure."""
+    if batch is not None:
+        return _batch_bytes(dataset, settings, batch)
+    return 0 if settings.batch_size else _graph_bytes(dataset, settings, symmetric) // ranks.world_size()
+
+
+def has_room(
+    dataset: Dataset, settings: Settings, device: torch.device, batch: MiniBatch | None = None
+) -> bool:
+    """Whether a trial fits with ease, beside the data as it was read, which the next trial needs again."""
+    needed = _weight_bytes(dataset, settings) + _data_bytes(dataset, settings, batch, symmetric=False)
+    if device.type == "cuda":
+        return needed <= _OPTIONAL_SHARE * device_memory(device)
+    if settings.batch_size is None:
+        features = _feature_bytes(dataset, settings, may_be_sparse=sparse.issparse(dataset.x))
+        needed += dataset.edge_index.nbytes + features.held
+    return needed <= _OPTIONAL_SHARE * min(device_memory(device), host_memory())
 
 
 def check_fits(
     dataset: Dataset, settings: Settings, device: torch.device, batch: MiniBatch | None = None
 ) -> None:
-    """Refuse what cannot fit, since on a CPU the system would kill the process without a word.
-
-    With mini-batches only the weights count, until there is a `batch` to measure.
-    """
-    weights, data = _weight_bytes(dataset, settings), 0
-    if batch is not None:
-        data = _batch_bytes(dataset, settings, batch)
-    elif settings.batch_size is None:
-        data = _graph_bytes(dataset, settings, symmetric=True) // ranks.world_size()
+    """Refuse what cannot fit, since on a CPU the system would kill the process without a word."""
+    weights, data = _weight_bytes(dataset, settings), _data_bytes(dataset, settings, batch, symmetric=True)
     sharing = local_ranks() if device.type == "cpu" else 1
     needed, total = sharing * (weights + data), device_memory(device)
     if needed <= _REFUSAL_MARGIN * total:

@@ -1,8 +1,17 @@
 """Loss and scores as tensors, with fixed shapes and no wait for the device, so that they can be captured."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+
+class Outputs(NamedTuple):
+    """A model's logits for some nodes, and those nodes' labels."""
+
+    logits: Tensor
+    labels: Tensor
 
 
 def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
@@ -22,6 +31,14 @@ def roc_auc(logits: Tensor, labels: Tensor) -> Tensor:
     twice_beaten = torch.searchsorted(negatives, margins) + torch.searchsorted(negatives, margins, right=True)
     positives = positive.sum()
     return (twice_beaten * positive).sum().double() / (2 * positives * (len(labels) - positives))
+
+
+def average_precision(logits: Tensor, labels: Tensor, positive: int) -> Tensor:
+    """Of two classes: the mean, over the `positive` one's nodes, of the precision down to their scores."""
+    margins = logits[:, positive].float() - logits[:, 1 - positive].float()
+    own = margins[labels == positive].sort().values
+    hits, flagged = (len(among) - torch.searchsorted(among, own) for among in (own, margins.sort().values))
+    return (hits.double() / flagged).mean()
 
 
 METRICS = {"accuracy": accuracy, "roc_auc": roc_auc}

@@ -18,10 +18,10 @@ from fastfagcn.sampling.model_input import as_tensor
 from fastfagcn.sampling.sampler import MiniBatch, NeighborSampler, SampledModel
 from fastfagcn.training import ranks
 from fastfagcn.training.features import FeatureScaling
-from fastfagcn.training.metrics import loss_and_hits, loss_and_score
+from fastfagcn.training.metrics import Outputs, loss_and_hits, loss_and_score
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
-from fastfagcn.training.task import edges_for, features_of
+from fastfagcn.training.task import BLIND_SHARE, edges_for, features_of, training_labels
 
 # Neighbours for each node, from the seeds outwards. Deeper models repeat the last number.
 DEFAULT_FANOUT = (15, 10, 5)
@@ -45,9 +45,12 @@ class MiniBatchEngine:
             features_of(dataset), dataset.num_nodes, None if scaling.kind == "none" else scaling
         )
         model_type = settings.kind.model_type
+        edge_index, weights = edges_for(dataset, settings)
         self._sampler = NeighborSampler(
-            edges_for(dataset, settings),
+            edge_index,
             dataset.num_nodes,
+            weights,
+            directed=weights is not None,
             self_loops=model_type.self_loops,
             normalize=model_type.normalize,
         )
@@ -58,6 +61,12 @@ class MiniBatchEngine:
     def start(self, model: Any, split: Split, metric: str) -> None:
         assert self._settings.batch_size is not None
         self._model, self._split, self._metric = model, split, metric
+        self._shown: Tensor | None = None
+        batch_size = self._settings.batch_size
+        if self._settings.reads_labels:
+            self._shown = as_tensor(training_labels(self._y.numpy(), split))
+            # The labels of a batch's seeds are hidden, so a batch of all training nodes would see none.
+            batch_size = min(batch_size, (len(split.train) + 1) // 2)
         self._sampled: nn.Module = SampledModel(model)
         if self._peers is not None:
             self._sampled = DistributedDataParallel(self._sampled)
@@ -65,10 +74,10 @@ class MiniBatchEngine:
             self._sampler,
             self._features,
             as_tensor(split.train),
-            batch_size=self._settings.batch_size,
+            batch_size=batch_size,
             fanout=fanout_of(self._settings),
             device=self._device,
-            prefetch=self._batches_ahead(self._settings.batch_size),
+            prefetch=self._batches_ahead(batch_size),
             distributed=self._peers is not None,
         )
 
@@ -94,8 +103,11 @@ class MiniBatchEngine:
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         for batch in self._loader:
             labels = self._y[batch.seeds.cpu()].to(self._device)
+            shown = None
+            if self._shown is not None and torch.rand((), device="cpu") >= BLIND_SHARE:
+                shown = self._shown[batch.nodes.cpu()].to(self._device)
             with autocast(self._settings, self._device):
-                logits = self._sampled(batch)
+                logits = self._sampled(batch, labels=shown)
             loss = F.cross_entropy(logits.float(), labels, reduction="sum")
             # DDP averages over the ranks, whose shares may differ or be empty.
             optimizer.backward(loss * (batch.share * ranks.world_size() / max(len(labels), 1)))
@@ -107,26 +119,32 @@ class MiniBatchEngine:
         return total / len(self._split.train)
 
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
-        nodes = as_tensor(getattr(self._split, part))
-        logits, labels = self._logits(self._model, nodes), self._y[nodes]
+        logits, labels = self.outputs(part)
         if self._metric == "accuracy":  # There may be many classes, so the loss is taken a block at a time.
             step = max(BLOCK_VALUES // logits.shape[1], 1)
             sums = torch.stack(list(map(loss_and_hits, logits.split(step), labels.split(step))))
-            figures = sums.sum(0).to(self._device) / len(nodes)
+            figures = sums.sum(0).to(self._device) / len(labels)
         else:
             figures = loss_and_score(logits, labels, self._metric).to(self._device)
         return figures if self._peers is None else self._peers.broadcast(figures)
 
-    def logits(self, model: nn.Module) -> Tensor:
-        return self._logits(model, None, self._settings.batch_size)
+    def outputs(self, part: Literal["val", "test"], show_labels: bool = True) -> Outputs:
+        nodes = as_tensor(getattr(self._split, part))
+        return Outputs(self._logits(self._model, nodes, self._shown if show_labels else None), self._y[nodes])
 
-    def _logits(self, model: Any, nodes: Tensor | None, batch_size: int | None = None) -> Tensor:
+    def logits(self, model: nn.Module, shown: Tensor | None = None) -> Tensor:
+        return self._logits(model, None, shown, self._settings.batch_size)
+
+    def _logits(
+        self, model: Any, nodes: Tensor | None, shown: Tensor | None, batch_size: int | None = None
+    ) -> Tensor:
         with autocast(self._settings, self._device):
             return layerwise_logits(
                 model,
                 self._features,
                 self._sampler,
                 nodes,
+                labels=shown,
                 batch_size=batch_size,
                 distributed=self._peers is not None,
             )

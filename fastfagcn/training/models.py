@@ -13,6 +13,8 @@ from fastfagcn.training.setting import setting
 
 # The row of a module that the user passes to `train`.
 CUSTOM = "custom"
+# Not a row: it stands for a choice among some of them.
+AUTO = "auto"
 
 
 class Footprint(NamedTuple):
@@ -59,8 +61,11 @@ class ModelKind:
         settings: Its own settings, which become options of the command line. Rows may share one.
         conflict: What is wrong with a combination of settings, or None.
         can_recompute: Whether it takes `recompute`.
-        is_layered: Whether it is a `LayeredModel`, which can be sampled, and divided among ranks.
-        edge_values: None if it learns nothing about single edges.
+        is_layered: Whether it is a `LayeredModel`, which can be sampled.
+        has_batch_norm: Whether a node's row depends on the statistics of all rows, which ranks do not share.
+        ignores_weights: Whether it reads the edges, but cannot use their weights.
+        reads_labels: Whether it takes known labels as input.
+        edge_values: What it learns about single edges, if anything, unless it `lacks_gates`.
         linear_with: If time is quadratic in the nodes, settings that make it linear, the best first.
         has_node_table: Whether it trains a row for each node. It is then given `num_nodes`.
     """
@@ -72,7 +77,11 @@ class ModelKind:
     conflict: Callable[[Any], str | None] = lambda settings: None
     can_recompute: bool = False
     is_layered: bool = False
+    has_batch_norm: bool = False
+    ignores_weights: bool = False
+    reads_labels: Callable[[Any], bool] = lambda settings: False
     edge_values: EdgeValues | None = None
+    lacks_gates: Callable[[Any], bool] = lambda settings: False
     linear_with: Callable[[Any], Mapping[str, Any]] = lambda settings: {}
     has_node_table: Callable[[Any], bool] = lambda settings: False
 
@@ -81,10 +90,19 @@ class ModelKind:
         return self.constructor is not None
 
     @property
+    def is_divisible(self) -> bool:
+        """Whether it runs under torchrun."""
+        return self.is_layered and not self.has_batch_norm
+
+    @property
     def model_type(self) -> Any:
         assert self.constructor is not None
         return resolve_name(self.constructor)
 
+
+_SIGNED_GATES = EdgeValues(
+    "coefficient", -1, "signed edge coefficients", "← sharpens    coefficient    smooths →"
+)
 
 MODELS = {
     "fagcn": ModelKind(
@@ -93,9 +111,21 @@ MODELS = {
         settings={"eps": setting(0.3, "weight of the first embedding in each layer")},
         can_recompute=True,
         is_layered=True,
-        edge_values=EdgeValues(
-            "coefficient", -1, "signed edge coefficients", "← sharpens    coefficient    smooths →"
-        ),
+        edge_values=_SIGNED_GATES,
+    ),
+    "residual": ModelKind(
+        "fastfagcn.nn.residual:ResidualFAGCN",
+        footprint=lambda s: Footprint(6 + 5 * s.layers),
+        defaults={"layers": 4, "dropout": 0.15, "weight_decay": 0.0, "epochs": 200, "patience": 100},
+        settings={
+            "gate": setting(True, "weigh each neighbour by FAGCN's signed gate, and not all alike"),
+            "label_input": setting(True, "show the model the training labels of other nodes"),
+        },
+        is_layered=True,
+        has_batch_norm=True,
+        reads_labels=lambda s: s.label_input,
+        edge_values=_SIGNED_GATES,
+        lacks_gates=lambda s: not s.gate,
     ),
     "sata": ModelKind(
         "fastfagcn.nn.sata:SATA",
@@ -125,6 +155,7 @@ MODELS = {
                 least=1,
             ),
         },
+        ignores_weights=True,
         edge_values=EdgeValues("kept_weight", 0, "edges pruned and added", "kept weight", by_layer=False),
         linear_with=lambda s: (
             {"pairs_per_node": 1024, "augment": False}
@@ -149,6 +180,7 @@ MODELS = {
         conflict=lambda s: (
             f"hidden must be a multiple of heads ({s.heads}), got {s.hidden}" if s.hidden % s.heads else None
         ),
+        ignores_weights=True,
         edge_values=EdgeValues("attention", 0, "attention", "attention, mean of the heads"),
     ),
     "appnp": ModelKind(
@@ -170,12 +202,12 @@ BUILT_IN = [name for name, kind in MODELS.items() if kind.is_built_in]
 
 
 def build_model(settings: Any, num_nodes: int, num_features: int, num_classes: int) -> Any:
-    """A freshly initialised model of the table, on the CPU."""
+    """A freshly initialised model of the table, on the CPU. Nodes with no features get a constant one."""
     kind = settings.kind
     options = {name: getattr(settings, name) for name in kind.settings}
     if kind.can_recompute:
         options["recompute"] = settings.recompute
     if kind.has_node_table(settings):
         options["num_nodes"] = num_nodes
-    widths = num_features, settings.hidden, num_classes
+    widths = max(num_features, 1), settings.hidden, num_classes
     return kind.model_type(*widths, num_layers=settings.layers, dropout=settings.dropout, **options)

@@ -12,7 +12,7 @@ from fastfagcn.distributed.graph_part import GraphPart
 from fastfagcn.distributed.model import PartitionedModel
 from fastfagcn.training.features import FeatureScaling
 from fastfagcn.training.full_graph import FullGraphEngine
-from fastfagcn.training.metrics import loss_and_hits, loss_and_score, mean_loss
+from fastfagcn.training.metrics import Outputs, loss_and_hits, loss_and_score, mean_loss
 from fastfagcn.training.optimizer import Optimizer, autocast
 from fastfagcn.training.settings import Settings
 from fastfagcn.training.task import edges_for, features_of
@@ -25,15 +25,16 @@ class PartitionedEngine(FullGraphEngine):
         self, dataset: Dataset, settings: Settings, scaling: FeatureScaling, device: torch.device
     ) -> None:
         x, model_type = features_of(dataset), settings.kind.model_type
-        self.part = GraphPart.undirected(
-            edges_for(dataset, settings),
-            dataset.num_nodes,
-            self_loops=model_type.self_loops,
-            normalize=model_type.normalize,
-            device=device,
-        )
+        edge_index, weights = edges_for(dataset, settings)
+        how = {"self_loops": model_type.self_loops, "normalize": model_type.normalize, "device": device}
+        if weights is None:
+            self.part = GraphPart.undirected(edge_index, dataset.num_nodes, **how)
+        else:
+            self.part = GraphPart(edge_index, dataset.num_nodes, weights, **how)
         nodes = self.part.nodes.numpy()
-        own = replace(dataset, x=x[nodes], y=None if dataset.y is None else dataset.y[nodes])
+        own = replace(
+            dataset, edge_weight=None, x=x[nodes], y=None if dataset.y is None else dataset.y[nodes]
+        )
         super().__init__(own, settings, scaling, device)
         self.capturable, self._num_classes = False, dataset.num_classes
         self._graph = graph = self.part.graph
@@ -63,14 +64,21 @@ class PartitionedEngine(FullGraphEngine):
 
     @torch.no_grad()
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
-        logits, labels, peers = self._logits_of(part).float(), self._labels[part], self.part.peers
+        logits, labels, peers = self._logits_of(part, None).float(), self._labels[part], self.part.peers
         if self._metric != "accuracy":
             # ROC AUC cannot be summed over the ranks. It has two classes, so all logits are cheap to gather.
             logits, labels = (torch.cat(list(peers.gather_rows(own))) for own in (logits, labels))
             return peers.broadcast(loss_and_score(logits, labels, self._metric))
         return peers.sum(loss_and_hits(logits, labels)) / len(getattr(self._whole_split, part))
 
-    def logits(self, model: Any) -> Tensor:
+    @torch.no_grad()
+    def outputs(self, part: Literal["val", "test"], show_labels: bool = True) -> Outputs:
+        own = self._logits_of(part, None).float(), self._labels[part]
+        return Outputs(
+            *(torch.cat([rows.cpu() for rows in self.part.peers.gather_rows(each)]) for each in own)
+        )
+
+    def logits(self, model: Any, shown: Tensor | None = None) -> Tensor:
         return self.part.collect(super().logits(PartitionedModel(model, self.part)))
 
     def _training_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -78,6 +86,6 @@ class PartitionedEngine(FullGraphEngine):
         share = len(labels) / len(self._whole_split.train)
         return mean_loss(logits, labels) * share if share else logits.float().sum()
 
-    def _forward(self, model: nn.Module) -> Tensor:
+    def _forward(self, model: nn.Module, shown: Tensor | None) -> Tensor:
         with autocast(self._settings, self._device):
             return model(self.x)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fastfagcn.data import DataError, Dataset
+from fastfagcn.data import DataError, Dataset, Split
 from fastfagcn.data.options import TableOptions
 from fastfagcn.progress import stage
 from fastfagcn.sampling.layerwise import BLOCK_VALUES
@@ -16,7 +16,9 @@ from fastfagcn.sampling.scratch import scratch_tensor
 from fastfagcn.training import ranks
 from fastfagcn.training.custom import CustomModel
 from fastfagcn.training.engines import open_engine
+from fastfagcn.training.inference import Inference
 from fastfagcn.training.memory import advising_on_memory
+from fastfagcn.training.rare_classes import predicted_classes, shifted
 from fastfagcn.training.request import check_ranks
 from fastfagcn.training.settings import make_settings
 from fastfagcn.training.trained import load_run
@@ -26,13 +28,13 @@ def node_ids(dataset: Dataset) -> np.ndarray:
     return np.arange(dataset.num_nodes) if dataset.ids is None else dataset.ids
 
 
-def _classify(logits: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _classify(logits: torch.Tensor, offsets: list[float] | None) -> tuple[np.ndarray, np.ndarray]:
     """Classes and probabilities. The latter are stored by column, so that pandas need not copy them."""
     nodes, width = logits.shape
     probabilities, step = scratch_tensor((width, nodes), torch.float32).t(), max(BLOCK_VALUES // width, 1)
     for block, out in zip(logits.split(step), probabilities.split(step), strict=True):
-        out.copy_(block.float().softmax(1))
-    return logits.argmax(1).cpu().numpy(), probabilities.numpy()
+        out.copy_(shifted(block, offsets).float().softmax(1))
+    return predicted_classes(logits, offsets), probabilities.numpy()
 
 
 @stage("predicting")
@@ -41,6 +43,7 @@ def predict(
     data: Any = None,
     *,
     run: int | None = None,
+    known_labels: bool = False,
     batch_size: int | None = None,
     device: str | torch.device | None = None,
     model: CustomModel | None = None,
@@ -48,11 +51,15 @@ def predict(
 ) -> pd.DataFrame:
     """A row for each node, with the columns `id`, `prediction`, and `p_NAME` for each class.
 
+    On the training graph, a last column `split` says whether the run had the node in train, val or test.
+
     Args:
         folder: A run folder that `train` wrote.
         data: As for `train`; by default, the training data. Features are matched by column name where both
-            sides have names, and encoded as in training. Labels and splits are not read.
+            sides have names, and encoded as in training. Splits are not read, nor by default labels.
         run: The run whose model to use; by default, the one with the best validation score.
+        known_labels: Show the data's labels to a model that reads labels. Otherwise it sees those of its
+            training nodes on the training graph, and none on another. No node's own label decides its row.
         batch_size: Compute layer by layer, this many nodes at a time, if the model can be sampled.
         device: By default a GPU, if there is one.
         model: The module again, if `train` was given one of your own. It is left unchanged.
@@ -66,8 +73,14 @@ def predict(
         manifest, settings = trained.manifest, trained.manifest.settings
         if batch_size is not None:
             settings = make_settings({**settings.as_dict(), "batch_size": batch_size})
-        check_ranks(settings)
-        dataset = trained.open_data(data, TableOptions(**tables), skip=("label", "split"))
+        if not settings.kind.is_layered:
+            check_ranks(settings)
+        elif ranks.world_size() > 1 and not settings.kind.is_divisible:
+            # Ranks cannot train such a model, but they can share out the blocks of its layers.
+            settings = replace(settings, batch_size=settings.batch_size or BLOCK_VALUES)
+        options = TableOptions(**tables)
+        dataset = trained.open_data(data, options, skip=("split",) if known_labels else ("label", "split"))
+        inference = Inference.of(trained, dataset, data is None and not options.given(), known_labels)
         # The classes are the model's, whatever labels this data has.
         dataset = replace(dataset, y=None, splits=[], class_names=manifest.class_names)
         advice = (
@@ -77,7 +90,7 @@ def predict(
             advising_on_memory(device, advice),
             open_engine(dataset, settings, manifest.scaling, device) as engine,
         ):
-            classes, probabilities = _classify(engine.logits(trained.model))
+            classes, probabilities = _classify(inference.logits(engine), inference.offsets)
     if np.isnan(probabilities.sum()):
         raise DataError(
             f"{dataset.name}: the model's outputs overflow; are the features on the training scale?"
@@ -85,4 +98,6 @@ def predict(
     table = pd.DataFrame(probabilities, columns=[f"p_{name}" for name in manifest.class_names], copy=False)
     table.insert(0, "id", node_ids(dataset))
     table.insert(1, "prediction", pd.Series(manifest.class_names).array.take(classes))
+    if inference.seen is not None:
+        table["split"] = pd.Categorical.from_codes(inference.seen.parts, pd.Index(Split._fields))
     return table

@@ -1,6 +1,7 @@
 """What training reports, as it goes and at its end."""
 
 import statistics
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,9 @@ from fastfagcn.training.settings import Settings
 if TYPE_CHECKING:
     from torch import nn
 
+    from fastfagcn.training.candidates import Choice
     from fastfagcn.training.loop import Epoch, Run
+    from fastfagcn.training.report import Report
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class RunResult:
     """One run. Epochs count from 1; `val` and `test` are fractions, both taken at the best epoch.
 
     `test` is None if the split has no test nodes. `final_loss` is the training loss of the last epoch.
+    Where `report.offsets` favour rare classes, `test` and predictions have them, and `val` has not.
     """
 
     seed: int
@@ -27,11 +31,15 @@ class RunResult:
     test: float | None
     final_loss: float
     history: "list[Epoch]" = field(repr=False)
+    report: "Report" = field(repr=False)
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """All runs, and the model of the one with the best validation score, in evaluation mode."""
+    """All runs, and the model of the one with the best validation score, in evaluation mode.
+
+    `choice` has the candidates of `model="auto"`; `settings` are those of the chosen one.
+    """
 
     name: str
     settings: Settings = field(repr=False)
@@ -40,6 +48,8 @@ class TrainResult:
     model: "nn.Module" = field(repr=False, compare=False)
     device: str
     folder: Path | None
+    class_names: list[str] = field(repr=False)
+    choice: "Choice | None" = field(repr=False)
 
     @property
     def val_mean(self) -> float:
@@ -58,6 +68,35 @@ class TrainResult:
     def _test_scores(self) -> list[float]:
         return [run.test for run in self.runs if run.test is not None]
 
+    def comparisons(self) -> dict[str, float | None]:
+        """Means of the figures in the runs' `Report`s, and the first run's score without the graph."""
+        figures: dict[str, float | None] = {}
+        for name in ("majority", "without_labels", "average_precision"):
+            found = [value for run in self.runs if (value := getattr(run.report, name)) is not None]
+            figures[name] = statistics.fmean(found) if found else None
+        candidates = [] if self.choice is None else self.choice.candidates
+        return {
+            **figures,
+            "without_graph": next((each.test for each in candidates if each.test is not None), None),
+        }
+
+    def class_scores(self) -> list[dict[str, Any]]:
+        """For each class, its held-out nodes in all runs together, and the precision and recall on them."""
+        actual, predicted, hits = Counter[int](), Counter[int](), Counter[int]()
+        for cell in (cell for run in self.runs for cell in run.report.confusion):
+            actual[cell.actual] += cell.nodes
+            predicted[cell.predicted] += cell.nodes
+            hits[cell.actual] += cell.nodes * (cell.actual == cell.predicted)
+        return [
+            {
+                "class": name,
+                "nodes": actual[index],
+                "precision": hits[index] / predicted[index] if predicted[index] else None,
+                "recall": hits[index] / actual[index] if actual[index] else None,
+            }
+            for index, name in enumerate(self.class_names)
+        ]
+
     def as_dict(self) -> dict[str, Any]:
         """What `fastfagcn train --json` prints and results.json holds."""
         return {
@@ -69,8 +108,13 @@ class TrainResult:
             "test_mean": self.test_mean,
             "test_std": self.test_std,
             "runs": [
-                {key: value for key, value in vars(run).items() if key != "history"} for run in self.runs
+                {key: value for key, value in vars(run).items() if key not in ("history", "report")}
+                for run in self.runs
             ],
+            **self.comparisons(),
+            "classes": self.class_scores(),
+            "chosen": self.choice and self.choice.chosen,
+            "candidates": self.choice and {each.name: each.val for each in self.choice.candidates},
             "settings": self.settings.as_dict(),
             "out": self.folder and str(self.folder),
         }
@@ -86,7 +130,7 @@ class Progress:
         """Something that the user should know, in one line."""
 
     def advanced(self, index: int, run: "Run") -> None:
-        """Run number `index` has added one or more epochs to `run.history`."""
+        """Run number `index` has added one or more epochs to `run.history`. A candidate's trial is run 0."""
 
     def finished(self, index: int, result: RunResult) -> None:
         """Run number `index` has ended."""

@@ -5,11 +5,13 @@ docs/training.md describes the files. Each is replaced in one step, so a kill ne
 
 import json
 import re
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
+import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
@@ -19,13 +21,24 @@ from fastfagcn.data.atomic import remove_drafts, replacing
 from fastfagcn.data.errors import reading
 from fastfagcn.data.writing import write_table
 from fastfagcn.training.errors import RunFolderError
+from fastfagcn.training.known_nodes import KnownNodes
 from fastfagcn.training.loop import Epoch, Run
 from fastfagcn.training.manifest import Manifest
+from fastfagcn.training.report import Report
 from fastfagcn.training.tensor_files import load_tensors, save_tensors
 
 FORMAT_VERSION = 2
 _TOP_FILES = ("run.json", "ids.json", "initial.safetensors", "results.json")
-_RUN_FILES = ("checkpoint.safetensors", "model.safetensors", "history.csv")
+_RUN_FILES = (
+    "checkpoint.safetensors",
+    "model.safetensors",
+    "history.csv",
+    "nodes.safetensors",
+    "report.json",
+)
+
+# What reading a JSON file of the wrong form can raise.
+_DAMAGE = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
 
 
 class SavedModel(NamedTuple):
@@ -49,6 +62,7 @@ class RunFolder:
         self.path = Path(path)
         self._manifest, self._results = self.path / "run.json", self.path / "results.json"
         self.initial_path = self.path / "initial.safetensors"
+        self._trials = self.path / "trials"
 
     @classmethod
     def latest(cls, parent: Path, name: str) -> "RunFolder | None":
@@ -126,6 +140,19 @@ class RunFolder:
             save_tensors(self.initial_path, initial, {})
         else:
             self.initial_path.unlink(missing_ok=True)
+        if manifest.choice is not None and manifest.choice.is_made and self._trials.exists():
+            shutil.rmtree(self._trials)
+
+    def trial(self, name: str) -> "RunFolder":
+        """Where a candidate keeps its checkpoint until the choice is made."""
+        return RunFolder(self._trials / name)
+
+    def remove_runs(self, count: int) -> None:
+        """Forget what was trained, since more epochs have changed the choice of model."""
+        self._results.unlink(missing_ok=True)
+        for index in range(count):
+            for name in _RUN_FILES:
+                self._file(index, name).unlink(missing_ok=True)
 
     def load_initial(self) -> dict[str, Tensor] | None:
         """The weights that the runs start from, if they were saved and a run has got anywhere with them."""
@@ -141,7 +168,7 @@ class RunFolder:
             if version in range(1, FORMAT_VERSION + 1):
                 del values["fastfagcn_version"]
                 return Manifest.from_json(values, version)
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        except _DAMAGE as error:
             raise RunFolderError(f"{self._manifest}: damaged ({type(error).__name__}: {error})") from error
         raise RunFolderError(
             f"{self._manifest}: has format version {version}, and fastfagcn {__version__} reads "
@@ -151,8 +178,49 @@ class RunFolder:
     def write_results(self, results: dict[str, Any]) -> None:
         _write_json(self._results, results)
 
+    def write_report(self, run: int, report: Report) -> None:
+        _write_json(self._file(run, "report.json"), vars(report), indent=None)
+
+    def read_report(self, run: int, num_classes: int) -> Report | None:
+        """None until the run has ended."""
+        path = self._file(run, "report.json")
+        try:
+            return Report.from_json(json.loads(path.read_bytes()), num_classes) if path.exists() else None
+        except _DAMAGE as error:
+            raise RunFolderError(f"{path}: damaged ({type(error).__name__}: {error})") from error
+
+    def save_nodes(self, run: int, nodes: KnownNodes) -> None:
+        tensors = {name: torch.from_numpy(values) for name, values in nodes._asdict().items()}
+        save_tensors(self.nodes_path(run), tensors, {})
+
+    def read_ids(self, num_nodes: int) -> list[str] | None:
+        """Those of the training data, or None if they are 0 to n - 1."""
+        path = self.path / "ids.json"
+        if not path.exists():
+            return None
+        with reading(path):
+            ids = json.loads(path.read_bytes())
+        if not isinstance(ids, list) or len(ids) != num_nodes:
+            raise RunFolderError(f"{path}: does not list the {num_nodes} nodes of this run")
+        return ids
+
+    def load_nodes(self, run: int, num_nodes: int) -> KnownNodes | None:
+        """None for a run of format 1."""
+        path = self.nodes_path(run)
+        if not path.exists():
+            return None
+        tensors, _ = load_tensors(path)
+        if {name: values.shape for name, values in tensors.items()} != dict.fromkeys(
+            KnownNodes._fields, (num_nodes,)
+        ):
+            raise RunFolderError(f"{path}: does not describe the nodes of this run")
+        return KnownNodes(**{name: values.numpy() for name, values in tensors.items()})
+
     def checkpoint_path(self, run: int) -> Path:
         return self._file(run, "checkpoint.safetensors")
+
+    def nodes_path(self, run: int) -> Path:
+        return self._file(run, "nodes.safetensors")
 
     def model_path(self, run: int) -> Path:
         return self._file(run, "model.safetensors")
@@ -166,7 +234,8 @@ class RunFolder:
         """The weights of the best epoch so far and the history, unless those on disk were trained longer."""
         if len(run.history) < run.saved_epochs:
             return
-        self._results.unlink(missing_ok=True)  # It describes the models as they were.
+        for summary in (self._results, self._file(index, "report.json")):
+            summary.unlink(missing_ok=True)  # It describes the model as it was.
         notes = {"epoch": str(run.best_epoch), "val": repr(run.history[run.best_epoch - 1].val)}
         save_tensors(self.model_path(index), run.best_weights, notes)
         history = pd.DataFrame(run.history)

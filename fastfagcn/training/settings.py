@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastfagcn.training.errors import SettingsError
-from fastfagcn.training.models import MODELS, ModelKind
+from fastfagcn.training.models import AUTO, MODELS, ModelKind
 from fastfagcn.training.setting import checked, setting
 
 PRESETS_FILE = Path(__file__).with_name("presets.json")
@@ -27,7 +27,11 @@ def _with_the_models_own(cls: type) -> type:
 class Settings:
     """The checked settings of a training; docs/command-line.md describes each one."""
 
-    model: str = setting("fagcn", "the model to train", choices=tuple(MODELS))
+    model: str = setting(
+        "fagcn",
+        "the model to train; auto tries a few, and keeps the best on validation",
+        choices=tuple(MODELS),
+    )
     runs: int = setting(1, "number of runs; run k has seed + k and split k", least=1, most=10_000)
     seed: int = setting(0, "seed of the first run", least=0, most=2**62)
     epochs: int = setting(500, "most epochs in a run", least=1)
@@ -41,9 +45,10 @@ class Settings:
         "auto", "auto is ROC AUC for two classes, else accuracy", choices=("auto", "accuracy", "roc_auc")
     )
     select: str = setting("metric", "what picks the best validation epoch", choices=("metric", "loss"))
+    balance: bool = setting(True, "favour rare classes that would be missed, as far as validation supports")
     scaling: str = setting(
         "auto",
-        "rescale the features by rows or by columns; auto scales columns if their values are large",
+        "rescale the features by rows or by columns; auto standardises dense columns that are not 0 or 1",
         choices=("auto", "none", "rows", "columns"),
     )
     hidden: int = setting(32, "width of the hidden layers", least=1, most=65_536, needs="is_built_in")
@@ -87,6 +92,11 @@ class Settings:
         """The model's row in the table."""
         return MODELS[self.model]
 
+    @property
+    def reads_labels(self) -> bool:
+        """Whether the model takes known labels as input."""
+        return self.kind.reads_labels(self)
+
     def last_epoch(self, best_epoch: int) -> int:
         """Where a run ends if no later epoch is better than `best_epoch`."""
         return min(self.epochs, best_epoch + self.patience) if self.patience else self.epochs
@@ -118,14 +128,26 @@ def preset_settings(model: str, preset: str | None) -> dict[str, Any]:
     return known[preset]
 
 
+def named_model(options: Mapping[str, Any], preset: str | None = None) -> str | None:
+    """The model that the user names, or means by a preset or by an option that only it has."""
+    if (model := options.get("model", AUTO)) != AUTO:
+        return model
+    given = [spec for spec in fields(Settings) if options.get(spec.name) is not None]
+    meant = [users[0] for spec in given if len(users := users_of(spec)) == 1]
+    return meant[0] if meant else None if preset is None else Settings.model
+
+
 def make_settings(options: Mapping[str, Any], preset: str | None = None) -> Settings:
-    """Lay the options over the preset, and that over the model's defaults.
+    """Lay the options over the preset, and that over the model's defaults. By default it is FAGCN.
 
     >>> make_settings({"dropout": 0.1}, "cora").dropout
     0.1
     """
     specs = {spec.name: spec for spec in fields(Settings)}
-    model = checked(specs["model"], options.get("model", specs["model"].default))
+    is_open = options.get("model", AUTO) == AUTO
+    model = checked(
+        specs["model"], (named_model(options, preset) or Settings.model) if is_open else options["model"]
+    )
     for name, value in options.items():
         if name not in specs:
             raise SettingsError(f"there is no setting {name!r}; choose from {', '.join(specs)}")
@@ -133,4 +155,4 @@ def make_settings(options: Mapping[str, Any], preset: str | None = None) -> Sett
             raise SettingsError(
                 f"{name} is a setting of {', '.join(users)}, and the {model} model cannot use it"
             )
-    return Settings(**{**MODELS[model].defaults, **preset_settings(model, preset), **options})
+    return Settings(**{**MODELS[model].defaults, **preset_settings(model, preset), **options, "model": model})

@@ -9,11 +9,15 @@ from fastfagcn.data import DataError, Dataset, Split, load_dataset
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.options import TableOptions
 from fastfagcn.data.splits import stratified_split
+from fastfagcn.nn.model_graph import undirected_with_weights
+from fastfagcn.nn.node_inputs import HIDDEN
 from fastfagcn.sampling.model_input import as_tensor
 from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.settings import Settings
 
 HELD_OUT_SHARE = 0.2
+# In this share of its steps, a model that reads labels is shown none, so that it learns to do without them.
+BLIND_SHARE = 0.2
 
 
 def open_data(data: Any, tables: TableOptions | None = None, **how: Any) -> Dataset:
@@ -27,18 +31,30 @@ def open_data(data: Any, tables: TableOptions | None = None, **how: Any) -> Data
 
 
 def features_of(dataset: Dataset) -> Any:
-    if not dataset.num_features:
-        raise DataError(
-            f"{dataset.name}: the nodes have no features; give a node table that has some (--nodes)"
-        )
-    return dataset.x
+    """Nodes without features get a constant one, and differ only by their edges and neighbours."""
+    return dataset.x if dataset.num_features else np.ones((dataset.num_nodes, 1), np.float32)
 
 
-def edges_for(dataset: Dataset, settings: Settings) -> Tensor:
-    """The edges that a layered model reads. One that reads none then samples and exchanges nothing."""
-    return as_tensor(
-        dataset.edge_index if settings.kind.model_type.reads_edges else dataset.edge_index[:, :0]
-    )
+def weights_for(dataset: Dataset, settings: Settings) -> Tensor | None:
+    """The edges' weights, if they have any and the built-in model can use them."""
+    if (
+        dataset.edge_weight is None
+        or settings.kind.ignores_weights
+        or not settings.kind.model_type.reads_edges
+    ):
+        return None
+    return as_tensor(dataset.edge_weight)
+
+
+def edges_for(dataset: Dataset, settings: Settings) -> tuple[Tensor, Tensor | None]:
+    """The edges that a layered model reads. One that reads none then samples and exchanges nothing.
+
+    If they come with weights they are undirected already, and listed in both directions.
+    """
+    edge_index = dataset.edge_index if settings.kind.model_type.reads_edges else dataset.edge_index[:, :0]
+    if (weights := weights_for(dataset, settings)) is None:
+        return as_tensor(edge_index), None
+    return undirected_with_weights(as_tensor(edge_index), dataset.num_nodes, weights)
 
 
 def labels_of(dataset: Dataset) -> np.ndarray:
@@ -48,6 +64,13 @@ def labels_of(dataset: Dataset) -> np.ndarray:
             "label, or name the column (--label)"
         )
     return dataset.y
+
+
+def training_labels(y: np.ndarray, split: Split) -> np.ndarray:
+    """The only labels that a model is ever shown in training. All other nodes have -1."""
+    labels = np.full(len(y), HIDDEN, np.int32)
+    labels[split.train] = y[split.train]
+    return labels
 
 
 def uses_public_splits(dataset: Dataset, settings: Settings) -> bool:

@@ -76,7 +76,7 @@ def test_data_may_follow_the_options(command, capsys):
 
 
 def test_under_torchrun_only_rank_0_explains_and_prepares(cli, nodes, monkeypatch):
-    cli(f"train {FILES} --epochs 2 --out run")
+    cli(f"train {FILES} --model fagcn --epochs 2 --out run")
     monkeypatch.setenv("WORLD_SIZE", "2")
     for rank in (1, 0):
         monkeypatch.setenv("RANK", str(rank))
@@ -86,7 +86,7 @@ def test_under_torchrun_only_rank_0_explains_and_prepares(cli, nodes, monkeypatc
 
 
 def test_no_other_column_stands_in_for_an_absent_label_column(cli, nodes, capsys):
-    cli(f"train {FILES} --epochs 2 --out run")
+    cli(f"train {FILES} --model fagcn --epochs 2 --out run")
     nodes.rename(columns={"kind": "label"}).to_csv("new.csv", index=False)
     message = cli("explain run edges.csv --nodes new.csv --label knid", 1)
     assert "new.csv: has no labels in a column 'knid'" in message
@@ -105,7 +105,7 @@ def test_train_needs_no_data_and_never_reuses_a_folder(cli):
     assert result["metric"] == "accuracy" and 0 < result["test_mean"] < 1 and result["test_std"] >= 0
     assert [run["seed"] for run in result["runs"]] == [4, 5]
     assert {"best_epoch", "val", "test", "final_loss"} <= result["runs"][0].keys()
-    assert result["out"] == str(Path("runs/heterophilous-fagcn-2"))
+    assert result["out"] == str(Path("runs/heterophilous-auto-2"))
 
 
 def test_info_describes_the_graph(cli, nodes):
@@ -125,11 +125,11 @@ def test_info_takes_a_graph_with_no_features_or_labels(cli, nodes):
 
 
 def test_from_a_users_files_to_predictions_under_their_ids(cli, nodes):
-    cli(f"train {FILES} --epochs 5 --out run")
+    cli(f"train {FILES} --model fagcn --epochs 5 --out run")
     cli("predict run --out predictions.csv")
     with open("predictions.csv", newline="", encoding="utf-8") as file:
         header, *rows = csv.reader(file)
-    assert header == ["id", "prediction", "p_=dog", "p_ant", "p_bee", "p_cat"]
+    assert header == ["id", "prediction", "p_=dog", "p_ant", "p_bee", "p_cat", "split"]
     assert [row[0] for row in rows] == ["'=1+1", *nodes["id"][1:]]
     assert {row[1] for row in rows} <= {"ant", "bee", "cat", "'=dog"}
 
@@ -142,7 +142,7 @@ def test_from_a_users_files_to_predictions_under_their_ids(cli, nodes):
 
 
 def test_a_new_table_is_not_refused_for_columns_that_are_not_needed(cli, nodes):
-    cli(f"train {FILES} --epochs 2 --out run")
+    cli(f"train {FILES} --model fagcn --epochs 2 --out run")
     cli("predict run --out predictions.csv")
     nodes.assign(kind=["NA", "ant"] * 40, split="later").to_csv("new.csv", index=False)
     cli("predict run edges.csv --nodes new.csv --out again.csv")
@@ -159,7 +159,7 @@ def test_a_new_table_is_not_refused_for_columns_that_are_not_needed(cli, nodes):
 def test_explain_writes_tables_and_plots(cli, nodes, model, extra):
     cli(f"train {FILES} --model {model} --epochs 5 --out run")
     report = json.loads(cli("explain run --json"))
-    names = sorted(["edge_weights.csv", "class_map.png", "training.png", *extra])
+    names = sorted(["edge_weights.csv", "class_map.png", "training.png", "confusion.csv", *extra])
     assert sorted(path.name for path in Path("run/explain").iterdir()) == names
     assert len(report["files"]) == len(names) and 0 <= report["homophily"] < 0.2
     assert "'=1+1" in set(pd.read_csv("run/explain/edge_weights.csv")["source"])
@@ -184,7 +184,7 @@ def test_a_prepared_folder_trains_like_its_source(cli, nodes):
     "command, message",
     [
         ("train missing.csv", "missing.csv"),
-        ("train edges.csv", "no features"),
+        ("train edges.csv", "no labels"),
         ("train --nodes nodes.csv", "edge list"),
         ("train --dropout 2", "dropout must be at most"),
         ("train --preset nope", "no preset 'nope'"),
@@ -201,7 +201,7 @@ def test_a_prepared_folder_trains_like_its_source(cli, nodes):
     ],
 )
 def test_a_mistake_gets_one_line_and_harms_nothing(cli, nodes, command, message):
-    cli(f"train {FILES} --epochs 1 --out run")
+    cli(f"train {FILES} --model fagcn --epochs 1 --out run")
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
     assert message in cli(command, status=1)
     assert all(path.read_bytes() == data for path, data in before.items())
@@ -209,7 +209,7 @@ def test_a_mistake_gets_one_line_and_harms_nothing(cli, nodes, command, message)
 
 def test_an_input_in_the_home_folder_is_not_overwritten(cli, nodes, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    cli(f"train {FILES} --epochs 1 --out run")
+    cli(f"train {FILES} --model fagcn --epochs 1 --out run")
     nodes.to_csv("new.csv", index=False)
     # A shell leaves the tilde after an equals sign as it is.
     assert "is one of the inputs" in cli("predict run edges.csv --nodes=~/new.csv --out new.csv", 1)
@@ -217,7 +217,7 @@ def test_an_input_in_the_home_folder_is_not_overwritten(cli, nodes, tmp_path, mo
 
 @pytest.mark.slow
 def test_a_killed_training_resumes_to_the_same_result(cli, tmp_path):
-    options = "--epochs 150 --hidden 8 --device cpu"
+    options = "--model fagcn --epochs 150 --hidden 8 --device cpu"
     command = [sys.executable, "-m", "fastfagcn", "train", *options.split(), "--out", tmp_path / "run"]
     with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None and not Path("run/run-0/checkpoint.safetensors").exists():

@@ -1,10 +1,9 @@
 import math
-import sys
 
 import pytest
 
-import fastfagcn as ff
 from fastfagcn.data.generate import heterophilous_dataset
+from fastfagcn.training import trainer
 from tests.ranks import loopback, on_ranks  # noqa: F401
 
 
@@ -15,6 +14,5 @@ def small():
 
 @pytest.fixture
 def every_epoch_is_saved(monkeypatch):
-    module = sys.modules[ff.train.__module__]
-    monkeypatch.setattr(module, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(module, "CHECKPOINT_SHARE", math.inf)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(trainer, "CHECKPOINT_SHARE", math.inf)

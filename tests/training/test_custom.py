@@ -284,7 +284,7 @@ def test_another_module_is_refused_and_changes_no_file(small, tmp_path, first):
 
 
 def test_a_built_in_run_takes_no_module(small, tmp_path):
-    ff.train(small, epochs=1, out=tmp_path)
+    ff.train(small, model="fagcn", epochs=1, out=tmp_path)
     with pytest.raises(RunFolderError, match="built-in fagcn: leave out model="):
         ff.predict(tmp_path, small, model=Plain())
     with pytest.raises(RunFolderError, match="cannot resume with custom"):

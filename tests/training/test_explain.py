@@ -11,7 +11,7 @@ import fastfagcn as ff
 def test_the_coefficients_are_the_gates_of_the_edges_that_they_stand_beside(small, tmp_path, device):
     small.ids = np.array([f"n{k}" for k in range(120)], dtype=object)
     small.y[:10] = -1
-    model = ff.train(small, out=tmp_path, epochs=20, device=device).model.cpu()
+    model = ff.train(small, model="fagcn", out=tmp_path, epochs=20, device=device).model.cpu()
     explanation = ff.explain(tmp_path, small, device=device)
     edges = explanation.edges
     graph = model.prepare(torch.from_numpy(small.edge_index), 120)
@@ -78,7 +78,7 @@ def test_awkward_names_and_graphs_are_drawn(small, tmp_path, options, changes, n
 @pytest.mark.filterwarnings("error:Glyph")
 def test_characters_that_the_font_lacks_are_spelled_out(small, tmp_path):
     small.class_names = ["鳥", "犬", "Zoë", "кот"]
-    ff.train(small, out=tmp_path, epochs=1)
+    ff.train(small, model="fagcn", out=tmp_path, epochs=1)
     figure = ff.plot_explanation(ff.explain(tmp_path, small))["class_map"]
     figure.savefig(io.BytesIO(), dpi=20)
     labels = [label.get_text() for label in figure.axes[0].get_yticklabels()]
@@ -86,7 +86,7 @@ def test_characters_that_the_font_lacks_are_spelled_out(small, tmp_path):
 
 
 def test_no_axis_of_shares_runs_past_100_percent(small, tmp_path):
-    ff.train(small, out=tmp_path, epochs=1)
+    ff.train(small, model="fagcn", out=tmp_path, epochs=1)
     explanation = ff.explain(tmp_path, small)
     explanation.edges["layer_1"] = 1.0
     assert max(ff.plot_explanation(explanation)["coefficients"].axes[0].get_yticks()) == pytest.approx(1)

@@ -35,11 +35,14 @@ def test_too_many_columns_are_refused_before_they_are_scaled(small, memory_of, m
     monkeypatch.setattr(request, "fit_scaling", pytest.fail)
     wide = replace(small, name="wide", x=sparse.eye_array(120, 10**9, format="csr", dtype="f"))
     with pytest.raises(MemoryError, match=r"wide, .* 1,000,000,000 features.*the weights alone"):
-        ff.train(wide, scaling="columns", hidden=1, batch_size=batch_size)
+        ff.train(wide, model="fagcn", scaling="columns", hidden=1, batch_size=batch_size)
 
 
 def test_a_batch_is_measured_and_the_graph_is_not_counted(memory_of, tmp_path):
-    data, options = heterophilous_dataset(2000), {"hidden": 256, "epochs": 1, "device": "cpu"}
+    data, options = (
+        heterophilous_dataset(2000),
+        {"model": "fagcn", "hidden": 256, "epochs": 1, "device": "cpu"},
+    )
     memory_of(ff.info(data, **options)["training_bytes"] // 5)
     ff.train(data, batch_size=100, fanout=(1, 1), **options)
     with pytest.raises(MemoryError, match=r"--hidden 256 and --layers 2.*smaller --batch-size") as caught:

@@ -19,7 +19,7 @@ SAMPLED = {"batch_size": 20, "fanout": (4, 3)}
 
 
 def history_of(data, **options):
-    return np.array(ff.train(data, **options).runs[0].history)
+    return np.array(ff.train(data, model="fagcn", **options).runs[0].history)
 
 
 @pytest.mark.parametrize("variant", ["plain", "sparse", "columns", "rows", "two classes", "recompute"])
@@ -33,7 +33,8 @@ def test_one_unlimited_batch_is_full_graph_training(small, variant, device, monk
     elif variant in ("columns", "rows"):
         options["scaling"] = variant
     whole, sampled = (
-        ff.train(small, **options, **extra).runs[0] for extra in ({}, {"batch_size": 999, "fanout": (-1, -1)})
+        ff.train(small, model="fagcn", **options, **extra).runs[0]
+        for extra in ({}, {"batch_size": 999, "fanout": (-1, -1)})
     )
     np.testing.assert_allclose(sampled.history, whole.history, rtol=1e-4)
     assert sampled.test == pytest.approx(whole.test)
@@ -41,7 +42,9 @@ def test_one_unlimited_batch_is_full_graph_training(small, variant, device, monk
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_sampled_training_learns_from_the_neighbours(precision, device):
-    result = ff.train(batch_size=128, epochs=20, seed=1, dropout=0.1, precision=precision, device=device)
+    result = ff.train(
+        model="fagcn", batch_size=128, epochs=20, seed=1, dropout=0.1, precision=precision, device=device
+    )
     assert result.test_mean > 0.75
 
 
@@ -53,7 +56,7 @@ def test_the_default_fanout_suits_any_depth():
 def test_resuming_and_the_prepared_form_give_the_same_result(small, tmp_path, device):
     save_dataset(small, tmp_path / "data")
     straight = history_of(small, epochs=6, device=device, **SAMPLED)
-    ff.train(tmp_path / "data", out=tmp_path / "run", epochs=3, device=device, **SAMPLED)
+    ff.train(tmp_path / "data", model="fagcn", out=tmp_path / "run", epochs=3, device=device, **SAMPLED)
     resumed = history_of(None, out=tmp_path / "run", resume=True, epochs=6, device=device)
     assert np.array_equal(resumed, straight)
     assert not np.array_equal(history_of(small, epochs=6, seed=1, device=device, **SAMPLED), straight)
@@ -61,7 +64,11 @@ def test_resuming_and_the_prepared_form_give_the_same_result(small, tmp_path, de
 
 @pytest.mark.parametrize("trained_with", [{}, SAMPLED])
 def test_predictions_are_exact_however_the_model_was_trained(small, tmp_path, device, trained_with):
-    model = ff.train(small, out=tmp_path, epochs=3, device=device, **trained_with).model.cpu().double()
+    model = (
+        ff.train(small, model="fagcn", out=tmp_path, epochs=3, device=device, **trained_with)
+        .model.cpu()
+        .double()
+    )
     x, edge_index = map(minibatch.as_tensor, (small.x, small.edge_index))
     expected = model(x.double(), edge_index).softmax(1).detach().numpy()
     for batch_size in (None, 7):
@@ -74,8 +81,8 @@ def test_predictions_are_exact_however_the_model_was_trained(small, tmp_path, de
 @pytest.mark.parametrize("name, runs, epochs", [("pubmed", 3, 60), ("photo", 1, 60)])
 def test_sampled_training_nears_full_graph_accuracy(data_dir, name, runs, epochs):
     dataset, options = load_dataset(data_dir / f"{name}.npz"), {"runs": runs, "device": "cpu"}
-    whole = ff.train(dataset, epochs=200, **options)
-    sampled = ff.train(dataset, epochs=epochs, batch_size=1024, fanout=(15, 10), **options)
+    whole = ff.train(dataset, model="fagcn", epochs=200, **options)
+    sampled = ff.train(dataset, model="fagcn", epochs=epochs, batch_size=1024, fanout=(15, 10), **options)
     assert sampled.test_mean > whole.test_mean - 0.01
 
 
@@ -107,9 +114,9 @@ def test_commands_run_under_a_cap_below_the_feature_file(tmp_path):
         return python("-m", "fastfagcn", *words.split(), "--device", "cpu", cap=cap)
 
     try:
-        refused = command("train data --scaling none --epochs 1")
+        refused = command("train data --model fagcn --scaling none --epochs 1")
         assert refused.returncode == 1 and "--batch-size" in refused.stderr
-        trained = command("train data --batch-size 50 --epochs 2 --dropout 0 --out run --json")
+        trained = command("train data --model fagcn --batch-size 50 --epochs 2 --dropout 0 --out run --json")
         assert trained.returncode == 0, trained.stderr
         assert json.loads(trained.stdout)["test_mean"] > 0.9
         predicted = command("predict run --out classes.csv")

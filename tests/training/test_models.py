@@ -17,11 +17,12 @@ from fastfagcn.training.request import check_ranks
 
 every_model = pytest.mark.parametrize("model", BUILT_IN)
 LAYERED = [name for name in BUILT_IN if MODELS[name].is_layered]
+WITHOUT_LABELS = {"residual": {"label_input": False}}
 
 
 @every_model
 def test_it_resumes_exactly_and_predicts_what_it_scored(small, tmp_path, device, model):
-    options = {"model": model, "hidden": 16, "device": device}
+    options = {"model": model, "hidden": 16, "device": device, **WITHOUT_LABELS.get(model, {})}
     unbroken = ff.train(small, epochs=8, **options)
     ff.train(small, epochs=3, out=tmp_path, **options)
     assert ff.train(small, epochs=8, out=tmp_path, resume=True, device=device).runs == unbroken.runs
@@ -43,7 +44,7 @@ def test_explaining_a_model_without_edge_weights_gives_its_history_and_says_so(s
     ff.train(small, model="gcn", epochs=3, out=tmp_path)
     assert main(["explain", str(tmp_path)]) == 0
     assert "gcn model has no learned edge weights" in capsys.readouterr().err
-    assert [path.name for path in (tmp_path / "explain").iterdir()] == ["training.png"]
+    assert {path.name for path in (tmp_path / "explain").iterdir()} == {"training.png", "confusion.csv"}
     explanation = ff.explain(tmp_path)
     assert (explanation.edges, explanation.summary(), len(explanation.history)) == (None, {}, 3)
     with pytest.raises(SettingsError, match="no learned edge weights"):
@@ -73,7 +74,7 @@ def test_mini_batches_are_refused_where_the_table_says_so(small, tmp_path, model
             call()
 
 
-@pytest.mark.parametrize("model", [name for name, kind in MODELS.items() if not kind.is_layered])
+@pytest.mark.parametrize("model", [name for name, kind in MODELS.items() if not kind.is_divisible])
 def test_several_ranks_are_refused_where_the_table_says_so(monkeypatch, model):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(SettingsError, match=f"{model} model cannot run under torchrun.*fagcn"):
@@ -84,8 +85,9 @@ def test_several_ranks_are_refused_where_the_table_says_so(monkeypatch, model):
 def test_one_unlimited_batch_trains_it_as_the_full_graph_does(small, tmp_path, device, model):
     options = {"model": model, "layers": 2, "hidden": 16, "epochs": 3, "dropout": 0.0, "device": device}
     whole = ff.train(small, out=tmp_path, **options)
-    sampled = ff.train(small, batch_size=999, fanout=(-1, -1), **options)
-    np.testing.assert_allclose(sampled.runs[0].history, whole.runs[0].history, rtol=1e-4)
+    if not MODELS[model].has_batch_norm:  # Its statistics would be those of the batch.
+        sampled = ff.train(small, batch_size=999, fanout=(-1, -1), **options)
+        np.testing.assert_allclose(sampled.runs[0].history, whole.runs[0].history, rtol=1e-4)
     tables = (ff.predict(tmp_path, small, batch_size=size, device=device) for size in (None, 50))
     np.testing.assert_allclose(*(table.filter(like="p_") for table in tables), atol=1e-5)
 

@@ -1,6 +1,7 @@
 """The partitioned engine in real processes, against the engine that holds the whole graph."""
 
 import copy
+import json
 import weakref
 from dataclasses import replace
 
@@ -44,6 +45,7 @@ def one_step(engine_type, dataset, model, metric, settings, device):
     engine = engine_type(dataset, settings, FeatureScaling("rows"), device)
     engine.start(model, dataset.splits[0], metric)
     results = {"logits": engine.logits(model), "val": engine.evaluate("val"), "test": engine.evaluate("test")}
+    results["outputs"] = engine.outputs("test").logits.sum(0)
     results["loss"] = engine.train_epoch(Optimizer(model, settings, device))
     gradients = torch.cat([weight.grad.flatten() for weight in model.parameters()])
     return engine, results | {"gradients": gradients}
@@ -56,6 +58,7 @@ def check_step(device):
     all_labelled.splits = [Split(*np.split(np.random.default_rng(0).permutation(150), [70, 110]))]
     for dataset, metric, options in [
         (unlabelled_rank, "accuracy", {}),
+        (replace(unlabelled_rank, edge_weight=np.arange(1500, dtype="f") % 4), "accuracy", {"model": "gcn"}),
         (all_labelled, "accuracy", {"layers": 3, "recompute": True}),
         (directed_dataset(classes=2, density=0.15), "roc_auc", {}),
         *((unlabelled_rank, "accuracy", {"model": model}) for model in BASELINES),
@@ -149,7 +152,7 @@ def check_release():
             arrays.append("checked")
 
     request.open_data = open_data
-    ff.train(epochs=1, device="cpu", progress=Watcher())
+    ff.train(model="fagcn", epochs=1, device="cpu", progress=Watcher())
     assert ("checked" in arrays) == (dist.get_rank() == 0)
 
 
@@ -157,8 +160,31 @@ def test_training_lets_go_of_the_whole_features_and_edges(on_ranks):
     on_ranks(2, check_release)
 
 
+def choose_and_predict(folder):
+    """The ranks choose as one process would among the models that they run, and predict with any other."""
+    data, options = directed_dataset(), {"epochs": 3, "dropout": 0.0, "device": "cpu"}
+    result = ff.train(data, out=folder / "ranks", **options)
+    assert list(result.as_dict()["candidates"]) == ["fagcn", "deep-fagcn", "mlp"]
+    alone = json.loads((folder / "alone" / "results.json").read_text())["candidates"]
+    assert all(each.val == pytest.approx(alone[each.name]) for each in result.choice.candidates)
+    table = ff.predict(folder / "residual", data, device="cpu").filter(like="p_")
+    np.testing.assert_allclose(table, np.load(folder / "residual.npy"), atol=1e-5)
+
+
+def test_ranks_choose_a_model_and_predict_with_one_that_they_cannot_train(on_ranks, tmp_path):
+    data, options = directed_dataset(), {"epochs": 3, "dropout": 0.0, "device": "cpu"}
+    ff.train(data, out=tmp_path / "alone", **options)
+    ff.train(data, model="residual", out=tmp_path / "residual", **options)
+    np.save(
+        tmp_path / "residual.npy", ff.predict(tmp_path / "residual", data, device="cpu").filter(like="p_")
+    )
+    on_ranks(2, choose_and_predict, tmp_path)
+
+
 def train_until(epochs, folder):
-    return ff.train(directed_dataset(), out=folder, resume=True, epochs=epochs, dropout=0.0, device="cpu")
+    return ff.train(
+        directed_dataset(), model="fagcn", out=folder, resume=True, epochs=epochs, dropout=0.0, device="cpu"
+    )
 
 
 def test_a_checkpoint_opens_with_any_number_of_ranks(on_ranks, tmp_path):

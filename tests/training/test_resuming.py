@@ -27,7 +27,9 @@ def saved(folder):
 
 def interrupt(data, folder, run, epoch, **options):
     with pytest.raises(KeyboardInterrupt):
-        ff.train(data, out=folder, resume=True, progress=StopAt(run, epoch), device="cpu", **options)
+        ff.train(
+            data, model="fagcn", out=folder, resume=True, progress=StopAt(run, epoch), device="cpu", **options
+        )
 
 
 def diverge_in(epoch, monkeypatch):
@@ -37,7 +39,7 @@ def diverge_in(epoch, monkeypatch):
 
 @pytest.mark.parametrize("options", [{"epochs": 10}, {"epochs": 99, "patience": 2, "lr": 0.3}])
 def test_a_run_that_has_ended_needs_no_checkpoint(small, tmp_path, options):
-    first = ff.train(small, out=tmp_path, **options)
+    first = ff.train(small, model="fagcn", out=tmp_path, **options)
     (tmp_path / CHECKPOINT).unlink()
     before = contents(tmp_path)
     assert ff.train(small, out=tmp_path, resume=True, progress=StopAt(0, 0)).runs == first.runs
@@ -50,7 +52,7 @@ def test_a_run_that_has_ended_needs_no_checkpoint(small, tmp_path, options):
 
 @pytest.mark.parametrize("checkpoint", ["missing", "older"])
 def test_a_model_and_its_results_stay_until_training_has_caught_up(small, tmp_path, checkpoint):
-    folder = ff.train(small, out=tmp_path / "run", epochs=2, device="cpu").folder
+    folder = ff.train(small, model="fagcn", out=tmp_path / "run", epochs=2, device="cpu").folder
     shutil.copy(folder / CHECKPOINT, tmp_path / "older")
     ff.train(small, out=folder, resume=True, epochs=10, device="cpu")
     (folder / CHECKPOINT).unlink()
@@ -60,13 +62,13 @@ def test_a_model_and_its_results_stay_until_training_has_caught_up(small, tmp_pa
     for epoch in (3, 9):
         interrupt(small, folder, 0, epoch, epochs=14)
         assert (saved(folder), (folder / "results.json").read_text()) == before
-    straight = ff.train(small, out=tmp_path / "straight", epochs=14, device="cpu")
+    straight = ff.train(small, model="fagcn", out=tmp_path / "straight", epochs=14, device="cpu")
     assert ff.train(small, out=folder, resume=True, device="cpu").runs == straight.runs
     assert saved(folder) == saved(straight.folder)
 
 
 def test_a_model_with_neither_checkpoint_nor_history_is_kept(small, tmp_path):
-    ff.train(small, out=tmp_path, epochs=10)
+    ff.train(small, model="fagcn", out=tmp_path, epochs=10)
     assert ff.load_run(tmp_path).epoch > 1
     for name in (CHECKPOINT, HISTORY):
         (tmp_path / name).unlink()
@@ -76,7 +78,7 @@ def test_a_model_with_neither_checkpoint_nor_history_is_kept(small, tmp_path):
 
 
 def test_repeated_epochs_that_go_worse_do_not_stop_early(small, tmp_path, monkeypatch):
-    ff.train(small, out=tmp_path, epochs=8, patience=3, select="loss", device="cpu")
+    ff.train(small, model="fagcn", out=tmp_path, epochs=8, patience=3, select="loss", device="cpu")
     (tmp_path / CHECKPOINT).unlink()
     monkeypatch.setattr(full_graph, "mean_loss", lambda logits, _: logits.sum() * 0)
     monkeypatch.setattr(full_graph, "loss_and_score", lambda *_: torch.ones(2, dtype=torch.float64))
@@ -100,7 +102,7 @@ def test_weights_kept_from_a_diverged_run_outlast_its_older_checkpoint(small, tm
 @pytest.mark.parametrize("writer, calls", [("save_tensors", 11), ("write_table", 5)])
 def test_a_kill_between_the_last_writes_loses_nothing(small, tmp_path, monkeypatch, writer, calls):
     """Each of the six epochs writes the checkpoint, the model and the history, in that order."""
-    straight = ff.train(small, out=tmp_path / "straight", epochs=6, device="cpu")
+    straight = ff.train(small, model="fagcn", out=tmp_path / "straight", epochs=6, device="cpu")
     write, allowed = getattr(run_folder, writer), iter(range(calls))
 
     def write_or_die(*arguments):
@@ -110,7 +112,7 @@ def test_a_kill_between_the_last_writes_loses_nothing(small, tmp_path, monkeypat
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(run_folder, writer, write_or_die)
-        ff.train(small, out=tmp_path / "killed", epochs=6, device="cpu")
+        ff.train(small, model="fagcn", out=tmp_path / "killed", epochs=6, device="cpu")
     resumed = ff.train(small, out=tmp_path / "killed", resume=True, progress=StopAt(0, 0), device="cpu")
     assert resumed.runs == straight.runs
     assert saved(resumed.folder) == saved(straight.folder)
@@ -146,17 +148,17 @@ def test_a_run_that_another_job_wrote_meanwhile_is_not_taken_over(
     options, written = {place: tmp_path / "run", "epochs": 3}, {}
 
     def other_job():
-        ff.train(small, lr=0.05, **options)
+        ff.train(small, model="fagcn", lr=0.05, **options)
         written.update(contents(tmp_path))
 
     meanwhile(other_job)
     with pytest.raises(RunFolderError, match=message):
-        ff.train(small, resume=resume, lr=1e-5, **options)
+        ff.train(small, model="fagcn", resume=resume, lr=1e-5, **options)
     assert contents(tmp_path) == written
 
 
 def test_a_run_that_another_job_lengthened_meanwhile_is_not_cut_back(small, tmp_path, meanwhile):
-    ff.train(small, out=tmp_path, epochs=2)
+    ff.train(small, model="fagcn", out=tmp_path, epochs=2)
     meanwhile(lambda: ff.train(small, out=tmp_path, resume=True, epochs=5, runs=2))
     assert [run.epochs for run in ff.train(small, out=tmp_path, resume=True).runs] == [5, 5]
 
@@ -166,7 +168,7 @@ def test_the_user_hears_that_epochs_are_repeated(small, tmp_path):
         def note(self, text):
             self.append(text)
 
-    ff.train(small, out=tmp_path, epochs=3)
+    ff.train(small, model="fagcn", out=tmp_path, epochs=3)
     (tmp_path / CHECKPOINT).unlink()
     ff.train(small, out=tmp_path, resume=True, epochs=4, progress=(notes := Notes()))
     assert "stays until training has reached epoch 3 again" in notes[-1]
@@ -178,7 +180,7 @@ def _resume_without_the_checkpoint(data, folder, epochs):
 
 
 def test_ranks_keep_an_ended_run_and_repeat_a_longer_one(small, tmp_path, on_ranks):
-    ff.train(small, out=tmp_path, epochs=5, device="cpu")
+    ff.train(small, model="fagcn", out=tmp_path, epochs=5, device="cpu")
     (tmp_path / CHECKPOINT).unlink()
     before = saved(tmp_path)
     on_ranks(2, _resume_without_the_checkpoint, small, tmp_path, 5)
@@ -188,7 +190,7 @@ def test_ranks_keep_an_ended_run_and_repeat_a_longer_one(small, tmp_path, on_ran
 
 
 def test_resuming_removes_the_drafts_that_a_kill_left(small, tmp_path):
-    ff.train(small, out=tmp_path, epochs=2)
+    ff.train(small, model="fagcn", out=tmp_path, epochs=2)
     written = [path for path in tmp_path.rglob("[!.]*") if path.is_file()]
     # A block that is entered and never left is what a kill leaves. The last is another command's, at work.
     unfinished = [replacing(path) for path in [*written, tmp_path / "predictions.csv"]]

@@ -28,7 +28,7 @@ class StopAt(Progress):
 
 @pytest.fixture
 def folder(small, tmp_path):
-    return ff.train(small, out=tmp_path / "run", epochs=3).folder
+    return ff.train(small, model="fagcn", out=tmp_path / "run", epochs=3).folder
 
 
 def contents(folder):
@@ -37,7 +37,7 @@ def contents(folder):
 
 def test_the_folder_holds_the_settings_the_maps_the_history_and_the_results(small, tmp_path):
     small.ids, small.class_names = (small.y.cumsum() + range(120)).astype(str), list("abcd")
-    result = ff.train(small, out=tmp_path, **OPTIONS)
+    result = ff.train(small, model="fagcn", out=tmp_path, **OPTIONS)
     manifest = json.loads((tmp_path / "run.json").read_text())
     assert (manifest["format_version"], manifest["class_names"]) == (2, list("abcd"))
     assert manifest["settings"] == result.settings.as_dict()
@@ -59,7 +59,7 @@ def test_the_folder_holds_the_settings_the_maps_the_history_and_the_results(smal
     ],
 )
 def test_an_interrupted_training_resumes_to_the_same_result(small, tmp_path, device, place, extra):
-    options = {**OPTIONS, **extra, "device": device}
+    options = {"model": "fagcn", **OPTIONS, **extra, "device": device}
     with pytest.raises(KeyboardInterrupt):
         ff.train(small, out=tmp_path, progress=StopAt(*place), **options)
     resumed, straight = ff.train(small, out=tmp_path, resume=True, device=device), ff.train(small, **options)
@@ -74,12 +74,12 @@ def test_resuming_trains_only_the_epochs_that_are_left(small, folder):
 
     longer = ff.train(small, out=folder, resume=True, epochs=5, runs=2, progress=(seen := Epochs()))
     assert seen[0] == (0, 4) and seen[-1] == (1, 5)
-    assert longer.runs == ff.train(small, epochs=5, runs=2).runs
+    assert longer.runs == ff.train(small, model="fagcn", epochs=5, runs=2).runs
 
 
 def test_resume_begins_a_run_that_was_killed_before_it_saved_anything(small, tmp_path):
     (tmp_path / ".lock").touch()
-    assert ff.train(small, out=tmp_path, resume=True, epochs=2).runs[0].epochs == 2
+    assert ff.train(small, model="fagcn", out=tmp_path, resume=True, epochs=2).runs[0].epochs == 2
 
 
 @pytest.mark.parametrize(
@@ -116,11 +116,11 @@ def test_a_folder_of_other_files_is_left_alone(small, tmp_path, resume):
 def test_a_folder_is_free_again_after_a_training_that_saved_nothing(small, tmp_path):
     (tmp_path / "run.json").write_text('{"by": "another program"}')
     with pytest.raises(RunFolderError, match=r"run\.json"):
-        ff.train(small, out=tmp_path)
+        ff.train(small, model="fagcn", out=tmp_path)
     (tmp_path / "run.json").unlink()
     with pytest.raises(DivergedError, match="no good epoch"):
-        ff.train(small, out=tmp_path, lr=1e37)
-    assert ff.train(small, out=tmp_path, epochs=1).runs[0].epochs == 1
+        ff.train(small, model="fagcn", out=tmp_path, lr=1e37)
+    assert ff.train(small, model="fagcn", out=tmp_path, epochs=1).runs[0].epochs == 1
 
 
 def test_two_trainings_cannot_share_a_folder(small, folder):
@@ -132,15 +132,16 @@ def test_two_trainings_cannot_share_a_folder(small, folder):
 
 def test_numbered_folders_are_new_unless_resumed(small, tmp_path):
     names = [
-        ff.train(small, out_under=tmp_path, epochs=1, resume=on).folder.name for on in (True, False, True)
+        ff.train(small, model="fagcn", out_under=tmp_path, epochs=1, resume=on).folder.name
+        for on in (True, False, True)
     ]
     assert names == ["heterophilous-fagcn-1", "heterophilous-fagcn-2", "heterophilous-fagcn-2"]
 
 
 def test_the_last_run_is_resumed_within_the_memory_of_its_own_settings(small, tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "device_memory", lambda device: 100_000)
-    ff.train(small, out_under=tmp_path, epochs=1, batch_size=5, fanout=(1, 1))
-    assert ff.train(small, out_under=tmp_path, epochs=2, resume=True).settings.batch_size == 5
+    ff.train(small, model="fagcn", out_under=tmp_path, epochs=1, batch_size=5, fanout=(1, 1))
+    assert ff.train(small, model="fagcn", out_under=tmp_path, epochs=2, resume=True).settings.batch_size == 5
 
 
 DAMAGE = {
@@ -182,7 +183,7 @@ def test_an_edited_manifest_is_refused(folder, changes, message):
 
 
 def test_a_nan_loss_stops_the_run_and_keeps_what_came_before(small, tmp_path, device, monkeypatch):
-    good = ff.train(small, epochs=8, device=device)
+    good = ff.train(small, model="fagcn", epochs=8, device=device)
     steps, mean_loss = torch.zeros((), device=device), full_graph.mean_loss
     with monkeypatch.context() as patch:
         poison = lambda *args: mean_loss(*args) * torch.where(steps.add_(1) == 9, math.nan, 1.0)  # noqa: E731
@@ -190,7 +191,7 @@ def test_a_nan_loss_stops_the_run_and_keeps_what_came_before(small, tmp_path, de
         with pytest.raises(
             DivergedError, match=r"NaN or infinite in epoch 9; .* keeps the last good checkpoint"
         ):
-            ff.train(small, out=tmp_path, epochs=20, device=device)
+            ff.train(small, model="fagcn", out=tmp_path, epochs=20, device=device)
     torch.testing.assert_close(ff.load_run(tmp_path).model.state_dict(), good.model.cpu().state_dict())
     resumed = ff.train(small, out=tmp_path, resume=True, device=device)
-    assert resumed.runs == ff.train(small, epochs=20, device=device).runs
+    assert resumed.runs == ff.train(small, model="fagcn", epochs=20, device=device).runs

@@ -37,7 +37,7 @@ def test_settings_survive_json_even_if_given_as_numpy_values():
         ({"lr": float("nan")}, "lr must be a number"),
         ({"lr": 10**400}, "lr must be a number"),
         ({"hidden": None}, "hidden must be a whole number"),
-        ({"model": "gin"}, "model must be one of fagcn, sata, gcn"),
+        ({"model": "gin"}, "model must be one of fagcn, residual, sata"),
         ({"model": "gat", "hidden": 20}, r"hidden must be a multiple of heads \(8\), got 20"),
         ({"recompute": "yes"}, "recompute must be one of"),
         ({"epoch": 3}, "no setting 'epoch'"),
@@ -48,7 +48,7 @@ def test_settings_survive_json_even_if_given_as_numpy_values():
             {"model": "sata", "batch_size": 4},
             "batch_size is a setting of fagcn, .* and the sata model cannot",
         ),
-        ({"prune": False}, "prune is a setting of sata, and the fagcn model cannot"),
+        ({"model": "fagcn", "prune": False}, "prune is a setting of sata, and the fagcn model cannot"),
     ],
 )
 def test_a_bad_setting_is_named(options, message):

@@ -40,14 +40,14 @@ def test_missing_validation_nodes_come_from_the_training_nodes_only(small):
 
 def test_a_split_without_test_nodes_has_no_test_score(small):
     small.splits = [ranges(0, 80, 120, 120)]
-    result = ff.train(small, epochs=2)
+    result = ff.train(small, model="fagcn", epochs=2)
     assert result.runs[0].test is result.test_mean is result.test_std is None
 
 
 @pytest.mark.parametrize("store", [np.asarray, sparse.csr_matrix, sparse.coo_array])
 def test_a_data_set_built_by_hand_may_have_other_types(small, store):
     other = replace(small, x=store(small.x.astype(float)), y=small.y.astype(np.int32))
-    assert ff.train(other, epochs=2).runs == ff.train(small, epochs=2).runs
+    assert ff.train(other, model="fagcn", epochs=2).runs == ff.train(small, model="fagcn", epochs=2).runs
 
 
 def test_roc_auc_is_chosen_for_two_classes_where_it_is_defined(small):
@@ -64,7 +64,6 @@ def test_roc_auc_is_chosen_for_two_classes_where_it_is_defined(small):
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"x": None}, "no features"),
         ({"y": None}, "no labels"),
         ({"y": np.full(120, -1)}, "no labels"),
         ({"y": np.zeros(120, np.int64)}, "at least two classes"),
@@ -81,5 +80,5 @@ def test_data_that_cannot_be_learned_from_is_refused_before_anything_is_written(
     small, tmp_path, changes, message
 ):
     with pytest.raises(DataError, match=message):
-        ff.train(replace(small, **changes), out=tmp_path / "run")
+        ff.train(replace(small, **changes), model="fagcn", out=tmp_path / "run")
     assert not list(tmp_path.iterdir())

@@ -24,7 +24,20 @@ def torchrun(ranks, environment, folder, *arguments):
 @pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [None, 1000])
 def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback, batch_size):
-    options = ["train", "--device", "cpu", "--dropout", "0", "--patience", "0", "--epochs", "100", "--json"]
+    options = [
+        "train",
+        "--model",
+        "fagcn",
+        "--device",
+        "cpu",
+        "--dropout",
+        "0",
+        "--patience",
+        "0",
+        "--epochs",
+        "100",
+        "--json",
+    ]
     options += ["--batch-size", str(batch_size)] if batch_size else []
     with torchrun(2, loopback, tmp_path, *options) as job:
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -49,7 +62,9 @@ def test_a_killed_rank_ends_the_job_and_resume_continues_it(tmp_path, loopback, 
     assert json.loads(output) == json.loads((folder / "results.json").read_text())
 
     history = pd.read_csv(folder / "run-0" / "history.csv")
-    alone = ff.train(device="cpu", dropout=0.0, epochs=10, batch_size=batch_size).runs[0].history
+    alone = (
+        ff.train(model="fagcn", device="cpu", dropout=0.0, epochs=10, batch_size=batch_size).runs[0].history
+    )
     assert len(history) == 100
     assert history["train_loss"][:10].tolist() == pytest.approx(
         [epoch.train_loss for epoch in alone], rel=1e-5

@@ -1,0 +1,67 @@
+"""Rare classes are predicted, and the summary tells how each class fares."""
+
+import numpy as np
+import pytest
+import torch
+
+import fastfagcn as ff
+from fastfagcn.cli.text import describe_training
+from fastfagcn.data import Dataset
+from fastfagcn.training.errors import RunFolderError
+from fastfagcn.training.metrics import average_precision
+from fastfagcn.training.rare_classes import choose_offsets, rarity
+
+
+def with_rare_classes(count):
+    random, nodes = np.random.default_rng(0), 2000
+    y = np.zeros(nodes, np.int64)
+    y[: 40 * count] = 1 + np.arange(40 * count) % count
+    x = random.normal(size=(nodes, 3)) + 1.5 * np.eye(3)[y] * (y > 0)[:, None]
+    return Dataset("rare", np.empty((2, 0), np.int32), nodes, x.astype(np.float32), y)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_rare_classes_are_found_and_scored_as_predicted(tmp_path, count):
+    data, options = (
+        with_rare_classes(count),
+        {"model": "mlp", "hidden": 8, "epochs": 40, "lr": 0.1, "dropout": 0.0, "select": "loss"},
+    )
+    plain = ff.train(data, balance=False, **options)
+    assert [each["recall"] for each in plain.class_scores()] == [1] + [0] * count
+    assert f"finds no held-out node of {count} of the" in describe_training(plain)
+
+    result = ff.train(data, out=tmp_path, **options)
+    table = ff.predict(tmp_path, data)
+    assert np.array_equal(table["prediction"].astype(int), table.filter(like="p_").to_numpy().argmax(1))
+    test = table[table["split"] == "test"]
+    predicted, y = test["prediction"].astype(int).to_numpy(), data.y[test.index]
+    for label, scores in enumerate(result.class_scores()):
+        hits = ((predicted == label) & (y == label)).sum()
+        assert scores["recall"] == hits / (y == label).sum() > 0
+        assert scores["precision"] == hits / (predicted == label).sum()
+    if count == 1:
+        assert result.test_mean == plain.test_mean and result.comparisons()["average_precision"] > 0.05
+    else:
+        assert (result.test_mean, result.comparisons()["majority"]) == ((predicted == y).mean(), 0.96)
+    assert all(words in describe_training(result) for words in ("majority class", "recall", "imbalanced"))
+
+    (tmp_path / "run-0" / "report.json").write_text('{"offsets": [1]}')
+    with pytest.raises(RunFolderError, match=r"report\.json: damaged"):
+        ff.predict(tmp_path, data)
+
+
+def test_no_class_is_favoured_unless_it_is_both_rare_and_missed():
+    assert not rarity(np.array([90, 20, 0]), "accuracy").any()
+    rarities, labels = rarity(np.array([90, 9]), "accuracy"), np.array([0, 0, 0, 1, 1])
+    logits = torch.tensor([[0, -3], [0, -3], [0, -3], [0, -1], [0, 1.0]])
+    assert choose_offsets(logits, labels, rarities) is None
+    common, rare = choose_offsets(logits - torch.tensor([0, 1.5]), labels, rarities)
+    assert common == 0 and 2.5 < rare < 4.5
+
+
+@pytest.mark.parametrize("positive", [0, 1])
+def test_average_precision_follows_its_definition_with_ties(positive):
+    logits, labels = torch.randint(4, (60, 2)).float(), torch.randint(2, (60,))
+    margins, is_own = logits[:, positive] - logits[:, 1 - positive], labels == positive
+    wanted = np.mean([is_own[margins >= margin].double().mean() for margin in margins[is_own]])
+    assert average_precision(logits, labels, positive).item() == pytest.approx(wanted)
