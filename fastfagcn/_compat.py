@@ -20,10 +20,13 @@ def in_transform() -> bool:
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or torch.jit.is_tracing()
-        or (
-            torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
-        )  # the first test is the cheap one
+        or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())  # the cheap test first
     )
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting()`, which up to torch 2.11 is also true under `torch.compile`."""
+    return torch.compiler._is_exporting_flag
 
 
 def outside_transforms() -> AbstractContextManager[Any]:

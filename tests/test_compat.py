@@ -53,7 +53,7 @@ def in_dual_level(function, x):
         (lambda probe, x: vmap(probe)(x), True),
         (in_dual_level, True),
         (lambda probe, x: torch.jit.trace(probe, x, check_trace=False), True),
-        (lambda probe, x: torch.onnx.export(probe.eval(), (x,), verbose=False), True),
+        (lambda probe, x: torch.onnx.export(probe.eval(), (x,), dynamo=True, verbose=False), True),
     ],
     ids=["eager", "export", "grad", "vmap", "forward AD", "jit.trace", "ONNX"],
 )
@@ -61,6 +61,17 @@ def test_in_transform(run, expected):
     probe = Probe(lambda _: _compat.in_transform())
     run(probe, torch.ones(2))
     assert set(probe.answers()) == {expected} and not _compat.in_transform()
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_is_exporting(strict):
+    class Flagged(torch.nn.Module):
+        def forward(self, x):
+            return x + _compat.is_exporting()
+
+    zero = torch.zeros(())
+    assert torch.export.export(Flagged(), (zero,), strict=strict).module()(zero) == 1
+    assert Flagged()(zero) == torch.compile(Flagged(), backend="eager", fullgraph=True)(zero) == 0
 
 
 def test_outside_transforms():

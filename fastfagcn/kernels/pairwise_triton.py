@@ -150,8 +150,8 @@ def pairwise_kernel(
     The rows' own tiles stay in shared memory. Holding them in registers is faster on Hopper, but
     ptxas 12.8 then overwrites them inside the loop for some shapes, with no warning.
     """
-    KEY_TILE: tl.constexpr = min(KEYS, OUTPUT_CHANNELS)
-    VALUE_TILE: tl.constexpr = min(VALUES, OUTPUT_CHANNELS)
+    KEY_TILE: tl.constexpr = OUTPUT_CHANNELS if KEYS > OUTPUT_CHANNELS else KEYS
+    VALUE_TILE: tl.constexpr = OUTPUT_CHANNELS if VALUES > OUTPUT_CHANNELS else VALUES
     top = tl.program_id(0) * ROWS
     key_left = tl.program_id(1) * KEY_TILE if KEYS > KEY_TILE else 0
     value_left = tl.program_id(1) * VALUE_TILE if VALUES > VALUE_TILE else 0

@@ -1,0 +1,60 @@
+#!/usr/bin/env bash
+# Tests the checkout with the lowest versions that pyproject.toml allows, and with the newest ones.
+#
+#   tests/check_versions.sh FOLDER [lowest | newest] [ARGUMENTS OF pytest]
+#
+# FOLDER keeps a virtual environment for each, of about 6 GB. The lowest also gets torch-sparse, which takes
+# a quarter of an hour to compile. Build the extension first, with tests/run.sh: one build serves both.
+set -euo pipefail
+
+if [[ $# -eq 0 || $1 == -* ]]; then
+    sed -n '2,7s/^# \?//p' "$0" >&2
+    exit 2
+fi
+folder=$(realpath "$1")
+shift
+ends=(lowest newest)
+if [[ ${1:-} =~ ^(lowest|newest)$ ]]; then ends=("$1") && shift; fi
+cd "$(dirname "$0")/.."
+
+# What the package needs, with its floors as they are or made exact, and then the tools of the tests.
+requirements() {
+    python3 - "$1" <<'PYTHON'
+import sys, tomllib
+
+with open("pyproject.toml", "rb") as file:
+    project = tomllib.load(file)["project"]
+for line in project["dependencies"]:
+    print(line.replace(">=", "==") if sys.argv[1] == "lowest" else line)
+extras = project["optional-dependencies"]
+print(*(line for line in extras["bench"] + extras["test"] if not line.startswith("fastfagcn")), sep="\n")
+PYTHON
+}
+
+failed=0
+for end in "${ends[@]}"; do
+    python=$folder/$end/bin/python
+    [[ -x $python ]] || python3 -m venv "$folder/$end"
+    requirements "$end" >"$folder/$end.txt"
+    "$python" -m pip install --quiet --upgrade --requirement "$folder/$end.txt" wheel
+    settings=() left_out=()
+    if [[ $end == lowest ]]; then
+        FORCE_ONLY_CPU=1 "$python" -m pip install --quiet --no-build-isolation torch-scatter torch-sparse
+        # PyG takes a torch-sparse that fails to load for a missing one, and its tests would then skip.
+        "$python" -c "import torch_sparse"
+        # Later versions of torch set this themselves for a compilation with fullgraph=True.
+        settings=(TORCHDYNAMO_CAPTURE_DYNAMIC_OUTPUT_SHAPE_OPS=1)
+        left_out=(
+            # PyG 2.6's own to_hetero fails on torch 2.8.
+            --deselect=tests/nn/test_drop_ins_tools.py::test_heterogeneous_models
+            --deselect=tests/nn/test_fa_conv_unfused.py::test_heterogeneous_models
+            # Triton 3.4 needs ROCm's linker to compile for AMD.
+            --deselect=tests/kernels/test_gather_triton.py
+        )
+    fi
+    echo "== $end"
+    export PYTHONPATH=$PWD OMP_NUM_THREADS=1
+    "$python" -m fastfagcn doctor || failed=1
+    env "${settings[@]}" "$python" -m pytest -q "${left_out[@]}" "$@" || failed=1
+done
+exit $failed
