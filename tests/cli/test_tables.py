@@ -118,9 +118,21 @@ def test_a_copy_of_the_label_is_refused(nodes, copy):
     nodes.assign(state=copy(nodes["kind"])).to_csv("nodes.csv", index=False)
     with pytest.raises(DataError, match=r"nodes.csv, column 'state': is a copy of the label.* --ignore"):
         ff.info("edges.csv", nodes="nodes.csv", **OPTIONS)
+    with pytest.raises(DataError, match="is a copy of the label"):
+        ff.train("edges.csv", nodes="nodes.csv", **OPTIONS, **QUICK)
     assert ff.info("edges.csv", nodes="nodes.csv", features=["state"], **OPTIONS)["features"] > 0
     nodes.assign(state=copy(nodes["kind"].mask(nodes.index == 7, 0))).to_csv("nodes.csv", index=False)
     assert ff.info("edges.csv", nodes="nodes.csv", **OPTIONS)["features"] > 8
+
+
+def test_a_table_of_labels_alone_trains_and_predicts(nodes):
+    nodes[["key", "kind"]][:30].to_csv("labels.csv", index=False)
+    ff.train("edges.csv", nodes="labels.csv", out="run", **OPTIONS | {"ignore": None}, **QUICK)
+    expected = ff.predict("run", device="cpu")
+    assert expected["id"].tolist() == nodes["key"][:30].tolist() + [f"@n{k}" for k in (39, *range(30, 39))]
+    with pytest.warns(DataWarning, match="does not use, 'rate'"):
+        found = predict(nodes[["key", "kind", "rate"]][:30])
+    pd.testing.assert_frame_equal(found, expected.filter(like="p_"))
 
 
 def test_the_commands_say_what_they_read_and_wrote(nodes, capsys):
