@@ -58,6 +58,13 @@ _LINKED_PAGES = {
 }
 _FILTERED = _sata(added_weight=0.1, step_size=3.0, output_scale=4.0, dropout=0.3, weight_decay=5e-4)
 
+
+def _residual(**start: Any) -> Space:
+    """No labels are input, as in the published work."""
+    grid = {"hidden": (32, 64), "dropout": (0.2, 0.3), "lr": (0.01, 0.03)}
+    return Space({"label_input": False, "scaling": "columns", "hidden": 32, "patience": 0, **start}, grid, 9)
+
+
 BASELINES = ("mlp", "gcn", "gat", "appnp")
 BASELINE_GRAPHS = ("cora", "citeseer", "actor", "chameleon", "chameleon_filtered", "squirrel_filtered")
 _CITATION_GRAPHS = ("cora", "citeseer", "pubmed")
@@ -87,6 +94,10 @@ SPACES = {
         "squirrel_filtered": _heterophilous(0.3, _WORDS, 27),
         "minesweeper": _heterophilous(0.3, _FEW_FEATURES, 9),
         "tolokers": _heterophilous(0.3, _FEW_FEATURES, 9),
+    },
+    "residual": {
+        "minesweeper": _residual(layers=16, dropout=0.25, lr=0.03, epochs=1000),
+        "tolokers": _residual(layers=4, dropout=0.2, lr=0.02, epochs=400),
     },
     "sata": {
         "cora": _sata(output_scale=4.0, dropout=0.7, weight_decay=5e-4),

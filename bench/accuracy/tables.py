@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import Any
 
 from fastfagcn.training.settings import make_settings
@@ -22,6 +23,7 @@ PUBLISHED: dict[str, dict[str, float | None]] = {
         "minesweeper": 88.2,
         "tolokers": 77.8,
     },
+    "residual": {"minesweeper": None, "tolokers": None},
     "sata": {
         "cora": 91.2,
         "citeseer": 78.0,
@@ -35,12 +37,15 @@ PUBLISHED: dict[str, dict[str, float | None]] = {
 }
 # The runs of these presets also log what they learned about the edges.
 EXPLAINED = {"fagcn": ("cora", "chameleon", "actor"), "sata": ("cora", "chameleon")}
-ABLATED_GRAPHS = ("cora", "chameleon")
-ABLATIONS: dict[str, dict[str, bool]] = {
-    "whole model": {},
-    "no pruning": {"prune": False},
-    "no augmentation": {"augment": False},
-    "neither": {"prune": False, "augment": False},
+ABLATED_GRAPHS = {"sata": ("cora", "chameleon"), "residual": ("minesweeper", "tolokers")}
+ABLATIONS: dict[str, dict[str, dict[str, bool]]] = {
+    "sata": {
+        "whole model": {},
+        "no pruning": {"prune": False},
+        "no augmentation": {"augment": False},
+        "neither": {"prune": False, "augment": False},
+    },
+    "residual": {"whole model": {}, "no gate": {"gate": False}},
 }
 
 Case = tuple[str, str]
@@ -54,15 +59,16 @@ def preset_jobs(model: str, graph: str, runs: int, **changes: Any) -> list[Job]:
     return [Job(graph, each, k, explained=explained) for k, each in enumerate(settings)]
 
 
-def _ablated(cases: Sequence[Case]) -> list[str]:
-    return [graph for graph in ABLATED_GRAPHS if ("sata", graph) in cases]
+def _ablated(model: str, cases: Sequence[Case]) -> list[str]:
+    return [graph for graph in ABLATED_GRAPHS[model] if (model, graph) in cases]
 
 
 def run_tables(runner: Runner, cases: Sequence[Case], runs: int) -> None:
     """Every row gets its first run before any gets a second, so a time limit still leaves whole tables."""
     jobs = [job for model, graph in cases for job in preset_jobs(model, graph, runs)]
-    for graph in _ablated(cases):
-        jobs += [job for changes in ABLATIONS.values() for job in preset_jobs("sata", graph, runs, **changes)]
+    for model, ablations in ABLATIONS.items():
+        for graph, changes in product(_ablated(model, cases), ablations.values()):
+            jobs += preset_jobs(model, graph, runs, **changes)
     runner.run(sorted(jobs, key=lambda job: job.split))
 
 
@@ -103,6 +109,20 @@ def _baseline_table(runner: Runner, graphs: list[str], runs: int) -> str:
     return f"## baselines, {runs} runs\n\n{markdown_table(['graph', *models], rows)}"
 
 
+def _ablation_table(runner: Runner, model: str, graphs: list[str], runs: int) -> str:
+    rows = [
+        [
+            name,
+            *(
+                format_score(runner.records(preset_jobs(model, graph, runs, **changes)), runs)
+                for graph in graphs
+            ),
+        ]
+        for name, changes in ABLATIONS[model].items()
+    ]
+    return f"## {model}'s ablations\n\n{markdown_table(['', *graphs], rows)}"
+
+
 def format_tables(runner: Runner, cases: Sequence[Case], runs: int) -> str:
     sections = [
         _model_table(runner, model, graphs, runs)
@@ -111,16 +131,9 @@ def format_tables(runner: Runner, cases: Sequence[Case], runs: int) -> str:
     ]
     if graphs := list(dict.fromkeys(graph for model, graph in cases if model in BASELINES)):
         sections.append(_baseline_table(runner, graphs, runs))
-    if graphs := _ablated(cases):
-        rows = [
-            [
-                name,
-                *(
-                    format_score(runner.records(preset_jobs("sata", graph, runs, **changes)), runs)
-                    for graph in graphs
-                ),
-            ]
-            for name, changes in ABLATIONS.items()
-        ]
-        sections.append(f"## sata's ablations\n\n{markdown_table(['', *graphs], rows)}")
+    sections += [
+        _ablation_table(runner, model, graphs, runs)
+        for model in ABLATIONS
+        if (graphs := _ablated(model, cases))
+    ]
     return "\n\n".join(sections)
