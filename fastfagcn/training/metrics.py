@@ -24,13 +24,20 @@ def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def roc_auc(logits: Tensor, labels: Tensor) -> Tensor:
-    """The chance that a node of class 1 scores above a node of class 0, with ties counted as half."""
-    margins = logits[:, 1].float() - logits[:, 0].float()
-    positive = labels == 1
+    """The chance that a node of a class outranks one of the rest; the mean over the classes that occur."""
+    logits = logits.float()
+    if logits.shape[1] == 2:
+        return _area(logits[:, 1] - logits[:, 0], labels == 1)
+    scores = logits.log_softmax(1).t().contiguous()
+    return torch.stack([_area(own, labels == label) for label, own in enumerate(scores)]).nanmean()
+
+
+def _area(margins: Tensor, positive: Tensor) -> Tensor:
+    """Ties count as half. It is NaN if no node is `positive`."""
     negatives = margins.masked_fill(positive, torch.inf).sort().values
     twice_beaten = torch.searchsorted(negatives, margins) + torch.searchsorted(negatives, margins, right=True)
     positives = positive.sum()
-    return (twice_beaten * positive).sum().double() / (2 * positives * (len(labels) - positives))
+    return (twice_beaten * positive).sum().double() / (2 * positives * (len(margins) - positives))
 
 
 def average_precision(logits: Tensor, labels: Tensor, positive: int) -> Tensor:

@@ -66,7 +66,7 @@ class PartitionedEngine(FullGraphEngine):
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
         logits, labels, peers = self._logits_of(part, None).float(), self._labels[part], self.part.peers
         if self._metric != "accuracy":
-            # ROC AUC cannot be summed over the ranks. It has two classes, so all logits are cheap to gather.
+            # ROC AUC cannot be summed over the ranks. It has few classes, so all logits are cheap to gather.
             logits, labels = (torch.cat(list(peers.gather_rows(own))) for own in (logits, labels))
             return peers.broadcast(loss_and_score(logits, labels, self._metric))
         return peers.sum(loss_and_hits(logits, labels)) / len(getattr(self._whole_split, part))

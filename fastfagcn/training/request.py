@@ -49,7 +49,7 @@ class Request:
 
     def open_latest(self, parent: Path) -> tuple[RunFolder | None, Dataset, Manifest]:
         """Like `open`, with the last folder in `parent` for this data and model, if there is one."""
-        self._new_settings()
+        self._new_settings()  # A bad setting is refused before any data is read.
         dataset = None
         # A file is not read yet, since the run to resume says how to read it.
         if (name := name_of_file(self.data)) is None:
@@ -111,6 +111,7 @@ class Request:
         self, folder: RunFolder, manifest: Manifest, dataset: Dataset | None
     ) -> tuple[Dataset, Manifest]:
         options, choice = dict(self.options), manifest.choice
+        # "auto" repeats a choice that was made, and gives way to a preset or an option of one model.
         if options.get("model") == AUTO and (choice is not None or self.model_name() != AUTO):
             del options["model"]
         settings = _resumed_settings(folder, manifest.settings, options, self.preset)

@@ -42,7 +42,9 @@ class Settings:
         choices=("auto", "public", "stratified"),
     )
     metric: str = setting(
-        "auto", "auto is ROC AUC for two classes, else accuracy", choices=("auto", "accuracy", "roc_auc")
+        "auto",
+        "auto is ROC AUC for two classes, or if one has nine tenths of the nodes; else accuracy",
+        choices=("auto", "accuracy", "roc_auc"),
     )
     select: str = setting("metric", "what picks the best validation epoch", choices=("metric", "loss"))
     balance: bool = setting(True, "favour rare classes that would be missed, as far as validation supports")
@@ -130,11 +132,12 @@ def preset_settings(model: str, preset: str | None) -> dict[str, Any]:
 
 def named_model(options: Mapping[str, Any], preset: str | None = None) -> str | None:
     """The model that the user names, or means by a preset or by an option that only it has."""
-    if (model := options.get("model", AUTO)) != AUTO:
-        return model
-    given = [spec for spec in fields(Settings) if options.get(spec.name) is not None]
-    meant = [users[0] for spec in given if len(users := users_of(spec)) == 1]
-    return meant[0] if meant else None if preset is None else Settings.model
+    if options.get("model") not in (None, AUTO):
+        return options["model"]
+    for spec in fields(Settings):
+        if options.get(spec.name) is not None and len(users := users_of(spec)) == 1:
+            return users[0]
+    return None if preset is None else Settings.model
 
 
 def make_settings(options: Mapping[str, Any], preset: str | None = None) -> Settings:
@@ -144,10 +147,7 @@ def make_settings(options: Mapping[str, Any], preset: str | None = None) -> Sett
     0.1
     """
     specs = {spec.name: spec for spec in fields(Settings)}
-    is_open = options.get("model", AUTO) == AUTO
-    model = checked(
-        specs["model"], (named_model(options, preset) or Settings.model) if is_open else options["model"]
-    )
+    model = checked(specs["model"], named_model(options, preset) or Settings.model)
     for name, value in options.items():
         if name not in specs:
             raise SettingsError(f"there is no setting {name!r}; choose from {', '.join(specs)}")

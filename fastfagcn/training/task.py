@@ -18,6 +18,9 @@ from fastfagcn.training.settings import Settings
 HELD_OUT_SHARE = 0.2
 # In this share of its steps, a model that reads labels is shown none, so that it learns to do without them.
 BLIND_SHARE = 0.2
+# Where one class has this share of the nodes, accuracy cannot tell a model from one that ignores the others.
+_DOMINANT_SHARE = 0.9
+_MOST_RANKED_CLASSES = 10
 
 
 def open_data(data: Any, tables: TableOptions | None = None, **how: Any) -> Dataset:
@@ -101,16 +104,23 @@ def split_of_run(dataset: Dataset, settings: Settings, run: int) -> Split:
 
 
 def choose_metric(dataset: Dataset, settings: Settings) -> str:
-    """ROC AUC for two classes, provided that both occur wherever it is measured; otherwise accuracy."""
+    """ROC AUC for two classes, or a few of which one dominates, if two occur wherever it is measured."""
     y = labels_of(dataset)
     # Random splits all have the same class sizes, so one stands for all. A bad split is refused here, early.
     kinds = len(dataset.splits) if uses_public_splits(dataset, settings) else 1
     splits = [split_of_run(dataset, settings, run) for run in range(min(kinds, settings.runs))]
-    ranked = dataset.num_classes == 2 and all(
+    sizes = np.bincount(y[splits[0].train])
+    is_dominated = (
+        dataset.num_classes <= _MOST_RANKED_CLASSES and sizes.max() >= _DOMINANT_SHARE * sizes.sum()
+    )
+    ranked = (dataset.num_classes == 2 or is_dominated) and all(
         _count_classes(y[part]) != 1 for split in splits for part in (split.val, split.test)
     )
     if settings.metric == "roc_auc" and not ranked:
-        raise SettingsError("metric roc_auc needs two classes, with both among the validation and test nodes")
+        raise SettingsError(
+            f"metric roc_auc needs two classes, or a few where one has {_DOMINANT_SHARE:.0%} of the nodes, "
+            "and two among the validation and test nodes"
+        )
     return "roc_auc" if ranked and settings.metric != "accuracy" else "accuracy"
 
 

@@ -8,7 +8,7 @@ import fastfagcn as ff
 from fastfagcn.cli.text import describe_training
 from fastfagcn.data import Dataset
 from fastfagcn.training.errors import RunFolderError
-from fastfagcn.training.metrics import average_precision
+from fastfagcn.training.metrics import average_precision, roc_auc
 from fastfagcn.training.rare_classes import choose_offsets, rarity
 
 
@@ -20,17 +20,17 @@ def with_rare_classes(count):
     return Dataset("rare", np.empty((2, 0), np.int32), nodes, x.astype(np.float32), y)
 
 
-@pytest.mark.parametrize("count", [1, 2])
-def test_rare_classes_are_found_and_scored_as_predicted(tmp_path, count):
+@pytest.mark.parametrize("count, metric", [(1, "auto"), (2, "auto"), (2, "accuracy")])
+def test_rare_classes_are_found_and_scored_as_predicted(tmp_path, count, metric):
     data, options = (
         with_rare_classes(count),
         {"model": "mlp", "hidden": 8, "epochs": 40, "lr": 0.1, "dropout": 0.0, "select": "loss"},
     )
-    plain = ff.train(data, balance=False, **options)
+    plain = ff.train(data, balance=False, metric=metric, **options)
     assert [each["recall"] for each in plain.class_scores()] == [1] + [0] * count
     assert f"finds no held-out node of {count} of the" in describe_training(plain)
 
-    result = ff.train(data, out=tmp_path, **options)
+    result = ff.train(data, out=tmp_path, metric=metric, **options)
     table = ff.predict(tmp_path, data)
     assert np.array_equal(table["prediction"].astype(int), table.filter(like="p_").to_numpy().argmax(1))
     test = table[table["split"] == "test"]
@@ -39,8 +39,9 @@ def test_rare_classes_are_found_and_scored_as_predicted(tmp_path, count):
         hits = ((predicted == label) & (y == label)).sum()
         assert scores["recall"] == hits / (y == label).sum() > 0
         assert scores["precision"] == hits / (predicted == label).sum()
-    if count == 1:
-        assert result.test_mean == plain.test_mean and result.comparisons()["average_precision"] > 0.05
+    assert (result.comparisons()["average_precision"] or 0) > 0.05 or count == 2
+    if metric == "auto":
+        assert result.metric == "roc_auc" and result.test_mean == plain.test_mean > 0.75
     else:
         assert (result.test_mean, result.comparisons()["majority"]) == ((predicted == y).mean(), 0.96)
     assert all(words in describe_training(result) for words in ("majority class", "recall", "imbalanced"))
@@ -65,3 +66,10 @@ def test_average_precision_follows_its_definition_with_ties(positive):
     margins, is_own = logits[:, positive] - logits[:, 1 - positive], labels == positive
     wanted = np.mean([is_own[margins >= margin].double().mean() for margin in margins[is_own]])
     assert average_precision(logits, labels, positive).item() == pytest.approx(wanted)
+
+
+def test_the_roc_auc_of_several_classes_is_the_mean_over_those_that_occur():
+    logits, labels = torch.randn(50, 4), torch.randint(3, (50,))
+    scores = logits.double().softmax(1).t()
+    wanted = [(scores[k][labels == k][:, None] > scores[k][labels != k]).double().mean() for k in range(3)]
+    assert roc_auc(logits, labels).item() == pytest.approx(np.mean(wanted))
