@@ -37,9 +37,8 @@ def gate_coefficients(
     heads, dtype = target_score.shape[1:], target_score.dtype
     # No values say whether 16 bits are in use, so any score that has them may meet float32 ones.
     given = [score for score in (source_score, edge_score) if isinstance(score, Tensor)]
-    like = next(
-        (s for s in given if s.is_floating_point() and s.itemsize == 2 and dtype.itemsize == 4), target_score
-    )
+    narrow = [s for s in given if s.is_floating_point() and s.itemsize == 2 and dtype.itemsize == 4]
+    like = narrow[0] if narrow else target_score
     scores = checked_scores(graph, like, heads, target_score, source_score, edge_score, gate, negative_slope)
     targets, sources, edges = scores
     gates = reference.gate_coefficients(

@@ -67,7 +67,7 @@ class TracedGraph(Graph):
         self._given, self._reverse, self._extra_loops = edge_index, reverse, extra_loops
         self._num_nodes, self._num_targets = num_nodes, num_targets
         self._key: Tensor | None = None
-        self._num_edges = num_edges if self_loops else edge_index.shape[1] + num_nodes * extra_loops
+        self._num_edges = num_edges if self_loops else edge_index.shape[1] + (num_nodes if extra_loops else 0)
 
     def _handle(self, row_bytes: int = 0) -> Handle:
         nodes = self._num_nodes
@@ -89,7 +89,8 @@ class TracedGraph(Graph):
         return self._handle(x.shape[-1] * heads * x.element_size()), weights
 
     def pattern(self) -> Any:
-        return self._handle()._replace(scaled=False, num_edges=self.num_edges)
+        key = self._handle().key
+        return Handle(key, False, self._num_nodes, self.num_targets, self.num_edges, self.device)
 
     def _with_final(self, weights: Tensor | None) -> Graph:
         graph = TracedGraph(

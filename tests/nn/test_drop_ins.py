@@ -81,6 +81,8 @@ def test_attention_over_graphs_and_options(sources, num_edges, seed, data):
     options["flow"] = "source_to_target" if form in LAYOUTS else data.draw(FLOWS)
     targets = sources if kind == "one" or options["flow"] == "target_to_source" else pick(1, 5, 14)
     fills = [0.5, torch.randn(options["edge_dim"] or 1, dtype=torch.float64)]
+    if form in LAYOUTS and options["edge_dim"] == 3:  # PyG cannot fill a matrix of scalars with a vector
+        fills.pop()
     if targets <= sources:  # otherwise PyG's reductions fail
         fills += ["mean", "add", "min", "max", "mul"]
     widths = pick(WIDTH, (WIDTH, WIDTH if kind == "one" else 2))
@@ -91,7 +93,7 @@ def test_attention_over_graphs_and_options(sources, num_edges, seed, data):
     edge_index = random_edges(sources, num_edges, seed, targets)[0]
     edge_attr = features(num_edges, options["edge_dim"] or 1) if pick(True, True, False) else None
     size = (sources, targets) if kind == "no targets" or pick(True, False) else None
-    attention = pick(None, False, True)
+    attention = pick(None, True)  # Older versions of PyG's layer return it for False too.
     if form in LAYOUTS:
         has_vectors = edge_attr is not None and form == "coo" and not attention  # PyG cannot return that
         values = edge_attr.detach() if has_vectors else weights_for(edge_index, False)

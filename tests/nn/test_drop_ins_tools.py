@@ -138,7 +138,9 @@ def test_an_onnx_model_serves_other_graphs(name):
     ours, theirs = (layer.eval() for layer in twins(name, dtype=torch.float32, **options))
     first, second = (tuple(t.detach() for t in case_of_size(n, True, torch.float32)) for n in (11, 20))
     shapes = {0: Dim.DYNAMIC}, {1: Dim.DYNAMIC}, {0: Dim.DYNAMIC}
-    (out,) = torch.onnx.export(Parent(ours).eval(), first, dynamic_shapes=shapes, verbose=False)(*second)
+    (out,) = torch.onnx.export(Parent(ours).eval(), first, dynamic_shapes=shapes, dynamo=True, verbose=False)(
+        *second
+    )
     assert_matches(out, theirs(*second))
 
 

@@ -175,7 +175,9 @@ def test_an_onnx_model_serves_other_graphs():
     ours, theirs = (Parent(conv).eval() for conv in twins(dtype=torch.float32, cached=True))
     x, _, edge_index = small_case(torch.float32)
     shapes = ({0: Dim.DYNAMIC}, {1: Dim.DYNAMIC})
-    program = torch.onnx.export(ours, (x.detach(), edge_index), dynamic_shapes=shapes, verbose=False)
+    program = torch.onnx.export(
+        ours, (x.detach(), edge_index), dynamic_shapes=shapes, dynamo=True, verbose=False
+    )
     x, edge_index = graph_of_size(20)
     (out,) = program(x.detach().float(), edge_index)
     assert_matches(out, theirs(x.float(), edge_index))

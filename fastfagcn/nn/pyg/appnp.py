@@ -92,7 +92,8 @@ class APPNP(WeightedSum, PyGAPPNP):
         # Where the graph can carry the factor, each step saves a pass over the features in both directions.
         if not isinstance(alpha, Tensor):
             if isinstance(layout, Layout) and layout.target_scale is not None:
-                layout, damping = layout._replace(target_scale=layout.target_scale * damping), None
+                scales = layout.target_scale * damping, layout.source_scale
+                layout, damping = Layout(layout.incoming, layout.outgoing, *scales), None
             elif weights is not None:
                 weights, damping = weights * damping, None
         backend, seed = choose_backend(self.backend, x.device), operands.draw_seed(dropout, x.device)

@@ -68,8 +68,10 @@ def add_term(out: Tensor, term: Tensor, overwrite: bool) -> Tensor:
 
 
 def broadcasts(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
-    sizes = zip(reversed(shape), reversed(wanted), strict=False)
-    return len(shape) <= len(wanted) and not any(size != 1 and size != other for size, other in sizes)
+    if len(shape) > len(wanted):
+        return False
+    sizes = zip(shape, wanted[len(wanted) - len(shape) :], strict=True)
+    return not any(size != 1 and size != other for size, other in sizes)
 
 
 def over_batch(function: Callable[..., Any], node_dim: int, x: Tensor, other: Tensor | None) -> list[Any]:

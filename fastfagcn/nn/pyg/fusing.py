@@ -14,7 +14,7 @@ from torch_geometric.nn import Linear, MessagePassing, SumAggregation
 
 from fastfagcn import _compat
 from fastfagcn.checks import MAX_WIDTH
-from fastfagcn.kernels.backends import DEVICE_TYPES
+from fastfagcn.kernels.backends import choose_backend
 
 
 class Path(NamedTuple):
@@ -60,7 +60,7 @@ def obstacle_to_fusing(layer: MessagePassing, x: Tensor | None) -> str | None:
         return None
     if _compat.in_transform():
         return "torch.func, forward-mode AD, torch.jit.trace and ONNX need plain torch operations"
-    if layer.backend == "reference" or (layer.backend is None and x.device.type not in DEVICE_TYPES.values()):
+    if (layer.backend or choose_backend(None, x.device)) == "reference":
         return f"no kernel is available or selected for device {x.device.type!r}"
     if x.shape[-1] > MAX_WIDTH:
         return f"the kernels take at most {MAX_WIDTH} channels"
@@ -69,7 +69,7 @@ def obstacle_to_fusing(layer: MessagePassing, x: Tensor | None) -> str | None:
 
 def overrides_a_step(layer: MessagePassing) -> bool:
     """Whether a subclass, a patch or an assignment to the instance has replaced part of message passing."""
-    for name, method in layer.stock_steps.items():
+    for name, method in type(layer).stock_steps.items():
         if name in layer.__dict__ or getattr(type(layer), name) is not method:
             return True
     return False

@@ -190,16 +190,11 @@ class GATConv(DropIn, PyGGATConv):
         return wide_product(edge_attr, per_attribute)
 
     def _unfused(self, nodes: _Nodes, graph: UnfusedGraph, edge_attr: Tensor | None) -> tuple[Tensor, Tensor]:
-        def pair(*tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-            return tuple(None if tensor is None else tensor.to(graph.weights.dtype) for tensor in tensors)
-
         if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
             assume(graph.edge_index.shape[1] > 0)  # PyG's `edge_update` branches on it
         argument, size = graph.in_given_form(), graph.size()
-        scores, values = (
-            pair(nodes.source_score, nodes.target_score),
-            pair(nodes.source_values, nodes.target_values),
-        )
+        scores = _cast(graph.weights.dtype, nodes.source_score, nodes.target_score)
+        values = _cast(graph.weights.dtype, nodes.source_values, nodes.target_values)
         alpha = self.edge_updater(argument, size, alpha=scores, edge_attr=edge_attr)
         return self.propagate(argument, size, x=values, alpha=alpha), alpha
 
@@ -214,6 +209,10 @@ class GATConv(DropIn, PyGGATConv):
             return out
         # Inductor would remove a clone, and an edit of the output would then change the gradients.
         return out.neg().neg() if torch.compiler.is_compiling() else out.clone()
+
+
+def _cast(dtype: torch.dtype, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple(None if tensor is None else tensor.to(dtype) for tensor in tensors)
 
 
 def _as_rows(edge_attr: Tensor) -> Tensor:

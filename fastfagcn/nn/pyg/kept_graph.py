@@ -10,7 +10,7 @@ from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import SparseTensor
 
-from fastfagcn._compat import CACHED_SPARSE_TENSOR, CACHED_TENSOR, count_writes, in_transform
+from fastfagcn._compat import CACHED_SPARSE_TENSOR, CACHED_TENSOR, count_writes, in_transform, is_exporting
 from fastfagcn.graph.cache import same_contents
 from fastfagcn.graph.structure import ordinary_tensors
 from fastfagcn.kernels.streams import is_capturing
@@ -50,9 +50,7 @@ def _is_cacheable(edges: Edges) -> bool:
 
 def _can_store() -> bool:
     """The tensors of a transform or an export must not outlive it."""
-    # torch 2.11 claims to be exporting under torch.compile too. A strict export assigns nothing anyway.
-    is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
-    return not (in_transform() or is_exporting)
+    return not (in_transform() or is_exporting())
 
 
 def _read_pyg_cache(cache: Any, conventions: Conventions) -> Edges:

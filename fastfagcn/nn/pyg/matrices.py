@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch_geometric.typing import SparseTensor
-from torch_geometric.utils import coalesce, sort_edge_index
+from torch_geometric.utils import coalesce
 
 from fastfagcn._compat import stored_coo_entries
 from fastfagcn.checks import accumulator_dtype
@@ -133,9 +133,12 @@ def _stored_edges(major: Tensor, minor: Tensor, layout: str, conventions: Conven
 def _in_row_major_order(
     index: Tensor, values: Tensor, layout: str, conventions: Conventions
 ) -> tuple[Tensor, Tensor]:
-    """Repeated entries are added up, except in a `SparseTensor`."""
-    order = sort_edge_index if layout == "SparseTensor" else coalesce
-    return order(index, values, max(conventions.num_nodes, conventions.num_receivers), sort_by_row=False)
+    """Repeated entries are added up, except in a `SparseTensor`, where they keep their order."""
+    size = max(conventions.num_nodes, conventions.num_receivers)
+    if layout != "SparseTensor":
+        return coalesce(index, values, size, sort_by_row=False)
+    order = (index[1] * size + index[0]).argsort(stable=True)
+    return index[:, order], values[order]
 
 
 def _final_edges(
