@@ -69,6 +69,7 @@ struct Walk {
   double dropout;
   uint32_t first_id = 0;  // Dropout numbers (slice, edge id, head) in order. This is the first slice's start.
   int tile_bytes;         // GPU: how much of each row one pass gathers
+  int64_t core_cache_bytes;  // CPU: the size of a core's second-level cache
   bool streamed;  // whether to keep out of the cache: on a GPU the gathered rows, on a CPU the results
   Executor executor;
 };
@@ -89,6 +90,9 @@ struct Aggregate : Walk {
   double eps;
   void* grad_x0;          // or null
   void* grad_parameters;  // gate (2 width), bias (1), eps (1)
+  // Layers that share one x0 hand its gradient on, and each adds its part. In the first of them x0 is x.
+  const void* earlier_grad_x0;  // or null
+  bool x0_is_x;                 // x0's gradient is then added to `out`
 
   // Scores that are given instead, as (nodes, heads). Both passes fill the terms with them.
   const void *row_scores, *column_scores;
@@ -109,11 +113,13 @@ struct EdgeDot : Walk {
   bool of_slopes;
 };
 
-// out = x with elements dropped and the rest scaled up, for dense features on the CPU.
+// out = base + x with elements dropped and the rest scaled up, for dense features on the CPU.
 struct DropElements {
   Dtype dtype;
   int64_t count;
   const void* x;
+  const void* signs;  // or null; where it is 0 or less, x counts as 0. With x itself, that is a relu.
+  const void* base;   // or null
   const int64_t* seed;
   double dropout;
   void* out;

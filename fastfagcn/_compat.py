@@ -39,6 +39,11 @@ def apply_outside_transforms(function: Any) -> Callable[..., Any]:
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
+def release_saved_tensors(ctx: Any) -> None:
+    """Drop a backward node's own references to its saved tensors, unless the graph is being retained."""
+    ctx.maybe_clear_saved_tensors()
+
+
 # How many dispatch modes are active, such as a fake mode or a FLOP counter. Each wants to see every op.
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import pytest
@@ -322,3 +323,24 @@ def test_no_other_module_uses_a_private_name():
                 ours.add(node.id)
     assert not private(reached - ours), "the package does not define these"
     assert not private((reached | spelled) & theirs), "torch or PyG defines these"
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_backward_pass_can_release_its_saved_tensors(retain_graph):
+    still_alive = []
+
+    class Saves(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(kept := x + 1)
+            ctx.storage = weakref.ref(kept.untyped_storage())
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            _compat.release_saved_tensors(ctx)
+            still_alive.append(ctx.storage() is not None)
+            return grad
+
+    Saves.apply(torch.ones((), requires_grad=True)).backward(retain_graph=retain_graph)
+    assert still_alive == [retain_graph]

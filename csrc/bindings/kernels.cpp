@@ -19,7 +19,7 @@ void read_walk(py::handle from, Executor executor, Walk& to) {
   FF_COPY(backward), FF_COPY(dtype), FF_COPY(batch), FF_COPY(heads), FF_COPY(width), FF_COPY(gathered);
   FF_COPY(gate_kind), FF_COPY(negative_slope), FF_COPY(softmax_terms), FF_COPY(edge_scores);
   FF_COPY(weights), FF_COPY(seed), FF_COPY(dropout);
-  FF_COPY(tile_bytes), FF_COPY(streamed);
+  FF_COPY(tile_bytes), FF_COPY(core_cache_bytes), FF_COPY(streamed);
   to.executor = executor;
 }
 
@@ -29,7 +29,7 @@ void aggregate(const Kernels& kernels, py::handle executor, py::handle from) {
   read_walk(FF_FIELD(from, walk), host.executor, to);
   FF_COPY(out), FF_COPY(slopes), FF_COPY(gate), FF_COPY(bias);
   FF_COPY(x0), FF_COPY(eps_tensor), FF_COPY(eps);
-  FF_COPY(x), FF_COPY(grad_x0), FF_COPY(grad_parameters);
+  FF_COPY(x), FF_COPY(grad_x0), FF_COPY(grad_parameters), FF_COPY(earlier_grad_x0), FF_COPY(x0_is_x);
   FF_COPY(row_scores), FF_COPY(column_scores), FF_COPY(grad_row_scores), FF_COPY(grad_column_scores);
   FF_COPY(grad_edge_scores), FF_COPY(saved_out), FF_COPY(saved_softmax_terms);
   to.has_given_scores = !FF_FIELD(from, row_scores).is_none();
@@ -48,12 +48,12 @@ void edge_dot(const Kernels& kernels, py::handle executor, py::handle from) {
 using Tensor = py::handle;
 
 void drop_elements(const Kernels& kernels, py::handle executor, int dtype, int64_t count, Tensor x,
-                   Tensor seed, double dropout, Tensor out) {
+                   Tensor signs, Tensor base, Tensor seed, double dropout, Tensor out) {
   if (!kernels.drop_elements) throw py::type_error("drop_elements runs on the CPU only");
   Host host(executor);
   call_unlocked(kernels.drop_elements,
-                DropElements{Dtype(dtype), count, address(x), address<int64_t>(seed), dropout, address(out),
-                             host.executor},
+                DropElements{Dtype(dtype), count, address(x), address(signs), address(base),
+                             address<int64_t>(seed), dropout, address(out), host.executor},
                 host);
 }
 

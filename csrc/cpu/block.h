@@ -8,16 +8,14 @@ namespace fastfagcn {
 namespace {
 
 constexpr int kBlockRows = 128;
-constexpr int kEdgesInCache = 1 << 19;
 constexpr int kEdgeLanes = kLanes<float>;
 constexpr int kLookAhead = 64;  // edges past the last that whole vectors and prefetching may read
 constexpr int kRowsAhead = 4;   // the same for rows
 
-// How many edges ahead of its use a gathered row is asked for: none if all rows fit the second-level cache.
-// A small slice of a large batch would fit too, but is not there yet.
-inline int edges_ahead(const Walk& walk, int64_t row_bytes) {
-  if (!walk.streamed && walk.adjacency.columns * row_bytes <= 1 << 20) return 0;
-  return int(larger<int64_t>(8, smaller<int64_t>(kLookAhead, 8192 / row_bytes)));
+// How many edges ahead of its use a gathered row is asked for. Further ahead, rows would push one another out
+// of the first-level cache.
+inline int edges_ahead(int64_t row_bytes) {
+  return row_bytes > 1024 ? 8 : int(larger<int64_t>(16, smaller<int64_t>(kLookAhead, 4096 / row_bytes)));
 }
 
 // A block takes no further row once it has this many edges, so that their weights stay in the cache.
@@ -114,7 +112,7 @@ class Block {
     if (base + count > adjacency.edges - kLookAhead) return copy_items(first, last);
     num_rows = taken, num_edges = count;
     columns = adjacency.neighbors + base, ids = adjacency.edge_ids + base;
-    if (adjacency.edges > kEdgesInCache) listed_edges_ = count, listed_end_ = base + count;
+    if (adjacency.edges > walk_.core_cache_bytes / 2) listed_edges_ = count, listed_end_ = base + count;
     return first + larger(taken, 1);
   }
 

@@ -12,7 +12,8 @@ void drop_elements(const DropElements& call) {
   constexpr int64_t kPiece = 1 << 14;
   const int64_t count = call.count;
   const A survivor = A(survivor_scale(call.dropout));
-  const auto* x = static_cast<const T*>(call.x);
+  const auto *x = static_cast<const T*>(call.x), *signs = static_cast<const T*>(call.signs),
+             *base = static_cast<const T*>(call.base);
   auto* out = static_cast<T*>(call.out);
   Ids lanes;
   for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = lane;
@@ -20,15 +21,20 @@ void drop_elements(const DropElements& call) {
   for (int64_t first = 0; first < count; first += kPiece) {
     Dropout dropout(call.seed, call.dropout);
     dropout.high += uint32_t(first >> 32);  // ids repeat after 2^32 elements
-    const auto factors = [&](int64_t at) {
-      return __builtin_convertvector(dropout.keeps(lanes + uint32_t(at)), Vec<T>) * -survivor;  // true is -1
+    const auto result = [&](int64_t at, auto get) FF_INLINED {
+      Vec<T> values = get(x + at);
+      if (signs) values = get(signs + at) <= 0 ? Vec<T>{} : values;
+      values *=
+          __builtin_convertvector(dropout.keeps(lanes + uint32_t(at)), Vec<T>) * -survivor;  // true is -1
+      return base ? values + get(base + at) : values;
     };
     const int64_t last = smaller(first + kPiece, count);
     int64_t at = first;
-    for (; at + kLanes<T> <= last; at += kLanes<T>) store(out + at, factors(at) * load(x + at));
+    for (; at + kLanes<T> <= last; at += kLanes<T>)
+      store(out + at, result(at, [](const T* from) { return load(from); }));
     if (at == last) continue;
     const Tail<T> tail(int(last - at));
-    tail.store(out + at, factors(at) * tail.load(x + at));
+    tail.store(out + at, result(at, [&](const T* from) { return tail.load(from); }));
   }
 }
 

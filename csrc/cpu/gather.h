@@ -23,11 +23,13 @@ class Gather {
   using A = Acc<T>;
   using V = Vec<T>;
   static constexpr int kGroupRows = 64, kGroupBytes = 8192;
-  static constexpr int kPairedFrom = 16;  // edges
+  static constexpr int kRunEdges = 16, kRunsFrom = 1024;  // see `carry_runs`; the second is a row's bytes
+  static constexpr int kPairedFrom = 16;                  // edges
 
  public:
   static size_t bytes(const Aggregate& call) {
-    return WeighedBlock<A>::bytes(call) + held_bytes(call) + kGroupRows * SoftmaxSums<A>::bytes(call);
+    return WeighedBlock<A>::bytes(call) + held_bytes(call) + carried_bytes(call) +
+           kGroupRows * SoftmaxSums<A>::bytes(call);
   }
 
   // `memory` holds `bytes`.
@@ -36,12 +38,13 @@ class Gather {
         block_(call, false, memory),
         partials_(partials),
         held_(reinterpret_cast<V*>(memory + WeighedBlock<A>::bytes(call))),
-        softmax_sums_(reinterpret_cast<char*>(held_) + held_bytes(call)),
+        carried_(held_ + held_bytes(call) / sizeof(V)),
+        softmax_sums_(reinterpret_cast<char*>(carried_) + carried_bytes(call)),
         row_gradients_(row_gradients),
         vectors_(vectors_in<T>(call.width)),
         tile_heads_(heads_in_a_tile<T>(call)),
         group_rows_(larger(1, smaller(kGroupRows, kGroupBytes / kVectorBytes / vectors_))),
-        ahead_(edges_ahead(call, row_bytes<T>(call))),
+        ahead_(edges_ahead(row_bytes<T>(call))),
         eps_(call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps)),
         survivor_(A(survivor_scale(call.dropout))),
         streamed_(call.streamed && fit_of<T>(call.width) == RowFit::kLines &&
@@ -67,6 +70,7 @@ class Gather {
 
   void merge_hub(int hub) {
     for (int r = 0; r <= kRowsAhead; ++r) block_.rows[r] = call_.adjacency.hubs[hub].row;
+    block_.starts[1] = 0;
     run_group({0, 1, Rows::kHubs, hub, 0});
   }
 
@@ -82,6 +86,7 @@ class Gather {
   WeighedBlock<A> block_;
   const Partials partials_;
   V* const held_;             // P for the rows of a group, until their da and db are known
+  V* const carried_;          // both sums of a row's earlier edges or chunks, vector by vector
   char* const softmax_sums_;  // for the rows of a group
   const RowGradients<A> row_gradients_;
   const int vectors_, tile_heads_, group_rows_, ahead_;
@@ -95,16 +100,19 @@ class Gather {
     return larger<size_t>(kGroupBytes, vectors_in<T>(call.width) * sizeof(V));
   }
 
+  static size_t carried_bytes(const Aggregate& call) {
+    return 2 * sizeof(V) * larger(vectors_in<T>(call.width), kTileVectors);
+  }
+
   void run_group(Group group) {
     if (call_.softmax_terms) sum_softmax(group);
     for (; group.head < call_.heads; group.head += tile_heads_) {
-      if (call_.heads > 1 && tile_heads_ == 1 && group.kind != Rows::kHubs)
+      if (group.kind == Rows::kHubs) carry_chunks(group, call_.backward || call_.slopes ? 2 : 1);
+      else if (call_.heads > 1 && tile_heads_ == 1)
         block_.single_out(group.head, block_.starts[group.begin], block_.starts[group.end]);
-      each_tile_of_heads<T>(call_, group.head, [&](auto tile) {
-        if (call_.backward) sum_rows<Pass::kBackward>(tile, group);
-        else if (call_.slopes) sum_rows<Pass::kValuesAndSlopes>(tile, group);
-        else sum_rows<Pass::kValues>(tile, group);
-      });
+      if (call_.backward) sum_heads<Pass::kBackward>(group);
+      else if (call_.slopes) sum_heads<Pass::kValuesAndSlopes>(group);
+      else sum_heads<Pass::kValues>(group);
       if (!call_.backward || group.kind == Rows::kChunks) continue;
       if (call_.gate) finish_gradient_of_x(group);
       else
@@ -156,7 +164,85 @@ class Gather {
       else
         for (int r = 0; r < count; ++r) kept[rows[r]] = sums[which][r];
     }
-    each_tile<T>({call_.width}, [&](auto tile) { add_gate_terms(tile, group, sums[0], sums[1]); });
+    each_repeated_tile<T>({call_.width}, [&](auto tile) { add_gate_terms(tile, group, sums[0], sums[1]); });
+  }
+
+  template <Pass kPass>
+  void sum_heads(const Group& group) {
+    each_tile_of_heads<T, kPass == Pass::kValues ? 1 : 2>(call_, group.head,
+                                                          [&](auto tile) { sum_rows<kPass>(tile, group); });
+  }
+
+  // A function that adds a run of the block's edges to the sums of the tile that lies `shift` channels on.
+  template <bool kSlopes, class AnyTile>
+  FF_INLINE auto edge_adder(const AnyTile tile, int head) const {
+    constexpr int K = AnyTile::K, kHeads = AnyTile::kHeads;
+    const T* gathered = tile.within(call_.gathered);
+    const T* gathered_end = static_cast<const T*>(call_.gathered) + tile.offset(call_.adjacency.columns);
+    const int32_t *columns = block_.columns, *soon = columns + ahead_;
+    const int64_t step = kHeads > 1 ? call_.heads : 1;
+    const A* edge_values = kHeads > 1 ? block_.values + head : block_.head_values;
+    const A* edge_slopes = kHeads > 1 ? block_.slopes + head : block_.head_slopes;
+    return [=](int64_t e, int64_t end, int64_t shift, V* row_values, V* row_slopes) FF_INLINED {
+      const T* shifted = gathered + shift;
+      const auto add = [&](int64_t edge, V* values, V* slopes) FF_INLINED {
+        tile.fetch(shifted, tile.offset(soon[edge]));
+        const T* row = shifted + tile.offset(columns[edge]);
+        FF_UNROLLED(k, K) {
+          V features = tile.get(row, k, gathered_end);
+          if (kSlopes) keep_in_register(features);
+          values[k] += edge_values[edge * step + k / AnyTile::kPerHead] * features;
+          if (kSlopes) slopes[k] += edge_slopes[edge * step + k / AnyTile::kPerHead] * features;
+        }
+      };
+      // So few accumulators would wait for their own last addition. All passes must add in one order.
+      if (K <= 2 && end - e >= kPairedFrom) {
+        V odd_values[K] = {}, odd_slopes[K] = {};
+        for (; e + 1 < end; e += 2) add(e, row_values, row_slopes), add(e + 1, odd_values, odd_slopes);
+        FF_UNROLLED(k, K) row_values[k] += odd_values[k], row_slopes[k] += odd_slopes[k];
+      }
+      for (; e < end; ++e) add(e, row_values, row_slopes);
+    };
+  }
+
+  template <bool kSlopes, int K>
+  FF_INLINE void resume_sums(int slot, V (&values)[K], V (&slopes)[K]) const {
+    FF_UNROLLED(k, K) {
+      values[k] = carried_[2 * (slot + k)];
+      if (kSlopes) slopes[k] = carried_[2 * (slot + k) + 1];
+    }
+  }
+
+  // Memory is quickest where a wide row is read in one go, so all tiles take a few edges before any takes
+  // more. This leaves the sums in `carried_`, and returns the first edge of the last such run.
+  template <bool kSlopes, class AnyTile>
+  FF_NOINLINE int64_t carry_runs(const AnyTile tile, int head, int64_t first, int64_t end) {
+    constexpr int K = AnyTile::K;
+    const auto add_edges = edge_adder<kSlopes>(tile, head);
+    V* const carried = carried_;
+    for (bool resumes = false; end - first > kRunEdges; first += kRunEdges, resumes = true)
+      for (int repeat = 0; repeat < tile.repeats(); ++repeat) {
+        const int slot = tile.slot() + repeat * K;
+        V values[K] = {}, slopes[K] = {};
+        if (resumes) resume_sums<kSlopes>(slot, values, slopes);
+        add_edges(first, first + kRunEdges, repeat * AnyTile::kChannels, values, slopes);
+        FF_UNROLLED(k, K) {
+          carried[2 * (slot + k)] = values[k];
+          if (kSlopes) carried[2 * (slot + k) + 1] = slopes[k];
+        }
+      }
+    return first;
+  }
+
+  // Adds up a hub's partial sums, in order, into `carried_`.
+  FF_NOINLINE void carry_chunks(const Group& group, int sums) {
+    const Item hub = call_.adjacency.hubs[group.index];
+    __builtin_memset(carried_, 0, carried_bytes(call_));
+    for (int chunk = hub.begin; chunk < hub.end; ++chunk)
+      for (int which = 0; which < sums; ++which) {
+        const V* from = partial(chunk, group.head, which);
+        for (int slot = 0; slot < tile_heads_ * vectors_; ++slot) carried_[2 * slot + which] += from[slot];
+      }
   }
 
   template <Pass kPass, class AnyTile>
@@ -166,114 +252,101 @@ class Gather {
     // Copies, so that the compiler need not fear that a store to the outputs changes them.
     const T *gathered = tile.within(call_.gathered), *x = tile.within(call_.x), *x0 = tile.within(call_.x0);
     T *out = tile.within(call_.out), *grad_x0 = tile.within(call_.grad_x0);
+    const T* earlier_grad_x0 = tile.within(call_.earlier_grad_x0);
     Kept<T>* saved = tile.template within<Kept<T>>(call_.slopes);
     const int32_t num_columns = call_.adjacency.columns;
-    const T* gathered_end = static_cast<const T*>(call_.gathered) + tile.offset(num_columns);
     const auto* terms = static_cast<const NodeTerm<A>*>(call_.row_terms);
-    const int32_t *columns = block_.columns, *soon = columns + ahead_;
-    const int64_t heads = call_.heads, step = kHeads > 1 ? heads : 1;
-    const A* edge_values = kHeads > 1 ? block_.values + group.head : block_.head_values;
-    const A* edge_slopes = kHeads > 1 ? block_.slopes + group.head : block_.head_slopes;
-    const bool has_gate = call_.gate, is_softmax = call_.softmax_terms;
+    const int64_t heads = call_.heads;
+    const bool has_gate = call_.gate, is_softmax = call_.softmax_terms, is_hub = group.kind == Rows::kHubs;
+    const bool x0_is_x = call_.x0_is_x;
     const A eps = eps_, survivor = survivor_;
-    const bool streamed = streamed_, fetches_rows = ahead_ > 0, fetches_operands = call_.streamed;
-
-    const auto add_edge = [&](int64_t e, V* values, V* slopes) FF_INLINED {
-      if (fetches_rows) tile.fetch(gathered, tile.offset(soon[e]));
-      const T* row = gathered + tile.offset(columns[e]);
-      FF_UNROLLED(k, K) {
-        V features = tile.get(row, k, gathered_end);
-        if (kSlopes) keep_in_register(features);
-        values[k] += edge_values[e * step + k / kPerHead] * features;
-        if (kSlopes) slopes[k] += edge_slopes[e * step + k / kPerHead] * features;
-      }
-    };
+    const bool streamed = streamed_, fetches_operands = call_.streamed;
+    const int repeats = tile.repeats(),
+              most_edges = tile.channels() * sizeof(T) >= kRunsFrom ? 2 * kRunEdges : INT32_MAX;
+    const auto add_edges = edge_adder<kSlopes>(tile, group.head);
 
     for (int r = group.begin; r < group.end; ++r) {
-      if (fetches_operands) {  // among the gathered rows, a processor loses track of these streams
-        const int64_t later = tile.offset(block_.rows[r + kRowsAhead]);
-        const auto read_once = [&](const auto* matrix)
-                                   FF_INLINED { tile.template fetch<Keep::kBriefly>(matrix, later); };
-        if (x0) read_once(x0);
-        if (kBackward) tile.fetch(x, later);
-        if (kBackward && has_gate) read_once(saved), tile.fetch(gathered, later);
-        if (!streamed) {
-          tile.fetch(out, later);
-          if (kPass == Pass::kValuesAndSlopes) tile.fetch(saved, later);
-          if (kBackward && grad_x0) tile.fetch(grad_x0, later);
-        }
-      }
-      V values[K] = {}, slopes[K] = {};
-      if (__builtin_expect(group.kind == Rows::kHubs, false)) {
-        const Item hub = call_.adjacency.hubs[group.index];
-        for (int chunk = hub.begin; chunk < hub.end; ++chunk)
-          FF_UNROLLED(k, K) {
-            values[k] += partial(chunk, group.head, 0)[tile.slot() + k];
-            if (kSlopes) slopes[k] += partial(chunk, group.head, 1)[tile.slot() + k];
-          }
-      } else {
-        int64_t e = block_.starts[r];
-        const int64_t end = block_.starts[r + 1];
-        // So few accumulators would wait for their own last addition. All passes must add in one order.
-        if (K <= 2 && end - e >= kPairedFrom) {
-          V odd_values[K] = {}, odd_slopes[K] = {};
-          for (; e + 1 < end; e += 2) add_edge(e, values, slopes), add_edge(e + 1, odd_values, odd_slopes);
-          FF_UNROLLED(k, K) values[k] += odd_values[k], slopes[k] += odd_slopes[k];
-        }
-        for (; e < end; ++e) add_edge(e, values, slopes);
-      }
-      if (__builtin_expect(group.kind == Rows::kChunks, false)) {
-        FF_UNROLLED(k, K) {
-          partial(group.index + r, group.head, 0)[tile.slot() + k] = values[k];
-          if (kSlopes) partial(group.index + r, group.head, 1)[tile.slot() + k] = slopes[k];
-        }
-        continue;
-      }
-
+      int64_t first = block_.starts[r];
+      const int64_t end = block_.starts[r + 1];
+      const bool resumes = is_hub || end - first > most_edges;
+      if constexpr (K >= kTileVectors && kHeads == 1)
+        if (resumes && !is_hub) first = carry_runs<kSlopes>(tile, group.head, first, end);
       const int32_t row = block_.rows[r];
-      const int64_t at = tile.offset(row);
       const A scale = terms ? survivor * terms[row * heads].scale : survivor;
-      if (!kBackward && __builtin_expect(is_softmax, false)) {
-        const SoftmaxSums<A> sums = softmax_sums(group, r);
-        FF_UNROLLED(k, K) {
-          const int head = group.head + k / kPerHead;
-          values[k] *= sums.factor(head);
-          // Before rounding, as da = G.(S - out sum t') is a small difference.
-          slopes[k] = slopes[k] * sums.factor(head) - sums.of_slopes(head) * values[k];
+      for (int repeat = 0; repeat < repeats; ++repeat) {
+        const int64_t shift = repeat * AnyTile::kChannels, at = tile.offset(row) + shift;
+        const int slot = tile.slot() + repeat * K;
+        if (fetches_operands) {  // among the gathered rows, a processor loses track of these streams
+          const int64_t later = tile.offset(block_.rows[r + kRowsAhead]) + shift;
+          const auto read_once = [&](const auto* matrix)
+                                     FF_INLINED { tile.template fetch<Keep::kBriefly>(matrix, later); };
+          if (x0) read_once(x0);
+          if (kBackward && earlier_grad_x0) read_once(earlier_grad_x0);
+          if (kBackward) tile.fetch(x, later);
+          if (kBackward && has_gate) read_once(saved), tile.fetch(gathered, later);
+          if (!streamed) {
+            tile.fetch(out, later);
+            if (kPass == Pass::kValuesAndSlopes) tile.fetch(saved, later);
+            if (kBackward && grad_x0) tile.fetch(grad_x0, later);
+          }
         }
-      }
-      FF_UNROLLED(k, K) values[k] *= scale;
-      if constexpr (kBackward) {
-        const int held = r - group.begin;
-        const auto own = [&](const auto* matrix) {
-          return [&, matrix](int k) { return tile.get(matrix + at, k); };
-        };
-        const auto add = [&](int which, V lanes) {
-          dots_[which][held] = tile.slot() ? dots_[which][held] + lanes : lanes;
-        };
-        if (kHeads > 1 || !has_gate) {
-          FF_UNROLLED(head, kHeads) add(head, scale * tile.dot(own(x), lanes_of(slopes), head));
+        V values[K] = {}, slopes[K] = {};
+        if (__builtin_expect(resumes, false)) resume_sums<kSlopes>(slot, values, slopes);
+        add_edges(first, end, shift, values, slopes);
+        if (__builtin_expect(group.kind == Rows::kChunks, false)) {
+          FF_UNROLLED(k, K) {
+            partial(group.index + r, group.head, 0)[slot + k] = values[k];
+            if (kSlopes) partial(group.index + r, group.head, 1)[slot + k] = slopes[k];
+          }
+          continue;
+        }
+
+        if (!kBackward && __builtin_expect(is_softmax, false)) {
+          const SoftmaxSums<A> sums = softmax_sums(group, r);
+          FF_UNROLLED(k, K) {
+            const int head = group.head + k / kPerHead;
+            values[k] *= sums.factor(head);
+            // Before rounding, as da = G.(S - out sum t') is a small difference.
+            slopes[k] = slopes[k] * sums.factor(head) - sums.of_slopes(head) * values[k];
+          }
+        }
+        FF_UNROLLED(k, K) values[k] *= scale;
+        if constexpr (kBackward) {
+          const int held = r - group.begin;
+          const auto own = [&](const auto* matrix) {
+            return [&, matrix](int k) { return tile.get(matrix + at, k); };
+          };
+          const auto add = [&](int which, V lanes) {
+            dots_[which][held] = slot ? dots_[which][held] + lanes : lanes;
+          };
+          if (kHeads > 1 || !has_gate) {
+            FF_UNROLLED(head, kHeads) add(head, scale * tile.dot(own(x), lanes_of(slopes), head));
+            tile.put(out + at, values, streamed);
+            continue;
+          }
+          add(1, scale * tile.dot(own(x), lanes_of(slopes)));
+          if (__builtin_expect(row < num_columns, true)) {
+            V grad[K];
+            FF_UNROLLED(k, K) grad[k] = tile.get(gathered + at, k);
+            add(0, tile.dot(lanes_of(grad), own(saved)));
+            if (x0) add(2, tile.dot(lanes_of(grad), own(x0)));
+            FF_UNROLLED(k, K) grad[k] *= eps;
+            if (earlier_grad_x0)
+              FF_UNROLLED(k, K) grad[k] += tile.get(earlier_grad_x0 + at, k);
+            if (grad_x0) tile.put(grad_x0 + at, grad, streamed);
+            if (x0_is_x)
+              FF_UNROLLED(k, K) values[k] += grad[k];
+          } else {  // a source that is no target
+            dots_[0][held] = dots_[2][held] = V{};
+          }
+          FF_UNROLLED(k, K) held_[held * vectors_ + slot + k] = values[k];
+        } else {
+          if (x0)
+            FF_UNROLLED(k, K) values[k] += eps * tile.get(x0 + at, k);
           tile.put(out + at, values, streamed);
-          continue;
+          FF_UNROLLED(k, K) slopes[k] *= scale;
+          if (kSlopes) tile.put(saved + at, slopes, streamed);
         }
-        FF_UNROLLED(k, K) held_[held * vectors_ + tile.slot() + k] = values[k];
-        add(1, scale * tile.dot(own(x), lanes_of(slopes)));
-        if (__builtin_expect(row >= num_columns, false)) {
-          dots_[0][held] = dots_[2][held] = V{};
-          continue;
-        }
-        V grad[K];
-        FF_UNROLLED(k, K) grad[k] = tile.get(gathered + at, k);
-        add(0, tile.dot(lanes_of(grad), own(saved)));
-        if (x0) add(2, tile.dot(lanes_of(grad), own(x0)));
-        FF_UNROLLED(k, K) grad[k] *= eps;
-        if (grad_x0) tile.put(grad_x0 + at, grad, streamed);
-      } else {
-        if (x0)
-          FF_UNROLLED(k, K) values[k] += eps * tile.get(x0 + at, k);
-        tile.put(out + at, values, streamed);
-        FF_UNROLLED(k, K) slopes[k] *= scale;
-        if (kSlopes) tile.put(saved + at, slopes, streamed);
       }
     }
   }
@@ -286,12 +359,17 @@ class Gather {
     const A* gate = tile.template within<A>(call_.gate);
     T* out = tile.within(call_.out);
     const bool streamed = streamed_;
-    V gates[2][K], values[K];
-    FF_UNROLLED(k, K) gates[0][k] = tile.get(gate, k), gates[1][k] = tile.get(gate + tile.offset(1), k);
-    const V* held = held_ + tile.slot();
-    for (int r = 0, vectors = vectors_; r < group.end - group.begin; ++r, held += vectors) {
-      FF_UNROLLED(k, K) values[k] = held[k] + as_target[r] * gates[0][k] + as_source[r] * gates[1][k];
-      tile.put(out + tile.offset(block_.rows[group.begin + r]), values, streamed);
+    for (int r = 0, vectors = vectors_; r < group.end - group.begin; ++r) {
+      const V target = splat(as_target[r]), source = splat(as_source[r]);
+      const V* held = held_ + r * vectors + tile.slot();
+      T* row = out + tile.offset(block_.rows[group.begin + r]);
+      for (int shift = 0; shift < tile.channels(); shift += AnyTile::kChannels, held += K) {
+        V values[K];
+        FF_UNROLLED(k, K)
+          values[k] = held[k] + target * tile.get(gate + shift, k) +
+                      source * tile.get(gate + tile.offset(1) + shift, k);
+        tile.put(row + shift, values, streamed);
+      }
     }
   }
 

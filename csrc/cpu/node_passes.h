@@ -28,14 +28,18 @@ FF_NOINLINE void score_nodes(const AnyTile tile, const Aggregate& call, int64_t 
   const T* x = tile.within(call.gathered);
   const T* x_end = static_cast<const T*>(call.gathered) + tile.offset(call.adjacency.columns);
   const A* gate = tile.template within<A>(call.gate);
-  Vec<T> gates[2][K], features[K];
-  FF_UNROLLED(k, K) gates[0][k] = tile.get(gate, k), gates[1][k] = tile.get(gate + tile.offset(1), k);
   for (int node = 0; node < count; ++node) {
-    FF_UNROLLED(k, K) features[k] = tile.get(x + tile.offset(first + node), k, x_end);
-    const Vec<T> target = tile.dot(lanes_of(features), lanes_of(gates[0]));
-    const Vec<T> source = tile.dot(lanes_of(features), lanes_of(gates[1]));
-    as_target[node] = tile.slot() ? as_target[node] + target : target;
-    as_source[node] = tile.slot() ? as_source[node] + source : source;
+    const T* row = x + tile.offset(first + node);
+    Vec<T> target = tile.slot() ? as_target[node] : Vec<T>{},
+           source = tile.slot() ? as_source[node] : Vec<T>{};
+    for (int shift = 0; shift < tile.channels(); shift += AnyTile::kChannels) {
+      Vec<T> features[K];
+      FF_UNROLLED(k, K) features[k] = tile.get(row + shift, k, x_end);
+      const auto part_of = [&](const A* own) { return [&, own](int k) { return tile.get(own + shift, k); }; };
+      target += tile.dot(lanes_of(features), part_of(gate));
+      source += tile.dot(lanes_of(features), part_of(gate + tile.offset(1)));
+    }
+    as_target[node] = target, as_source[node] = source;
   }
 }
 
@@ -53,8 +57,8 @@ void fill_node_terms(const Aggregate& call) {
   for (int64_t first = 0; first < nodes; first += kNodes) {
     if (call.gate) {
       const int count = int(smaller<int64_t>(kNodes, nodes - first));
-      each_tile<T>({call.width},
-                   [&](auto tile) { score_nodes<T>(tile, call, first, count, lanes[0], lanes[1]); });
+      each_repeated_tile<T>({call.width},
+                            [&](auto tile) { score_nodes<T>(tile, call, first, count, lanes[0], lanes[1]); });
       for (int node = 0; node < count; node += kLanes<T>) {
         store(scores[0] + node, sum_each<A>(lanes[0] + node) + bias);
         store(scores[1] + node, sum_each<A>(lanes[1] + node));
@@ -78,7 +82,8 @@ void fill_node_terms(const Aggregate& call) {
 template <class A>
 void fetch_column_terms(const Walk& walk, int threads) {
   const int64_t bytes = walk.adjacency.columns * int64_t{sizeof(NodeTerm<A>)} * walk.heads;
-  if (!walk.column_terms || threads == 1 || bytes > 1 << 19 || bytes / 16 > walk.adjacency.edges / threads)
+  if (!walk.column_terms || threads == 1 || bytes > walk.core_cache_bytes / 2 ||
+      bytes / 16 > walk.adjacency.edges / threads)
     return;
   for (int64_t byte = 0; byte < bytes; byte += 64) static_cast<const volatile char*>(walk.column_terms)[byte];
 }

@@ -28,6 +28,7 @@ Aggregate slice_of(Aggregate call, int64_t index) {
   move_to_slice<T>(call, index);
   skip_slices<T>(call.out, index, of_rows), skip_slices<T>(call.x, index, of_rows);
   skip_slices<T>(call.x0, index, of_targets), skip_slices<T>(call.grad_x0, index, of_targets);
+  skip_slices<T>(call.earlier_grad_x0, index, of_targets);
   skip_slices<Kept<T>>(call.slopes, index, of_targets);
   return call;
 }

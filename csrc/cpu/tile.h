@@ -32,15 +32,22 @@ class Tile {
  public:
   static constexpr int K = kVectors, kHeads = kWholeHeads, kPerHead = K / kHeads;
 
-  Tile(Head head, int first)
+  // A tile of full size can stand for `repeats` of them side by side, each `kChannels` after the last.
+  static constexpr int kChannels = K * W;
+
+  Tile(Head head, int first, int repeats = 1)
       : stride_(head.width * head.count),
         last_(smaller((K - 1) * W, head.width - first - W)),
         start_(head.width * head.index + first),
         slot_(first / W),
+        repeats_(repeats),
         narrow_(kFit == RowFit::kNarrow ? head.width : 0) {}
 
   // The place of the tile's first vector among those of its head.
   FF_INLINE int slot() const { return slot_; }
+
+  FF_INLINE int repeats() const { return K >= kTileVectors && kHeads == 1 ? repeats_ : 1; }
+  FF_INLINE int channels() const { return repeats() * kChannels; }
 
   // The tile in row 0 of a matrix, which may be absent.
   template <class E = T>
@@ -108,7 +115,7 @@ class Tile {
 
  private:
   int64_t stride_, last_;
-  int start_, slot_;
+  int start_, slot_, repeats_;
   Tail<T> narrow_;
 
   template <class E>
@@ -155,6 +162,28 @@ FF_INLINE void each_tile(Head head, Body body) {
     else with_tile<T, RowFit::kRagged>(head, first, body);
 }
 
+// The same, but with all tiles of full size as one that repeats. With only `kSums` = 1 accumulator for each
+// vector, AVX2's registers hold twice as many.
+template <class T, int kSums = 2, class Body>
+FF_INLINE void each_repeated_tile(Head head, Body body) {
+  const RowFit fit = fit_of<T>(head.width);
+  if (fit == RowFit::kNarrow) return body(Tile<T, 1, RowFit::kNarrow>(head, 0));
+  int first = 0;
+  const auto repeat = [&](auto vectors) FF_INLINED {
+    constexpr int K = decltype(vectors)::value;
+    const int repeats = (head.width - first) / (K * kLanes<T>);
+    if (!repeats) return;
+    if (fit == RowFit::kLines) body(Tile<T, K, RowFit::kLines>(head, first, repeats));
+    else body(Tile<T, K, RowFit::kRagged>(head, first, repeats));
+    first += repeats * K * kLanes<T>;
+  };
+  if constexpr (kSums == 1 && kVectorBytes == 32) repeat(std::integral_constant<int, 2 * kTileVectors>{});
+  repeat(std::integral_constant<int, kTileVectors>{});
+  if (first == head.width) return;
+  if (fit == RowFit::kLines) with_tile<T, RowFit::kLines>(head, first, body);
+  else with_tile<T, RowFit::kRagged>(head, first, body);
+}
+
 // How many heads go into one tile. More kinds of such tiles would lengthen the build for rarer cases.
 template <class T>
 int heads_in_a_tile(const Walk& walk) {
@@ -162,8 +191,9 @@ int heads_in_a_tile(const Walk& walk) {
   return std::is_same_v<T, float> && walk.heads % heads == 0 ? heads : 1;
 }
 
-// Calls `body(tile)` for the tiles of the `heads_in_a_tile` heads from `head` on.
-template <class T, class Body>
+// Calls `body(tile)` for the tiles of the `heads_in_a_tile` heads from `head` on. They repeat if the body
+// says how many accumulators it has for each vector.
+template <class T, int kSums = 0, class Body>
 FF_INLINE void each_tile_of_heads(const Walk& walk, int head, Body body) {
   if constexpr (std::is_same_v<T, float>) {
     const int heads = heads_in_a_tile<T>(walk);
@@ -171,7 +201,8 @@ FF_INLINE void each_tile_of_heads(const Walk& walk, int head, Body body) {
     if (heads == 4) return body(Tile<T, 4, RowFit::kLines, 4>(together, 0));
     if (heads == 2) return body(Tile<T, 4, RowFit::kLines, 2>(together, 0));
   }
-  each_tile<T>({walk.width, head, walk.heads}, body);
+  if constexpr (kSums > 0) each_repeated_tile<T, kSums>({walk.width, head, walk.heads}, body);
+  else each_tile<T>({walk.width, head, walk.heads}, body);
 }
 
 template <class T>

@@ -186,7 +186,8 @@ class WeighedBlock : public Block {
     const Dropout dropout(walk_);
     const A negative_slope = A(walk_.negative_slope);
     const int64_t heads = heads_, last = num_edges;
-    const bool fetches_terms = has_heads && walk_.adjacency.columns * heads * sizeof *terms > 1 << 20;
+    const bool fetches_terms =
+        has_heads && walk_.adjacency.columns * heads * int64_t{sizeof *terms} > walk_.core_cache_bytes;
     int64_t first = weighed_, fetched = has_heads ? first / heads : first;
     for (; first < end; first += kWeighed * W) {
       V t[kWeighed], slope[kWeighed], weight[kWeighed], peak[kWeighed] = {}, dot[kWeighed];

@@ -52,7 +52,10 @@ __device__ __forceinline__ void finish_row(const Gather& gather, Plane<kGeneral>
     // Widened sums take twice the registers, so they are fetched only now that Q is spent.
     if (!kKeptAsIs<T>) as_target = grad.dot(layout.load_sums<T>(call.slopes, target, vector));
     A for_eps = call.x0 ? grad.dot(layout.load<T>(call.x0, target, vector)) : 0;
-    if (call.grad_x0) layout.store(call.grad_x0, target, vector, grad.times(eps));
+    Channels<T> for_x0 = grad.times(eps);
+    if (call.earlier_grad_x0) for_x0.add(1, layout.load<T>(call.earlier_grad_x0, target, vector));
+    if (call.grad_x0) layout.store(call.grad_x0, target, vector, for_x0);
+    if (call.x0_is_x) out.add(1, for_x0);
     as_target = layout.sum_within_group(as_target);
     as_source = layout.sum_within_group(vector < layout.vectors ? as_source : A{0});
     if (call.x0) for_eps = layout.sum_within_group(for_eps);

@@ -23,7 +23,8 @@ __device__ __forceinline__ float widen(Float16 value) { return __half2float(__us
 __device__ __forceinline__ void narrow(float value, float& to) { to = value; }
 __device__ __forceinline__ void narrow(double value, double& to) { to = value; }
 __device__ __forceinline__ void narrow(float value, BFloat16& to) {
-  to.bits = __bfloat16_as_ushort(__float2bfloat16_rn(value));
+  const auto rounded = __float2bfloat16_rn(value);
+  memcpy(&to.bits, &rounded, sizeof to.bits);  // CUDA 12.0 has no __bfloat16_as_ushort for sm_75
 }
 __device__ __forceinline__ void narrow(float value, Float16& to) {
   to.bits = __half_as_ushort(__float2half_rn(value));

@@ -262,7 +262,8 @@ class Graph(Movable):
     def tune(self, channels: int, dtype: torch.dtype = torch.float32) -> Graph:
         """Choose the order in which rows are visited for features of this width, and return the graph.
 
-        Outside `torch.compile` and CUDA graphs, the eighth call does this by itself. It changes no result.
+        It changes no result. Outside `torch.compile` and CUDA graphs the ops do it by themselves, once they
+        have spent as long on the graph as the choice will take, and at the latest on the eighth call.
         """
         check_count("channels", channels, 1)
         self._structure.tune(channels * dtype.itemsize)

@@ -14,6 +14,7 @@ _GPU_BLOCK_ROWS, _CPU_BLOCK_ROWS = 1 << 19, 1 << 14
 # An order is judged on a few windows of consecutive rows, by the share of their gathers that would miss.
 _WINDOW, _WINDOWS = 2048, 8
 _ALREADY_LOCAL = 0.2  # With fewer misses than this, no order is sought.
+_BYTES_FOR_A_VOTE = 450  # A gather fetches this much from memory in the time that one vote takes.
 _WORTHWHILE = 0.75  # A new order must cut the misses to this fraction.
 
 
@@ -36,11 +37,16 @@ def community_order(adjacency: Adjacency | Csr) -> Tensor | None:
     blocks = nodes.split(
         min(_GPU_BLOCK_ROWS if nodes.is_cuda else _CPU_BLOCK_ROWS, num_nodes // _FEWEST_BLOCKS + 1)
     )
-    for _ in range(_ROUNDS if _num_samples(adjacency) == _MOST_SAMPLES else _ROUNDS_WITH_FEW_SAMPLES):
+    for _ in range(_num_rounds(adjacency)):
         for block in blocks:
             labels[block] = _commonest(labels[_sample_neighbors(adjacency, block)])
     order = labels.argsort(stable=True)
     return order if _miss_rate(adjacency, order) < _WORTHWHILE * misses_now else None
+
+
+def search_cost(adjacency: Adjacency) -> int:
+    """About how many bytes a gather could fetch in the time that `community_order` takes."""
+    return adjacency.rows * _num_samples(adjacency) * _num_rounds(adjacency) * _BYTES_FOR_A_VOTE
 
 
 def is_local(adjacency: Adjacency | Csr) -> bool:
@@ -53,6 +59,10 @@ def is_local(adjacency: Adjacency | Csr) -> bool:
 
 def _num_samples(adjacency: Adjacency | Csr) -> int:
     return min(max(adjacency.neighbors.shape[0] // (adjacency.offsets.shape[0] - 1), 4), _MOST_SAMPLES)
+
+
+def _num_rounds(adjacency: Adjacency | Csr) -> int:
+    return _ROUNDS if _num_samples(adjacency) == _MOST_SAMPLES else _ROUNDS_WITH_FEW_SAMPLES
 
 
 def _sample_neighbors(adjacency: Adjacency | Csr, rows: Tensor) -> Tensor:

@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 
 from fastfagcn._compat import in_transform, outside_transforms
-from fastfagcn.graph.locality import community_order, is_local
+from fastfagcn.graph.locality import community_order, is_local, search_cost
 from fastfagcn.graph.schedule import set_visiting_order, split_hubs
 from fastfagcn.kernels.cache_use import cache_bytes
 from fastfagcn.kernels.layout import MAX_SIZE, Csr
 from fastfagcn.kernels.sort_edges import SortedEdges, sort_edges
 from fastfagcn.kernels.streams import is_capturing, share_between_streams
 
-_USES_BEFORE_TUNING = 8  # more than the layers of a model, so that a graph seen in one step never pays
+_MOST_USES_BEFORE_TUNING = 8  # more than the layers of a model, so that a graph seen in one step seldom pays
 _FEWEST_EDGES_TO_ORDER = 1 << 13
 # An order pays by having a row fetched once for several edges, and costs a scattered pass over every node.
 _FEWEST_EDGES_PER_NODE_TO_SEEK = 4
+# While features are less than this many times its cache, a CPU loses more by visiting rows out of turn.
+_CPU_CACHE_MULTIPLE = 1.5
 
 
 def ordinary_tensors() -> AbstractContextManager[Any]:
@@ -95,20 +97,34 @@ class Structure:
         return Structure(edges, for_many_calls=True)
 
     def note_use(self, row_bytes: int) -> None:
+        """Tune once the uses, with this one, cost as much as a search. A vain one then doubles their time."""
         self._uses += 1
-        if self._uses % _USES_BEFORE_TUNING == 0:
+        if self._uses % _MOST_USES_BEFORE_TUNING == 0 or (
+            1 < self._uses < _MOST_USES_BEFORE_TUNING
+            and self.incoming.edges >= _FEWEST_EDGES_TO_ORDER
+            and self._has_paid_for_search(row_bytes)
+        ):
             self.tune(row_bytes)
+
+    def _has_paid_for_search(self, row_bytes: int) -> bool:
+        gathered = 2 * self._uses * self.incoming.edges * row_bytes  # forward and backward
+        return gathered >= search_cost(self.incoming) and self._could_gain_from_order(row_bytes)
+
+    def _could_gain_from_order(self, row_bytes: int) -> bool:
+        incoming, device = self.incoming, self.incoming.offsets.device
+        room = cache_bytes(device) * (_CPU_CACHE_MULTIPLE if device.type == "cpu" else 1)
+        return (
+            incoming.rows == incoming.columns
+            and incoming.columns * row_bytes > room
+            and incoming.edges >= _FEWEST_EDGES_PER_NODE_TO_SEEK * incoming.rows
+        )
 
     def tune(self, row_bytes: int) -> None:
         """Set the visiting order for features of `row_bytes` a node, unless that has been done."""
         incoming, outgoing, device = self.incoming, self.outgoing, self.incoming.offsets.device
         if self._sought_communities or incoming.edges < _FEWEST_EDGES_TO_ORDER:
             return
-        seek = (
-            incoming.rows == incoming.columns
-            and incoming.columns * row_bytes > cache_bytes(device)
-            and incoming.edges >= _FEWEST_EDGES_PER_NODE_TO_SEEK * incoming.rows
-        )
+        seek = self._could_gain_from_order(row_bytes)
         if (self._is_tuned and not seek) or is_capturing(device):
             return
         with ordinary_tensors():

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
-from fastfagcn.kernels.cache_use import cache_plan
+from fastfagcn.kernels.cache_use import CPU_CACHES, cache_plan
 from fastfagcn.kernels.layout import Adjacency, Layout
 from fastfagcn.kernels.native import Executor, new_tensor, run_on
 from fastfagcn.kernels.streams import keep_for_current_stream
@@ -39,6 +39,7 @@ class Walk(NamedTuple):
     seed: Tensor | None
     dropout: float
     tile_bytes: int
+    core_cache_bytes: int
     streamed: bool
 
 
@@ -56,6 +57,8 @@ class Aggregate(NamedTuple):
     x: Tensor | None = None
     grad_x0: Tensor | None = None
     grad_parameters: Tensor | None = None
+    earlier_grad_x0: Tensor | None = None
+    x0_is_x: bool = False
     row_scores: Tensor | None = None
     column_scores: Tensor | None = None
     grad_row_scores: Tensor | None = None
@@ -117,9 +120,7 @@ def plan_walk(
         )
     if gathered.is_cuda:
         keep_for_current_stream(graph, weights)
-    tile_bytes, streamed = cache_plan(
-        adjacency, shape[-1] * gathered.itemsize, batch * heads, gathered.device
-    )
+    tile_bytes, streamed = cache_plan(adjacency, shape[-1] * gathered.itemsize, batch * heads, gathered)
     return Walk(
         adjacency=adjacency,
         row_scale=graph.target_scale,
@@ -140,6 +141,7 @@ def plan_walk(
         seed=seed,
         dropout=dropout,
         tile_bytes=tile_bytes,
+        core_cache_bytes=CPU_CACHES.core,
         streamed=streamed,
     )
 

@@ -132,6 +132,7 @@ def gather_rows(
     seed, batch, rows, columns, edges, num_items, num_listed, num_hubs, num_chunks, longest, threshold,
     survivor: tl.float64, negative_slope: tl.float64,
     gathered, weights, gate, x0, eps_tensor, eps: tl.float64, out, saved_slopes, x, grad_x0,
+    earlier_grad_x0, X0_IS_X: tl.constexpr,
     partials, softmax_partials, row_gradients,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, ACC: tl.constexpr,
     HEADS: tl.constexpr, BATCHED: tl.constexpr, GATE: tl.constexpr,
@@ -229,8 +230,13 @@ def gather_rows(
             if x0 is not None:
                 for_eps = tl.sum(grad * tl.load(x0 + there, is_target, 0.0).to(ACC), 1, keep_dims=True)
                 tl.store(gradients + 2 * kind, for_eps, node >= 0)
+            for_x0 = eps_value * grad
+            if earlier_grad_x0 is not None:
+                for_x0 += tl.load(earlier_grad_x0 + there, is_target, 0.0).to(ACC)
             if grad_x0 is not None:
-                tl.store(grad_x0 + there, eps_value * grad, is_target)
+                tl.store(grad_x0 + there, for_x0, is_target)
+            if X0_IS_X:
+                values += for_x0
             if WIDTH <= TILE:
                 values += as_target * tl.load(gate + channels, channels < WIDTH, 0)
                 values += as_source * tl.load(gate + WIDTH + channels, channels < WIDTH, 0)

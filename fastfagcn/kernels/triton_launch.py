@@ -140,7 +140,7 @@ def _gather(call: Aggregate, shape: _Shape, row_gradients: Tensor | None) -> Non
             **_walk_arguments(walk, shape),
             gathered=gathered, weights=walk.weights, gate=call.gate,
             x0=call.x0, eps_tensor=call.eps_tensor, eps=call.eps, out=call.out, saved_slopes=call.slopes,
-            x=call.x, grad_x0=call.grad_x0,
+            x=call.x, grad_x0=call.grad_x0, earlier_grad_x0=call.earlier_grad_x0, X0_IS_X=call.x0_is_x,
             partials=partials, softmax_partials=softmax_partials, row_gradients=row_gradients,
             STRIDE=shape.stride, MERGE=merge, EVICTION="evict_first" if walk.streamed and not merge else "",
             **_options(_REGISTERS[gathered.itemsize] + _MORE_REGISTERS * (is_softmax or walk.batch > 1)),

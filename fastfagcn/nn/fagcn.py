@@ -10,7 +10,8 @@ from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.nn.layered import LayeredModel
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
-from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.ops.fa_stack import fa_stack
+from fastfagcn.ops.feature_dropout import relu_dropout
 
 _GAIN = 1.414
 
@@ -60,9 +61,18 @@ class FAGCN(LayeredModel):
             nn.init.xavier_normal_(gate.detach().view(1, -1), _GAIN)
             nn.init.uniform_(bias, -bound, bound)
 
+    def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
+        """Logits (n, out_channels) from features (n, in_channels) and a prepared graph or an `edge_index`."""
+        if "propagate" in vars(self) or type(self).propagate is not _OWN_PROPAGATE:
+            return super().forward(x, graph)
+        h0 = self.embed(x)
+        graph = self._own_graph(graph, h0.shape[0])
+        layers = [*self.gates], [*self.biases], self.eps, self._dropout_now
+        return self.classify(fa_stack(h0, graph, *layers, recompute=self.recompute))
+
     def embed(self, x: Tensor | SparseFeatures) -> Tensor:
         rate = self._dropout_now
-        return feature_dropout(dropout_linear(x, self.encoder, rate).relu_(), rate)
+        return relu_dropout(dropout_linear(x, self.encoder, rate), rate)
 
     def propagate(self, layer: int, h: Tensor, h0: Tensor, graph: Graph) -> Tensor:
         arguments = (h, graph, self.gates[layer], self.biases[layer], h0, self.eps, self._dropout_now)
@@ -83,3 +93,6 @@ class FAGCN(LayeredModel):
 
     def extra_repr(self) -> str:
         return f"eps={self.eps}, dropout={self.dropout}"
+
+
+_OWN_PROPAGATE = FAGCN.propagate  # A model with another one is run a layer at a time.

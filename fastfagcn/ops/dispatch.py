@@ -7,7 +7,7 @@
 """
 
 from collections.abc import Callable, Collection
-from itertools import compress
+from itertools import compress, takewhile
 from types import NoneType
 from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
 
@@ -25,11 +25,11 @@ from fastfagcn.checks import PLAIN_TYPES
 from fastfagcn.kernels.layout import Layout
 from fastfagcn.ops.graph_handle import Handle
 from fastfagcn.ops.records import flatten, is_record, leaves_of, schema_of, unflatten
+from fastfagcn.ops.saving import TENSOR_TYPES, Saving
 
 Call = TypeVar("Call", bound=Any)  # a NamedTuple of arguments
 Gradients = dict[str, Tensor | None]  # by the name of the argument
 
-_TENSOR_TYPES = (Tensor, Tensor | None)
 _HARMLESS_TYPES = frozenset((NoneType, torch.nn.Parameter, Layout, float, int, bool, str))
 
 
@@ -56,7 +56,8 @@ def define_op(
 
     Args:
         forward: from a NamedTuple of checked arguments to a tensor, or to a NamedTuple of tensors. If the op
-            has a `backward`, its caller gets only `out`, the first of these.
+            has a `backward`, its caller gets only `out`, the first of these, and the call must begin with the
+            tensors that can take a gradient.
         fake: the results of `forward`, without their values.
         reference: the op in plain torch. It also serves calls whose `backend` is "reference".
         unread: the arguments and results that `backward` will not read. They reach it as None.
@@ -70,6 +71,7 @@ def define_op(
         op.register(f"{name}_by_handle", Handle, torch.Tag.cudagraph_unsafe) if op.has_graph else registered
     )
     with_autograd, has_backend = op.eager_function(name), "backend" in op.call_type._fields
+    num_inputs = len(op.inputs)
 
     def run(call: Any) -> Any:
         if reference is not None and (in_transform() or (has_backend and call.backend == "reference")):
@@ -83,7 +85,7 @@ def define_op(
         elif backward is None:
             return forward(call)
         elif torch.is_grad_enabled():
-            return with_autograd(*call)
+            return with_autograd(call, *call[:num_inputs])
         else:
             results = forward(call)
         return results if isinstance(results, Tensor) else results.out
@@ -95,55 +97,33 @@ class _Op:
     """An op's functions, adapted to torch's two ways of defining one."""
 
     def __init__(self, forward: Any, fake: Any, backward: Any, unread: Any, check: Any) -> None:
-        self.forward, self.fake, self.backward = forward, fake, backward
-        self.unread, self.check = unread, check
-        self.call_type, self.results_type = get_type_hints(forward).values()
-        # The call and its results are saved as one list. These are its tensors' places and names.
-        fields = [*get_type_hints(self.call_type).items()]
-        fields += [] if self.results_type is Tensor else get_type_hints(self.results_type).items()
-        self.tensors = [(place, name) for place, (name, kind) in enumerate(fields) if kind in _TENSOR_TYPES]
+        self.forward, self.fake, self.backward, self.check = forward, fake, backward, check
+        self.saving = Saving(forward, unread)
+        self.call_type, self.results_type = self.saving.call_type, self.saving.results_type
+        kinds = get_type_hints(self.call_type)
+        self.inputs = list(takewhile(lambda name: kinds[name] in TENSOR_TYPES, kinds))
         self.has_graph = leaves_of(self.call_type, Layout) != leaves_of(self.call_type, Handle)
-
-    def save(self, ctx: Any, call: Any, results: Any) -> None:
-        """Tensors go through `save_for_backward`, where hooks and the check for later edits see them."""
-        values = list(call) if isinstance(results, Tensor) else [*call, *results]
-        saved, unread = [], self.unread(call)
-        for place, name in self.tensors:
-            tensor = None if name in unread else values[place]
-            saved.append(tensor)
-            values[place] = None if tensor is None else (tensor.shape, tensor.dtype, tensor.device)
-        ctx.save_for_backward(*saved)
-        ctx.others = values
-
-    def gradients(self, ctx: Any, grad: Tensor, needs: Collection[str]) -> Gradients:
-        values = ctx.others.copy()
-        for (place, name), tensor in zip(self.tensors, ctx.saved_tensors, strict=True):
-            # Assigning to `.data`, as `Module.to` does, escapes autograd's check, and kernels trust sizes.
-            if tensor is not None and values[place] != (tensor.shape, tensor.dtype, tensor.device):
-                raise RuntimeError(f"{name} has changed its shape, dtype or device since the forward pass")
-            values[place] = tensor
-        count = len(self.call_type._fields)
-        results = None if self.results_type is Tensor else self.results_type(*values[count:])
-        return self.backward(Backward(self.call_type(*values[:count]), results, grad, needs))
 
     def wire_backward(self, names: list[str]) -> Callable[..., tuple[Tensor | None, ...]]:
         """Torch's form of the backward function, for arguments of these names."""
 
         def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+            call, results = self.saving.join(ctx.saved_tensors, ctx.note)
             needs = list(compress(names, ctx.needs_input_grad))
-            gradients = self.gradients(ctx, grad, needs)
-            return tuple(map({name: gradients[name] for name in needs}.get, names))
+            return tuple(map(self.backward(Backward(call, results, grad, needs)).get, names))
 
         return backward
 
     def eager_function(self, name: str) -> Callable[..., Tensor]:
-        def forward(ctx: Any, *arguments: Any) -> Tensor:
-            call = self.call_type(*arguments)
-            results = self.forward(call)
-            self.save(ctx, call, results)
-            return results if isinstance(results, Tensor) else results.out
+        """It takes the call, and then its `inputs` again, as autograd looks into no tuple."""
 
-        backward = self.wire_backward(self.call_type._fields)
+        def forward(ctx: Any, call: Any, *_: Tensor | None) -> Tensor:
+            results = self.forward(call)
+            tensors, ctx.note = self.saving.part(call, results)
+            ctx.save_for_backward(*tensors)
+            return results if self.results_type is Tensor else results.out
+
+        backward = self.wire_backward(["call", *self.inputs])
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(name, (torch.autograd.Function,), methods)
         return apply_outside_transforms(function)
@@ -163,7 +143,9 @@ class _Op:
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             if not isinstance(output, Tensor):
                 ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
-            self.save(ctx, unflatten(self.call_type, graph_type, iter(inputs)), output)
+            call = unflatten(self.call_type, graph_type, iter(inputs))
+            tensors, ctx.note = self.saving.part(call, output)
+            ctx.save_for_backward(*tensors)
 
         schema = schema_of(self.call_type, graph_type, self.results_type)
         op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=(), schema=schema, tags=tags)
@@ -194,6 +176,12 @@ def _is_addressable(record: Any) -> bool:
         ):
             return False
     return True
+
+
+def takes_direct_route(call: Any) -> bool:
+    """Whether a sparse op would hand this call straight to its kernel."""
+    is_watched = in_transform() or torch.compiler.is_compiling() or count_dispatch_modes()
+    return not is_watched and call.backend != "reference" and _is_addressable(call)
 
 
 def is_traced(x: Tensor) -> bool:

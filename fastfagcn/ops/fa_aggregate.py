@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from fastfagcn.checks import (
-    accumulator_dtype,
     check_dense,
     check_matrix,
     check_number,
@@ -73,6 +72,19 @@ def fa_aggregate(
     >>> fa_aggregate(x, graph, gate, x0=x, eps=0.5).tolist()
     [[1.0], [-1.5]]
     """
+    return op(checked_call(x, graph, gate, bias, x0, eps, dropout, backend))
+
+
+def checked_call(
+    x: Tensor,
+    graph: Graph,
+    gate: Tensor,
+    bias: Tensor | None,
+    x0: Tensor | None,
+    eps: float | Tensor,
+    dropout: float,
+    backend: str | None,
+) -> "Call":
     gate, bias = checked_gate(x, graph, gate, bias)
     check_probability("dropout", dropout)
     if isinstance(eps, Tensor):
@@ -85,7 +97,7 @@ def fa_aggregate(
         _check_residual(x, graph, x0)
     elif isinstance(eps, Tensor) or eps != 0:
         raise ValueError("x0 is needed unless eps is the number 0")
-    return aggregate_checked(x, graph, gate, bias, x0, eps, dropout, backend)
+    return make_call(x, graph, gate, bias, x0, eps, dropout, backend)
 
 
 def checked_gate(x: Tensor, graph: Graph, gate: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -112,7 +124,7 @@ def _check_residual(x: Tensor, graph: Graph | AnyLayout, x0: Tensor) -> None:
     check_matrix("x0", x0, graph.num_targets, x.shape[-1], like=x, batched=True)
 
 
-def aggregate_checked(
+def make_call(
     x: Tensor,
     graph: Graph,
     gate: Tensor,
@@ -121,8 +133,8 @@ def aggregate_checked(
     eps: float | Tensor,
     dropout: float,
     backend: str | None,
-) -> Tensor:
-    """`fa_aggregate` for a caller that has checked the arguments, and cast the gate and the bias."""
+) -> "Call":
+    """The call of `op`, from arguments that are checked, with the gate and the bias already cast."""
     eps_tensor = None
     if isinstance(eps, Tensor):
         eps_tensor, eps = eps.to(x.device, gate.dtype), 0.0
@@ -131,10 +143,10 @@ def aggregate_checked(
     backend, (layout, weights) = choose_backend(backend, x.device), graph.operands(x)
     trained = x, gate, bias, x0, eps_tensor, weights
     seed, for_training = draw_seed(dropout, x.device) if dropout else None, needs_gradient(*trained)
-    return _op(_Call(*trained, layout, seed, float(dropout), float(eps), for_training, backend))
+    return Call(*trained, layout, seed, float(dropout), float(eps), for_training, backend)
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     x: Tensor
     gate: Tensor
     bias: Tensor | None
@@ -149,7 +161,7 @@ class _Call(NamedTuple):
     backend: str
 
 
-class _Results(NamedTuple):
+class Results(NamedTuple):
     """The output, and what the backward pass needs. docs/kernels.md has the formulas."""
 
     out: Tensor
@@ -158,7 +170,7 @@ class _Results(NamedTuple):
     source_terms: Tensor
 
 
-def _check_replay(call: _Call) -> None:
+def _check_replay(call: Call) -> None:
     check_features("x", call.x, call.graph, batched=True)
     _check_gate(call.x, call.gate, call.bias)
     if call.x0 is not None:
@@ -168,7 +180,7 @@ def _check_replay(call: _Call) -> None:
     check_replay(call, call.x, call.weights)
 
 
-def _reference(call: _Call) -> Tensor:
+def _reference(call: Call) -> Tensor:
     edge_index, weights = explicit_edges(call, call.weights, call.x)
     eps = call.eps if call.eps_tensor is None else call.eps_tensor
     return reference.fa_aggregate(
@@ -176,19 +188,19 @@ def _reference(call: _Call) -> Tensor:
     )
 
 
-def _new_results(call: _Call) -> _Results:
+def _new_results(call: Call) -> Results:
     x = call.x
-    targets = (*x.shape[:-2], call.graph.num_targets)
-    shape = (*targets, x.shape[-1])
-    return _Results(
-        out=new_tensor(shape, x.dtype, x.device),
-        slopes=new_tensor(shape, KEPT_DTYPES[x.dtype], x.device) if call.for_training else None,
-        target_terms=call.gate.new_empty(*targets, 2),
-        source_terms=call.gate.new_empty(*x.shape[:-1], 2),
+    *batch, sources, width = x.shape
+    targets, dtype, device = call.graph.num_targets, x.dtype, x.device
+    return Results(
+        new_tensor((*batch, targets, width), dtype, device),
+        new_tensor((*batch, targets, width), KEPT_DTYPES[dtype], device) if call.for_training else None,
+        call.gate.new_empty(*batch, targets, 2),
+        call.gate.new_empty(*batch, sources, 2),
     )
 
 
-def _forward(call: _Call) -> _Results:
+def forward(call: Call) -> Results:
     results = _new_results(call)
     walk = plan_walk(
         resolved(call.graph),
@@ -214,23 +226,36 @@ def _forward(call: _Call) -> _Results:
     return results
 
 
-def _unread(call: _Call) -> tuple[str, ...]:
+def unread(call: Call) -> tuple[str, ...]:
     trains_eps = call.eps_tensor is not None and call.eps_tensor.requires_grad
     return ("out",) if trains_eps else ("out", "x0")
 
 
-def _backward(step: Backward[_Call]) -> Gradients:
+def _backward(step: Backward[Call]) -> Gradients:
     call, results, grad, needs = step
     if torch.is_grad_enabled() or not kernels_can_take(grad):
         if "x0" in needs and call.x0 is None:  # It was not saved, and its gradient does not depend on it.
             call = call._replace(x0=call.x.new_zeros(grad.shape, requires_grad=True))
         return differentiate(_reference, step._replace(call=call))
+    return gradients_by_kernels(call, results, grad, "x0" in needs, "weights" in needs)
+
+
+def gradients_by_kernels(
+    call: Call,
+    results: Results,
+    grad: Tensor,
+    for_x0: bool,
+    for_weights: bool = False,
+    earlier_grad_x0: Tensor | None = None,
+    x0_is_x: bool = False,
+) -> Gradients:
+    """The last two arguments are for layers that share x0, as csrc/kernels.h explains."""
     if results.slopes is None:
         raise RuntimeError(
             "fa_aggregate was traced with no input requiring a gradient, so it cannot be trained"
         )
     kept = results.slopes, results.target_terms, results.source_terms
-    found = _gradients_op(_GradientsCall(call, grad, *kept, "x0" in needs, "weights" in needs))
+    found = _gradients_op(_GradientsCall(call, grad, *kept, for_x0, for_weights, earlier_grad_x0, x0_is_x))
     gradients = {"x": found.x, "x0": found.x0, "weights": found.weights}
     # One strided view each is the cheapest way to cut the parameters' row.
     width, parameters = grad.shape[-1], found.parameters
@@ -245,13 +270,15 @@ def _backward(step: Backward[_Call]) -> Gradients:
 
 
 class _GradientsCall(NamedTuple):
-    call: _Call
+    call: Call
     grad: Tensor
     slopes: Tensor
     target_terms: Tensor
     source_terms: Tensor
     for_x0: bool
     for_weights: bool
+    earlier_grad_x0: Tensor | None
+    x0_is_x: bool
 
 
 class _Gradients(NamedTuple):
@@ -262,14 +289,13 @@ class _Gradients(NamedTuple):
 
 
 def _new_gradients(step: _GradientsCall) -> _Gradients:
-    x, weights, dtype = step.call.x, step.call.weights, accumulator_dtype(step.call.x.dtype)
+    x, weights = step.call.x, step.call.weights if step.for_weights else None
+    shape, dtype, device = x.shape, x.dtype, x.device
     return _Gradients(
-        x=new_tensor(x.shape, x.dtype, x.device),
-        x0=new_tensor(step.grad.shape, x.dtype, x.device) if step.for_x0 else None,
-        parameters=new_tensor((2 * x.shape[-1] + 2,), dtype, x.device),
-        weights=new_tensor(weights.shape, dtype, x.device)
-        if step.for_weights and weights is not None
-        else None,
+        new_tensor(shape, dtype, device),
+        new_tensor(step.grad.shape, dtype, device) if step.for_x0 else None,
+        step.call.gate.new_empty(2 * shape[-1] + 2),
+        None if weights is None else new_tensor(weights.shape, weights.dtype, device),
     )
 
 
@@ -298,6 +324,8 @@ def _gradients(step: _GradientsCall) -> _Gradients:
         x=x,
         grad_x0=gradients.x0,
         grad_parameters=gradients.parameters,
+        earlier_grad_x0=step.earlier_grad_x0,
+        x0_is_x=step.x0_is_x,
     )
     run_gather(kernels, gather)
     if gradients.weights is not None:
@@ -306,12 +334,12 @@ def _gradients(step: _GradientsCall) -> _Gradients:
 
 
 _gradients_op = define_op("fa_aggregate_backward", _gradients, fake=_new_gradients)
-_op = define_op(
+op = define_op(
     "fa_aggregate",
-    _forward,
+    forward,
     fake=_new_results,
     reference=_reference,
     backward=_backward,
-    unread=_unread,
+    unread=unread,
     check=_check_replay,
 )

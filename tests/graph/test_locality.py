@@ -45,3 +45,14 @@ def test_no_order_is_sought_where_few_edges_share_a_row(edges, searches, monkeyp
     monkeypatch.setattr("fastfagcn.graph.structure.community_order", sought.append)
     ff.Graph(torch.randint(NODES, (2, edges)), NODES).tune(4)
     assert len(sought) == searches
+
+
+@pytest.mark.parametrize(("row_bytes", "calls"), [(16384, 2), (512, 4), (64, 8)])
+def test_the_order_is_sought_once_the_calls_have_cost_as_much(row_bytes, calls, monkeypatch):
+    sought = []
+    monkeypatch.setattr("fastfagcn.graph.structure.cache_bytes", lambda device: 0)
+    monkeypatch.setattr("fastfagcn.graph.structure.community_order", sought.append)
+    graph = ff.Graph(torch.randint(1000, (2, 10_000)), 1000, self_loops=False)
+    for call in range(1, 20):
+        graph.note_use(row_bytes)
+        assert len(sought) == (call >= calls)

@@ -6,6 +6,7 @@ import torch
 
 import fastfagcn as ff
 from fastfagcn.checks import FEATURE_DTYPES
+from fastfagcn.ops.fa_stack import fa_stack
 
 
 def exercise(graph, width, dtype, backend):
@@ -17,6 +18,8 @@ def exercise(graph, width, dtype, backend):
     x0 = x[: graph.num_targets]
     out = ff.fa_aggregate(x, graph.with_weights(weights), gate, eps, x0, eps, 0.3, backend=backend)
     (out + ff.spmm(x, graph, backend=backend)).sum().backward()
+    if graph.num_targets == graph.num_nodes:
+        fa_stack(x, graph, [gate] * 3, [eps] * 3, 0.3, 0.3, backend=backend).sum().backward()
     batch, heads = torch.stack([x, -x]), torch.stack([x, -x, x], 1)
     ff.fa_aggregate(batch, graph.with_weights(weights), gate, dropout=0.3, backend=backend).sum().backward()
     for name in ("sigmoid", "softmax"):

@@ -16,6 +16,7 @@ from fastfagcn.kernels.backends import INSTRUCTION_SETS
 ROOT = Path(__file__).parents[2]
 SUITES = [
     "tests/ops/test_fa_aggregate.py",
+    "tests/ops/test_fa_stack.py",
     "tests/ops/test_gated_aggregate.py",
     "tests/ops/test_batches.py",
     "tests/ops/test_sparse_products.py",

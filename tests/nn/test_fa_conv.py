@@ -114,7 +114,7 @@ def python_calls():
 
 
 def test_the_layer_adds_few_python_calls_to_the_cache_and_the_op():
-    own = [name for name, callers in python_calls() if not callers & {"find_edge_index", "aggregate_checked"}]
+    own = [name for name, callers in python_calls() if not callers & {"find_edge_index", "make_call", "run"}]
     assert "FAConv.forward" in own and len(own) <= 18, own
 
 

@@ -88,6 +88,18 @@ def test_hubs_across_tiles(target, width, dtype):
     check(ff.Graph(*with_hubs(5, 300 if target.is_slow else 2500), self_loops=False), target, width, dtype)
 
 
+@pytest.mark.parametrize(
+    ("width", "dtype"), [(256, torch.float32), (301, torch.float32), (544, torch.bfloat16)], ids=str
+)
+def test_long_wide_rows_are_summed_in_runs_with_or_without_training(target, width, dtype):
+    if target.is_slow or target.device != "cpu":
+        pytest.skip("only the CPU kernels do this")
+    graph = ff.Graph(torch.cat([random_edges(40, 1300)[0], with_hubs(40, 300)[0]], 1), 40)
+    check(graph, target, width, dtype)
+    x, gate = (make_inputs(graph, width, dtype)[name] for name in ("x", "gate"))
+    assert torch.equal(ff.fa_aggregate(x, graph, gate), ff.fa_aggregate(x.requires_grad_(), graph, gate))
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_hub_of_degree_100000(target, dtype):
     if target.is_slow and (dtype != torch.float32 or target.backend == "triton"):

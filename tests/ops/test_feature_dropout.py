@@ -3,7 +3,7 @@ import torch
 
 from fastfagcn.checks import FEATURE_DTYPES
 from fastfagcn.kernels.backends import INSTRUCTION_SETS
-from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.ops.feature_dropout import feature_dropout, relu_dropout
 from fastfagcn.reference.dropout import dropout_factors
 from tests.tolerance import assert_matches
 
@@ -18,6 +18,9 @@ def test_follows_the_reference_mask(monkeypatch, instructions, dtype):
         x = torch.randn(shape).to(dtype).t()
         expected = x * dropout_factors(x.numel(), seed, 0.3, torch.float64).view(x.shape)
         assert_matches(feature_dropout(x, 0.3), expected)
+        base = torch.randn(x.shape).to(dtype)
+        assert_matches(relu_dropout(x, 0.3), expected.relu())
+        assert_matches(relu_dropout(x, 0.3, base), base + expected.relu())
 
 
 def test_gradients_use_the_same_mask():
@@ -29,3 +32,16 @@ def test_gradients_use_the_same_mask():
     assert torch.autograd.gradcheck(dropped, x, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(dropped, x)
     assert feature_dropout(x, 0.0) is x and not feature_dropout(x, 1.0).any()
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+def test_relu_and_addition_have_torchs_gradients(dropout):
+    def fused(x, base):
+        torch.manual_seed(2)
+        return relu_dropout(x.clone(), dropout, base)
+
+    operands = [torch.randn(5, 3, dtype=torch.float64, requires_grad=True) for _ in range(2)]
+    assert torch.autograd.gradcheck(fused, operands, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(fused, operands)
+    assert relu_dropout(torch.full((9,), torch.nan), dropout).isnan().all()
+    assert relu_dropout(torch.ones(2, 3), dropout, torch.ones(3, dtype=torch.float64)).dtype is torch.float64

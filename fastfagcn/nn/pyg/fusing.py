@@ -60,7 +60,8 @@ def obstacle_to_fusing(layer: MessagePassing, x: Tensor | None) -> str | None:
         return None
     if _compat.in_transform():
         return "torch.func, forward-mode AD, torch.jit.trace and ONNX need plain torch operations"
-    if (layer.backend or choose_backend(None, x.device)) == "reference":
+    backend = layer.backend or ("cpu" if x.is_cpu else choose_backend(None, x.device))
+    if backend == "reference":
         return f"no kernel is available or selected for device {x.device.type!r}"
     if x.shape[-1] > MAX_WIDTH:
         return f"the kernels take at most {MAX_WIDTH} channels"

@@ -1,7 +1,6 @@
 #pragma once
 #include "cuda_runtime.h"
 
-inline uint16_t __bfloat16_as_ushort(uint16_t bits) { return bits; }
 
 inline uint16_t __float2bfloat16_rn(float value) {
   const auto bits = same_bits<uint32_t>(value);
