@@ -3,7 +3,7 @@
 #
 #   bench/gpu_check.sh RESULTS_FOLDER [STAGE...] [-- OPTIONS OF python -m bench]
 #
-# The stages are build, test, sanitize and bench; the default is all four. Each writes STAGE.log to the
+# The stages are build, doctor, test, sanitize and bench; the default is all. Each writes STAGE.log to the
 # folder, and bench also results.jsonl and report.md. Only a failed build stops the later stages.
 # TEST_ARGS replaces "-m gpu", the tests to run; JOBS is the number of processes that share the GPU.
 set -uo pipefail
@@ -16,11 +16,11 @@ mkdir -p "$1" && results=$(realpath "$1") && cd "$(dirname "$0")/.." || exit 2
 shift
 stages=()
 while [[ $# -gt 0 && $1 != -- ]]; do
-    [[ $1 =~ ^(build|test|sanitize|bench)$ ]] || { echo "unknown stage: $1" >&2 && exit 2; }
+    [[ $1 =~ ^(build|doctor|test|sanitize|bench)$ ]] || { echo "unknown stage: $1" >&2 && exit 2; }
     stages+=("$1")
     shift
 done
-[[ ${#stages[@]} -gt 0 ]] || stages=(build test sanitize bench)
+[[ ${#stages[@]} -gt 0 ]] || stages=(build doctor test sanitize bench)
 groups=layer,dropout,forward,bfloat16,structures,widths,locality,drop-in,new-graph,training,all-pairs
 groups+=,heads,softmax,edge-term,batches,gcn,gat
 bench_options=(--set standard --device cuda --group "$groups" "${@:2}")
@@ -45,6 +45,10 @@ stage_build() {
 # Whatever this misses is compiled when it is measured. pytest exits with 5 if the filters leave nothing.
 stage_compile() {
     within 120 python3 -m bench compile "${bench_options[@]}" "$@" || (($? == 5))
+}
+
+stage_doctor() {
+    within 240 python3 -m fastfagcn doctor
 }
 
 stage_test() {
@@ -90,7 +94,9 @@ failed=0
 # The layer's peers need no extension, so they compile while it builds.
 if wanted bench; then run compile --jobs "$jobs" bench/test_layer.py & fi
 if wanted build; then run build || failed=1; fi
-python3 -c 'import fastfagcn as ff; assert "cuda" in ff.available_backends(), "no CUDA backend"' || failed=1
+# This fails, with the reason, where the package would fall back to Triton.
+python3 -c 'import torch; from fastfagcn.kernels.backends import choose_backend
+choose_backend("cuda", torch.device("cuda", 0))' || failed=1
 wait
 ((failed == 0)) || exit 1
 
@@ -98,8 +104,11 @@ wait
 if wanted bench; then run compile --jobs $((jobs / 2 + 1)) --ignore=bench/test_layer.py & fi
 if wanted sanitize; then run sanitize & fi
 sanitizer=${!:-}
+if wanted doctor; then run doctor & fi
+doctor=${!:-}
 if wanted test; then run test || failed=1; fi
 if wanted sanitize; then wait "$sanitizer" || failed=1; fi
+if wanted doctor; then wait "$doctor" || failed=1; fi
 wait
 if wanted bench; then
     run bench || failed=1

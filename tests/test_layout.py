@@ -11,7 +11,7 @@ import pytest
 import fastfagcn
 
 PACKAGE = Path(fastfagcn.__file__).parent
-APPLICATION = ["__main__", "cli", "bench", "training", "data"]
+APPLICATION = ["__main__", "cli", "bench", "doctor", "training", "data"]
 LIBRARY = ["sampling", "distributed", "nn", "ops", "reference", "graph", "kernels"]
 BOTTOM = ["checks", "host_memory", "progress", "_compat", "_native", "__version__"]
 LAYERS = APPLICATION + LIBRARY + BOTTOM

@@ -39,6 +39,10 @@ def _run(words: list[str]) -> int:
         return import_module("fastfagcn.bench.__main__").main(words[1:])
     arguments = parse_arguments(words)
     command = arguments.pop("command")
+    if command == "doctor":
+        from fastfagcn.cli.doctor import doctor_command
+
+        return doctor_command(**arguments)
     from fastfagcn.cli.commands import run_command
 
     run_command(command, arguments)

@@ -116,5 +116,5 @@ def test_a_gpu_that_fails_its_probe_still_trains(monkeypatch):
     monkeypatch.setattr(backends, "_obstacles", {})
     monkeypatch.setattr(backends, "_defaults", {})
     with pytest.warns(RuntimeWarning, match=NO_IMAGE):
-        history = ff.train(device="cuda:0", epochs=10, dropout=0.0).runs[0].history
+        history = ff.train(model="fagcn", device="cuda:0", epochs=10, dropout=0.0).runs[0].history
     assert history[-1].train_loss < history[0].train_loss

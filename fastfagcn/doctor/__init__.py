@@ -1,0 +1,1 @@
+"""Checks the kernels on this machine's devices against the float64 reference."""

@@ -1,0 +1,88 @@
+import json
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+import fastfagcn as ff
+from fastfagcn.cli import main
+from fastfagcn.doctor import cases, checks
+from fastfagcn.kernels import backends
+from fastfagcn.kernels.native import extension
+from fastfagcn.ops import feature_dropout
+
+
+def doctor(capsys, *options):
+    status = main(["doctor", "--json", *options])
+    facts = json.loads(capsys.readouterr().out)
+    assert facts["ok"] == (status == 0)
+    return facts
+
+
+@pytest.fixture
+def failures(monkeypatch, capsys):
+    """The names of the checks that fail on the CPU, in one variant, and with the training left out."""
+    monkeypatch.setattr(checks, "_OTHERS", ())
+    monkeypatch.setattr(checks, "_check_training", lambda device: None)
+
+    def run():
+        facts = doctor(capsys, "--device=cpu")
+        assert not facts["ok"]
+        return list(facts["devices"][0]["backends"][0]["failures"])
+
+    return run
+
+
+def break_kernel(monkeypatch, name, spoil):
+    """`spoil(call)` runs after each call of that CPU kernel."""
+    working = backends.KERNELS["cpu"]
+    broken = Mock(wraps=working)
+    setattr(broken, name, lambda executor, call: (getattr(working, name)(executor, call), spoil(call)))
+    monkeypatch.setitem(backends.KERNELS, "cpu", broken)
+
+
+def test_this_machine_passes(capsys, device):
+    facts = doctor(capsys, "--device", device)
+    assert facts["ok"], facts
+    assert (
+        facts["versions"]["fastfagcn"] == ff.__version__ and facts["versions"]["torch"] == torch.__version__
+    )
+    (examined,) = facts["devices"]
+    assert examined["default"] == examined["backends"][0]["backend"] != "reference" and examined["reason"]
+
+
+def test_every_op_has_a_case():
+    ops = {name for name in ff.__all__ if ff._HOMES[name].startswith("ops.")}
+    assert ops <= {name.partition(",")[0] for name in cases.CASES}
+
+
+def test_one_gate_that_is_off_by_a_thousandth_fails_alone(monkeypatch, failures):
+    def spoil(call):
+        if call.walk.gate_kind == 2 and call.walk.backward:
+            call.out.mul_(1.001)
+
+    break_kernel(monkeypatch, "aggregate", spoil)
+    assert {name.split(" (")[0].split(", ")[1] for name in failures()} == {"sigmoid"}
+
+
+def test_one_nan_fails(monkeypatch, failures):
+    break_kernel(monkeypatch, "edge_dot", lambda call: call.out[-1:].fill_(torch.nan))
+    assert "edge_dot (float32, width 32)" in failures()
+
+
+def test_a_faulty_sorter_fails(monkeypatch, failures):
+    working = extension.EDGE_SORTERS["cpu"]
+    broken = Mock(survey=working.survey, sort=lambda *given: working.sort(*given) | {"has_duplicates": False})
+    monkeypatch.setitem(extension.EDGE_SORTERS, "cpu", broken)
+    assert "sorting edges" in failures()
+
+
+def test_a_kernel_that_raises_is_reported_as_text(monkeypatch, failures, capsys):
+    monkeypatch.setattr(feature_dropout, "run_on", Mock(side_effect=RuntimeError("no\nluck")))
+    assert main(["doctor", "--device=cpu"]) == 1
+    text = capsys.readouterr().out
+    assert "feature_dropout (float32, width 32): RuntimeError: no luck" in text and "\nFAILED" in text
+
+
+def test_a_bad_device_is_named(capsys):
+    assert main(["doctor", "--device=abacus"]) == 1 and "abacus" in capsys.readouterr().err
