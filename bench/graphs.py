@@ -50,6 +50,7 @@ PUBLIC = (
     "photo",
     "pubmed",
     "squirrel",
+    "texas",
     "tolokers",
 )
 HUGE = tuple(name for name, (_, _, edges) in GENERATED.items() if edges > 10**8)

@@ -81,8 +81,10 @@ def expected_answer(graph: "ff.Graph", inputs: Inputs) -> tuple[Tensor, ...]:
 def peer_layer(peer: str, edges: SortedEdges, inputs: Inputs, dropout: float) -> Layer:
     if peer in PRODUCTS:
         products = PRODUCTS[peer](edges)
-        apply = _HandWrittenLayer.apply
-        return Layer(lambda: apply(inputs.x, inputs.x0, inputs.gate, products, dropout), (inputs.gate,))
+        apply = HandWrittenLayer.apply
+        return Layer(
+            lambda: apply(inputs.x, inputs.x0, inputs.gate, None, EPS, products, dropout), (inputs.gate,)
+        )
     if peer.startswith("PyG"):
         return _pyg_layer(peer, edges, inputs, dropout)
     return {"torch-scatter": _scatter_layer, "DGL": _dgl_layer}[peer](edges, inputs, dropout)
@@ -167,21 +169,31 @@ def _dropped(weights: Tensor, dropout: float) -> Tensor:
     return torch.rand_like(weights).ge_(dropout).mul_(weights).div_(1 - dropout)
 
 
-class _HandWrittenLayer(torch.autograd.Function):
+class HandWrittenLayer(torch.autograd.Function):
     """Scalars per edge, two SpMMs and one dot product per edge. No E×F tensor is made."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, x0: Tensor, gate: Tensor, products: Products, dropout: float) -> Tensor:
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        x0: Tensor,
+        gate: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        products: Products,
+        dropout: float,
+    ) -> Tensor:
         edges = products.edges
         of_targets, of_sources = node_scores(x, gate).float()
+        of_targets = of_targets if bias is None else of_targets + bias
         gates = (
             of_targets.index_select(0, edges.targets).add_(of_sources.index_select(0, edges.sources)).tanh_()
         )
         weights = _dropped(edges.weights, dropout)
         values = gates * weights
         ctx.save_for_backward(x, gate, gates, weights, values)
-        ctx.products = products
-        return products.spmm(values, x).add_(x0, alpha=EPS)
+        ctx.products, ctx.eps, ctx.has_bias = products, eps, bias is not None
+        return products.spmm(values, x).add_(x0, alpha=eps)
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -191,4 +203,6 @@ class _HandWrittenLayer(torch.autograd.Function):
         of_sources = of_edges.new_zeros(len(x)).index_add_(0, edges.sources, of_edges)
         of_nodes = torch.stack([edges.sum_by_target(of_edges), of_sources]).to(x.dtype)
         grad_x = products.spmm(values, grad_out, transpose=True).addmm_(of_nodes.T, gate)
-        return grad_x, grad_out * EPS, of_nodes @ x, None, None
+        grad_x0 = grad_out if ctx.eps == 1 else grad_out * ctx.eps
+        grad_bias = of_nodes[0].sum(0, keepdim=True) if ctx.has_bias else None
+        return grad_x, grad_x0, of_nodes @ x, grad_bias, None, None, None

@@ -1,6 +1,7 @@
 """The models as they are written without this package, starting from the weights of ours."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,9 +11,11 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import remove_self_loops, to_undirected
 
 import fastfagcn as ff
+from fastfagcn.ops.feature_dropout import feature_dropout
 
 from .graphs import Edges
-from .layer_peers import load_gate
+from .layer_peers import HandWrittenLayer, load_gate
+from .sparse_peers import PRODUCTS, SortedEdges
 
 
 def simple_undirected(edges: Edges) -> Tensor:
@@ -43,6 +46,47 @@ class PygFAGCN(nn.Module):
         for conv in self.convs:
             h = conv(h, h0, self.edge_index, self.weights)
         return self.decoder(h)
+
+
+class _OnSparseProducts(nn.Module):
+    """A copy of our model's parameters and graph, for layers written on the bag or the vendor's SpMM.
+
+    It drops features with our function, which on a CPU is several times as fast as torch's.
+    """
+
+    def __init__(self, ours: Any, edges: Edges, peer: str) -> None:
+        super().__init__()
+        self.model, graph = copy.deepcopy(ours), ours.prepare(edges.edge_index, edges.num_nodes)
+        prepared = Edges(graph.edge_index, graph.num_nodes)
+        self.products = PRODUCTS[peer](SortedEdges(prepared, graph.edge_weight))
+
+    @property
+    def rate(self) -> float:
+        return self.model.dropout if self.training else 0.0
+
+
+class HandWrittenFAGCN(_OnSparseProducts):
+    def forward(self, x: Tensor) -> Tensor:
+        model, rate = self.model, self.rate
+        h = h0 = feature_dropout(model.encoder(feature_dropout(x, rate)).relu_(), rate)
+        for gate, bias in zip(model.gates, model.biases, strict=True):
+            h = HandWrittenLayer.apply(h, h0, gate, bias, model.eps, self.products, rate)
+        return model.decoder(h)
+
+
+class HandWrittenResidual(_OnSparseProducts):
+    """`ResidualFAGCN` with its gate, and with no labels as input."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        model, degrees = self.model, self.products.edges.offsets.diff()
+        z = model.encoder(x) + model.degree_encoder(degrees.float().log1p().unsqueeze(1))
+        z = feature_dropout(z, self.rate)
+        for block in model.blocks:
+            gate = block.scaled_gate(), block.gate_bias
+            update = HandWrittenLayer.apply(block.values(z), block.root(z), *gate, 1.0, self.products, 0.0)
+            norm = block.running_mean[0], block.running_var[0], block.norm_weight, block.norm_bias
+            z = z + feature_dropout(functional.batch_norm(update, *norm, self.training).relu_(), self.rate)
+        return model.decoder(z)
 
 
 class DenseSATA(nn.Module):

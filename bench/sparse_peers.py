@@ -16,11 +16,15 @@ _MOST_BAG_EDGES = 2**25
 
 
 class SortedEdges:
-    """A graph with PyG's loops and weights, sorted by target, with int32 CSR arrays for both directions."""
+    """A graph sorted by target, with int32 CSR arrays for both directions.
 
-    def __init__(self, edges: Edges) -> None:
-        self.num_nodes = edges.num_nodes
-        edge_index, weights = gcn_norm(edges.edge_index, num_nodes=edges.num_nodes, dtype=torch.float32)
+    Without `weights`, it gets PyG's loops and weights.
+    """
+
+    def __init__(self, edges: Edges, weights: Tensor | None = None) -> None:
+        self.num_nodes, edge_index = edges.num_nodes, edges.edge_index
+        if weights is None:
+            edge_index, weights = gcn_norm(edge_index, num_nodes=edges.num_nodes, dtype=torch.float32)
         order = (edge_index[1] * self.num_nodes + edge_index[0]).argsort()
         self.edge_index, self.weights = edge_index[:, order], weights[order]
         self.sources, self.targets = self.edge_index.int()

@@ -18,7 +18,7 @@ from .sparse_peers import SortedEdges
 TRITON = f"{OURS} Triton"
 ONE_GATHER, TWO_GATHERS = LIMIT + "bare gather", LIMIT + "2 bare gathers"
 
-CPU_GRAPHS = ("cora", "pubmed", "squirrel", "arxiv-like")
+CPU_GRAPHS = ("texas", "cora", "pubmed", "squirrel", "arxiv-like")
 GPU_GRAPHS = ("cora", "tolokers", "arxiv-like", "products-like", "reddit-like", "products-communities")
 MORE_GRAPHS = ("citeseer", "actor", "chameleon", "photo", "tolokers", "fb100_cornell5", "cnr_2000")
 
@@ -60,6 +60,8 @@ def _cases(scope):
     if not scope.own_widths:
         others = scope.pick(standard=[16, 64, 100, 256, 512], gpu=[16, 512], full=[64, 100, 256])
         for graph, width in product(scope.graphs(standard=["pubmed"], gpu=[small]), others):
+            yield Case("widths", graph, width)
+        for graph, width in product(scope.graphs(standard=["squirrel"], gpu=[]), (256, 512)):
             yield Case("widths", graph, width)
     if not scope.own_graphs:
         kinds, large = ["uniform", "communities", "batch-of-1024"], ["arxiv-communities", "batch-of-1024"]

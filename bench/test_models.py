@@ -1,6 +1,10 @@
-"""A whole training step, as `fastfagcn train` takes it, and inference, beside the same models without us."""
+"""A whole training step, as `fastfagcn train` takes it, and inference, beside the same models without us.
+
+Every contender has the same weights, dense features, dropout rate and optimizer.
+"""
 
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -22,28 +26,38 @@ from .agreement import WrongAnswer, assert_same
 from .baseline_peers import PygAPPNP, pyg_gat, pyg_gcn
 from .cases import OURS, Case
 from .compiling import ONE_THREAD, as_named
-from .model_peers import DenseSATA, PygFAGCN
+from .model_peers import DenseSATA, HandWrittenFAGCN, HandWrittenResidual, PygFAGCN
+from .sparse_peers import PRODUCTS
 
-DENSE_INPUT, UNCAPTURED = f"{OURS} dense input", f"{OURS} uncaptured"
+SPARSE_INPUT, UNCAPTURED = f"{OURS} sparse input", f"{OURS} uncaptured"
 PUBLIC_GRAPHS = ("cora", "pubmed", "squirrel", "tolokers")
+DENSE_GRAPHS = ("minesweeper", "photo", "tolokers", "arxiv-like")
 RANDOM_FEATURES, RANDOM_CLASSES = 64, 8
 # Beyond this, one step of the dense model takes minutes on a CPU.
 MOST_DENSE_NODES = 25_000
 BASELINES = {"gcn": pyg_gcn, "gat": pyg_gat, "appnp": PygAPPNP}
 PEER_MODELS: dict[str, Any] = {"fagcn": PygFAGCN, "sata": DenseSATA, **BASELINES}
+HAND_WRITTEN = {"fagcn": HandWrittenFAGCN, "residual": HandWrittenResidual}
 
 
 def plan_training(scope):
-    peers = [OURS, "PyG"]
+    peers = [OURS, "PyG", *PRODUCTS]
     if scope.name != "quick":
-        peers += [DENSE_INPUT, *_compiled_pyg(scope)]
+        peers += [SPARSE_INPUT, *_compiled_pyg(scope)]
     if scope.on_gpu:
         peers += [UNCAPTURED, "PyG captured"] + ["PyG compiled, captured"] * (scope.name != "quick")
     for graph in scope.graphs(quick=["skewed"], standard=PUBLIC_GRAPHS, full=["arxiv-like"]):
         for width in scope.widths(quick=[32], standard=[32], full=[128]):
             yield Case("training", graph, width, dropout=0.5), peers
 
-    peers = [OURS, DENSE_INPUT, "PyG"] + [UNCAPTURED, "PyG captured"] * scope.on_gpu
+    peers = [OURS, *PRODUCTS] + [UNCAPTURED, "composed captured"] * scope.on_gpu
+    for graph in scope.graphs(standard=DENSE_GRAPHS):
+        for width, layers in product(scope.widths(standard=[32], full=[128]), (2, 4, 6)):
+            yield Case("steps", graph, width, detail=f"{layers} layers"), peers
+        for width in scope.widths(standard=[64]):
+            yield Case("residual-training", graph, width, dropout=0.15), peers
+
+    peers = [OURS, SPARSE_INPUT, "PyG"] + [UNCAPTURED, "PyG captured"] * scope.on_gpu
     for graph in scope.graphs(standard=["pubmed", "squirrel"], full=PUBLIC_GRAPHS):
         for width in scope.widths(standard=[64]):
             for model in BASELINES:
@@ -60,7 +74,7 @@ def plan_training(scope):
 
 
 def plan_inference(scope):
-    peers = [OURS, "PyG", *(_compiled_pyg(scope) if scope.name != "quick" else ())]
+    peers = [OURS, "PyG", *PRODUCTS, *(_compiled_pyg(scope) if scope.name != "quick" else ())]
     graphs = scope.graphs(
         quick=["skewed"], standard=["pubmed", "tolokers"], full=[*PUBLIC_GRAPHS, "arxiv-like"]
     )
@@ -95,25 +109,26 @@ class Contest:
     def __init__(self, case, dataset, device):
         self.device, self.dataset = torch.device(device), dataset
         self.is_sata = case.group == "sata-training"
-        options = {
-            "model": "sata" if self.is_sata else case.detail or "fagcn",
-            "hidden": case.width,
-            "dropout": case.dropout,
-        }
-        self.settings = make_settings(options)
+        options = {"hidden": case.width, "dropout": case.dropout}
+        self.settings = make_settings(options | _model_options(case))
         self.split = split_of_run(dataset, self.settings, 0)
         torch.manual_seed(0)
         sizes = dataset.num_nodes, dataset.num_features, dataset.num_classes
         self.model = build_model(self.settings, *sizes).to(device)
         self.engine = FullGraphEngine(dataset, self.settings, FeatureScaling(), self.device)
         self.engine.start(self.model, self.split, "accuracy")
+        # The trainer keeps sparse features sparse, which the peers do not.
+        self.stored_features, self.engine.x = self.engine.x, self.dense_features()
 
     def dense_features(self):
         x = self.dataset.x
         return torch.tensor(x.toarray() if sparse.issparse(x) else x, device=self.device)
 
-    def peer_model(self, edges):
-        model = PEER_MODELS[self.settings.model](self.model, edges)
+    def peer_model(self, edges, peer):
+        if (products := peer.split()[0]) in PRODUCTS:
+            model = HAND_WRITTEN[self.settings.model](self.model, edges, products)
+        else:
+            model = PEER_MODELS[self.settings.model](self.model, edges)
         with torch.no_grad():
             assert_same(model.eval()(self.dense_features()), self.engine.logits(self.model))
         return model
@@ -137,6 +152,14 @@ class Contest:
         return step
 
 
+def _model_options(case):
+    if case.group == "steps":
+        return {"model": "fagcn", "layers": int(case.detail.split()[0])}
+    if case.group == "residual-training":
+        return {"model": "residual", "label_input": False}
+    return {"model": "sata" if case.group == "sata-training" else case.detail or "fagcn"}
+
+
 def _loss(model, x, nodes, labels):
     return functional.cross_entropy(model(x).index_select(0, nodes), labels)
 
@@ -154,13 +177,15 @@ def _assert_finite(loss):
 def test_training_step(case, peer, device, edges, dataset, measure):
     contest = Contest(case, dataset, device)
     if peer.startswith(OURS):
-        if peer == DENSE_INPUT:
-            contest.engine.x = contest.dense_features()
+        if peer == SPARSE_INPUT:
+            if isinstance(contest.stored_features, torch.Tensor):
+                pytest.skip("these features are dense")
+            contest.engine.x = contest.stored_features
         step, capture = contest.our_step(), device == "cuda" and peer != UNCAPTURED
     elif contest.is_sata and device == "cpu" and edges.num_nodes > MOST_DENSE_NODES:
         pytest.skip("too large for the dense model on a CPU")
     else:
-        step, capture = contest.peer_step(contest.peer_model(edges), peer), "captured" in peer
+        step, capture = contest.peer_step(contest.peer_model(edges, peer), peer), "captured" in peer
     if capture:
         measure(Captured(step), check=_assert_finite, warm_ups=EAGER_CALLS + 3, memory_of=step)
     else:
@@ -175,6 +200,6 @@ def test_inference(case, peer, device, edges, dataset, measure):
         call, arguments = contest.model, (contest.engine.x, contest.engine.graph_for(contest.model))
     else:
         call = as_named(_logits, peer, device)
-        arguments = contest.peer_model(edges), contest.dense_features()
+        arguments = contest.peer_model(edges, peer), contest.dense_features()
     with torch.no_grad():
         measure(lambda: call(*arguments), check=lambda logits: assert_same(logits, expected))

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch_geometric.utils import scatter
+from torch_geometric.utils import scatter, softmax
 
 import fastfagcn as ff
 
@@ -20,6 +20,7 @@ PEERS = {
     "frequency_filter, order 2": ["PyG", *PRODUCTS],
     "edge_dot": ["PyG", *PRODUCTS],
     "fa_coefficients": ["PyG"],
+    "gate_coefficients, softmax": ["PyG"],
     "row_sums": ["PyG"],
 }
 
@@ -34,6 +35,11 @@ def plan(scope):
                 yield Case("ops", graph, width, detail=operation), [OURS, *peers]
 
 
+def _scores(inputs):
+    """For four heads, as targets and as sources."""
+    return inputs.x[:, :4].contiguous(), inputs.x0[:, :4].contiguous()
+
+
 def our_operations(edges, inputs, weights):
     graph = tuned_graph(edges, inputs)
     # Given the peers' order of edges, results per edge line up with theirs.
@@ -46,6 +52,9 @@ def our_operations(edges, inputs, weights):
         "frequency_filter, order 2": lambda: ff.frequency_filter(x, graph, EPS, kind="high", order=2),
         "edge_dot": lambda: ff.edge_dot(x, other, as_sorted),
         "fa_coefficients": lambda: ff.fa_coefficients(x, as_sorted, gate),
+        "gate_coefficients, softmax": lambda: ff.gate_coefficients(
+            as_sorted, *_scores(inputs), gate="softmax"
+        ),
         "row_sums": lambda: ff.row_sums(as_sorted.with_weights(weights)),
     }
 
@@ -70,12 +79,18 @@ def peer_operations(peer, edges, inputs, weights):
         of_targets, of_sources = node_scores(x, gate)
         return torch.tanh(of_targets.index_select(0, targets) + of_sources.index_select(0, sources))
 
+    def attention():
+        of_targets, of_sources = _scores(inputs)
+        scores = of_targets.index_select(0, targets) + of_sources.index_select(0, sources)
+        return softmax(torch.nn.functional.leaky_relu(scores, 0.2), targets, num_nodes=edges.num_nodes)
+
     return {
         "spmm": lambda: spmm(edges.weights, x),
         "spmm, trained weights": lambda: spmm(weights, x),
         "frequency_filter, order 2": lambda: high_pass(high_pass(x)),
         "edge_dot": lambda: edge_dot(x, other),
         "fa_coefficients": coefficients,
+        "gate_coefficients, softmax": attention,
         "row_sums": lambda: scatter(weights, targets, 0, edges.num_nodes),
     }
 

@@ -6,6 +6,7 @@ from bench.agreement import WrongAnswer, assert_dropped_out, assert_same
 from bench.bare_gather import bare_gather
 from bench.graphs import Edges
 from bench.layer_peers import Inputs, our_layer, peer_layer, with_joined_gates
+from bench.model_peers import HandWrittenFAGCN, HandWrittenResidual
 from bench.sparse_peers import BagProducts, SortedEdges
 from tests.tolerance import assert_matches
 
@@ -42,6 +43,16 @@ def test_peer_drops_edges(peer, edges, device):
     inputs = Inputs.random(NODES, 12, "float32", device)
     found = peer_layer(peer, SortedEdges(edges), inputs, 0.5).forward_backward(inputs)
     assert_dropped_out(found[:2], reference(edges, inputs)[:2])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "peer_type"), [(ff.FAGCN, HandWrittenFAGCN), (ff.ResidualFAGCN, HandWrittenResidual)]
+)
+def test_hand_written_models_have_our_gradients(model_type, peer_type, edges, device):
+    ours, x = model_type(5, 8, 3, 2, dropout=0.0).to(device), torch.randn(NODES, 5, device=device)
+    peer = peer_type(ours, edges, "bag")
+    found = torch.autograd.grad(peer(x).square().sum(), list(peer.parameters()))
+    assert_same(found, torch.autograd.grad(ours(x, edges.edge_index).square().sum(), list(ours.parameters())))
 
 
 def test_bag_dot_products_in_parts(edges, device, monkeypatch):
