@@ -32,7 +32,7 @@ def read_cpu_caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -
 
 CPU_CACHES = read_cpu_caches()
 # Results of this size will have left the core's cache before they are read, so they are written around it.
-_STREAMED_BYTES = 4 * CPU_CACHES.core
+_STREAMED_BYTES = 2 * CPU_CACHES.core
 
 
 @cache

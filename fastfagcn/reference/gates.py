@@ -32,10 +32,10 @@ def _softmax(scores: Tensor, targets: Tensor, num_targets: int) -> Tensor:
     """Over each target's edges. A score of minus infinity masks its edge, even if that leaves none."""
     lowest = scores.new_full((num_targets, scores.shape[1]), torch.finfo(scores.dtype).min)
     peaks = lowest.scatter_reduce(0, targets.unsqueeze(1).expand_as(scores), scores.detach(), "amax")
+    powers = (scores - gather_rows(peaks, targets)).exp()
     # The terms of a hub's denominator are added one by one, which would lose digits of float32.
-    powers = (scores - gather_rows(peaks, targets)).exp().to(scale_dtype(scores.device))
-    sums = scatter_rows(powers, targets, num_targets)
-    return (powers / gather_rows(sums.masked_fill(sums == 0, 1), targets)).to(scores.dtype)
+    sums = scatter_rows(powers.to(scale_dtype(scores.device)), targets, num_targets)
+    return powers * gather_rows(sums.masked_fill(sums == 0, 1).reciprocal().to(scores.dtype), targets)
 
 
 def weigh_heads(values: Tensor, edge_index: Tensor, weights: Tensor, num_targets: int) -> Tensor:
