@@ -8,11 +8,14 @@ Unless you choose a set, groups, peers or tests, it measures an overview in abou
 """
 
 import argparse
+import json
 import os
 import sys
 from contextlib import redirect_stdout
 from importlib.util import find_spec
 from pathlib import Path
+
+from fastfagcn.cli.data_options import add_table_options
 
 from .options import add_run_options, matches, patterns
 from .ratios import groups_of
@@ -97,6 +100,7 @@ def _run_parser(command: str) -> argparse.ArgumentParser:
     )
     add_run_options(parser.add_argument)
     parser.add_argument("-k", metavar="EXPRESSION", help="only the cases whose names match, as in pytest")
+    add_table_options(parser)
     parser.set_defaults(set=None)
     return parser
 
@@ -112,9 +116,17 @@ def _parse_run(
     if own := vars(options).pop("own"):
         # A folder of the user's may have the name of a public graph, such as squirrel.
         options.on = [os.path.join(".", own) if os.path.exists(own) else own, *(options.on or ())]
+    if tables := {name: value for name in _table_option_names() if (value := vars(options).pop(name))}:
+        options.tables = json.dumps(tables)
     if expression := vars(options).pop("k"):
         for_pytest += ["-k", expression]
     return options, [*files, *for_pytest]
+
+
+def _table_option_names() -> list[str]:
+    parser = argparse.ArgumentParser()
+    add_table_options(parser)
+    return list(vars(parser.parse_args([])))
 
 
 def _is_test_file(word: str) -> bool:

@@ -13,7 +13,6 @@ import pytest
 import torch
 
 import fastfagcn as ff
-from fastfagcn.data import DataError
 
 from . import graphs, results
 from .agreement import WrongAnswer
@@ -46,13 +45,13 @@ def pytest_configure(config):
     device = option.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda: torch finds no GPU")
-    if (option.nodes or option.label) and len(option.on or ()) != 1:
-        raise pytest.UsageError("--nodes and --label go with one edge list")
+    if option.tables and len(option.on or ()) != 1:
+        raise pytest.UsageError("--nodes and the other options for tables go with one DATA")
     # A fault in the user's files shows at once. The first graph is read last, and so is kept for its cases.
     for name in reversed(option.on or ()):
         try:
-            graphs.read(name, option.data, option.nodes, option.label)
-        except DataError as error:
+            graphs.read(name, option.data, option.tables)
+        except ValueError as error:
             raise pytest.UsageError(str(error)) from error
     config.stash[SCOPE] = Scope(option.set, device, tuple(option.on or ()), tuple(option.width or ()))
     option.out = option.out or results.new_path(option.set)
@@ -160,7 +159,7 @@ def stored(case, pytestconfig):
     option = pytestconfig.option
     if case.graph in graphs.PUBLIC and not (path := graphs.public_file(case.graph, option.data)).exists():
         pytest.skip(f"there is no {path}; see --data")
-    return graphs.read(case.graph, option.data, option.nodes, option.label)
+    return graphs.read(case.graph, option.data, option.tables)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The graphs of the suite: generated ones, public ones from a folder, and the user's own files."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -71,11 +72,12 @@ def public_file(name: str, data_folder: Path) -> Path:
 
 
 @lru_cache(maxsize=1)
-def read(name: str, data_folder: Path, nodes: str | None, label: str | None) -> Dataset | None:
+def read(name: str, data_folder: Path, tables: str | None) -> Dataset | None:
     """A public graph or the user's own, or None for a generated one."""
     if is_generated(name):
         return None
-    return load_dataset(public_file(name, data_folder) if name in PUBLIC else name, nodes=nodes, label=label)
+    source = public_file(name, data_folder) if name in PUBLIC else name
+    return load_dataset(source, **json.loads(tables or "{}"))
 
 
 def generated_edges(name: str, device: str, *, seed: int = 0, directed: bool = False) -> Edges:

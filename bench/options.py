@@ -1,5 +1,6 @@
 """The options of a run, which `fastfagcn bench` and `pytest bench` share."""
 
+import argparse
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -21,8 +22,8 @@ def add_run_options(add: Callable[..., object]) -> None:
         metavar="GRAPH",
         help="a file or a named graph in place of the set's; may be repeated",
     )
-    add("--nodes", metavar="FILE", help="your edge list's table of id, label and features, for the models")
-    add("--label", metavar="COLUMN", help="its column of classes (default: label)")
+    # The command's options for reading tables, such as --nodes, which it passes on as one JSON object.
+    add("--tables", help=argparse.SUPPRESS)
     add("--width", type=widths, metavar="F,...", help="feature widths in place of the set's")
     for name, what in (("group", "groups"), ("graph", "graphs"), ("peer", "contenders")):
         add(

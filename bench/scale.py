@@ -94,7 +94,8 @@ def measure_full_graph(folder: Path) -> dict[str, float]:
 
     def train() -> None:
         with mock.patch.object(FullGraphEngine, "train_epoch", timed_step):
-            history.extend(ff.train(folder, device="cpu", hidden=WIDTH, epochs=STEPS).runs[0].history)
+            result = ff.train(folder, model="fagcn", device="cpu", hidden=WIDTH, epochs=STEPS)
+        history.extend(result.runs[0].history)
 
     started = time.perf_counter()
     peak = psutil.Process().memory_info().rss + (peak_bytes(train, "cpu") or 0)
@@ -138,7 +139,9 @@ def capped(options: argparse.Namespace) -> None:
     cap = round(options.cap * 2**20 if options.cap else CAP_SHARE * size)
     print(f"feature file {format_bytes(size)}, RLIMIT_DATA {format_bytes(cap)}")
     sampling = ["--batch-size", SAMPLING["batch_size"], "--fanout", ",".join(map(str, SAMPLING["fanout"]))]
-    output, seconds = run_capped(cap, "train", data, *sampling, "--epochs", 1, "--out", run, "--json")
+    output, seconds = run_capped(
+        cap, "train", data, "--model=fagcn", *sampling, "--epochs=1", "--out", run, "--json"
+    )
     print(
         f"preparation, one epoch, exact validation and test: {seconds:.1f} s; "
         f"test accuracy {json.loads(output)['test_mean']:.1%}, where chance gives {1 / CLASSES:.1%}"

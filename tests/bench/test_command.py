@@ -42,9 +42,9 @@ def test_own_edge_list_from_an_installation_inside_another_project(tmp_path):
     edges = np.random.default_rng(0).integers(300, size=(2000, 2))
     np.savetxt(tmp_path / "my edges.csv", edges, "%d", ",")
     rows = (f"{node},{node % 3},{node / 300}\n" for node in range(300))
-    (tmp_path / "nodes.csv").write_text("".join(["id,kind,size\n", *rows]))
+    (tmp_path / "nodes.csv").write_text("".join(["who,kind,size\n", *rows]))
     done = run_bench(
-        *("--width", 7, "my edges.csv", "--nodes=nodes.csv", "--label=kind"),
+        *("--width", 7, "my edges.csv", "--nodes=nodes.csv", "--label=kind", "--id=who"),
         *("--group=!machine", "--peer=!*compiled*"),
         program=("fastfagcn", "bench"),
         folder=tmp_path,
