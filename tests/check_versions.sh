@@ -42,8 +42,8 @@ for end in "${ends[@]}"; do
         FORCE_ONLY_CPU=1 "$python" -m pip install --quiet --no-build-isolation torch-scatter torch-sparse
         # PyG takes a torch-sparse that fails to load for a missing one, and its tests would then skip.
         "$python" -c "import torch_sparse"
-        # Later versions of torch set this themselves for a compilation with fullgraph=True.
-        settings=(TORCHDYNAMO_CAPTURE_DYNAMIC_OUTPUT_SHAPE_OPS=1)
+        # Later versions of torch set these themselves for a compilation with fullgraph=True.
+        settings=(TORCHDYNAMO_CAPTURE_DYNAMIC_OUTPUT_SHAPE_OPS=1 TORCHDYNAMO_CAPTURE_SCALAR_OUTPUTS=1)
         left_out=(
             # PyG 2.6's own to_hetero fails on torch 2.8.
             --deselect=tests/nn/test_drop_ins_tools.py::test_heterogeneous_models

@@ -8,6 +8,7 @@ import fastfagcn as ff
 from fastfagcn.cli import main
 from fastfagcn.doctor import cases, checks
 from fastfagcn.kernels import backends
+from fastfagcn.kernels.interface import GATE_KINDS
 from fastfagcn.kernels.native import extension
 from fastfagcn.ops import feature_dropout
 
@@ -58,7 +59,7 @@ def test_every_op_has_a_case():
 
 def test_one_gate_that_is_off_by_a_thousandth_fails_alone(monkeypatch, failures):
     def spoil(call):
-        if call.walk.gate_kind == 2 and call.walk.backward:
+        if GATE_KINDS[call.walk.gate_kind] == "sigmoid" and call.walk.backward:
             call.out.mul_(1.001)
 
     break_kernel(monkeypatch, "aggregate", spoil)

@@ -12,7 +12,8 @@ from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.interface import GATE_KINDS
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
-from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.ops.fa_stack import fa_stack
+from fastfagcn.ops.feature_dropout import feature_dropout, relu_dropout
 from fastfagcn.ops.frequency_filter import frequency_filter
 from fastfagcn.ops.gate_coefficients import gate_coefficients
 from fastfagcn.ops.gated_aggregate import gated_aggregate
@@ -90,6 +91,11 @@ def _layer(given: Inputs, *batch: int, dropout: float = 0.0, graph: Graph | None
     return given.call(fa_aggregate, x, graph or given.graph, gate, bias, x0, eps, dropout)
 
 
+def _stack(given: Inputs) -> Tensor:
+    gates, biases, _ = zip(*(given.gate_bias_and_eps() for _ in range(3)), strict=True)
+    return given.call(fa_stack, given.features(), given.graph, gates, biases, 0.25, 0.5)
+
+
 def _gated(given: Inputs, gate: str) -> Tensor:
     scores = given.scores(with_edges=False)
     return given.call(gated_aggregate, given.features(), given.graph, gate=gate, **scores)
@@ -116,19 +122,28 @@ def _pairwise_relu(given: Inputs) -> Tensor:
     return given.call(pairwise_matmul, points, points, given.features(), "relu", shift=-1 / 32)
 
 
-def _feature_dropout(given: Inputs) -> Tensor:
-    x = given.features()
-    if given.backend != "reference":
-        return feature_dropout(x, 0.5)
+def _halved_plainly(x: Tensor) -> Tensor:
+    """Dropout of half of the elements, with the kernel's mask."""
     seed = draw_seed(0.5, x.device)
     assert seed is not None
     return x * dropout_factors(x.numel(), seed, 0.5, x.dtype).view_as(x)
+
+
+def _feature_dropout(given: Inputs) -> Tensor:
+    x = given.features()
+    return _halved_plainly(x) if given.backend == "reference" else feature_dropout(x, 0.5)
+
+
+def _relu_dropout(given: Inputs) -> Tensor:
+    x, base = given.features().clone(), given.features()  # It may overwrite x.
+    return base + _halved_plainly(x.relu()) if given.backend == "reference" else relu_dropout(x, 0.5, base)
 
 
 CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "fa_aggregate": _layer,
     "fa_aggregate, dropout, trained weights": lambda i: _layer(i, dropout=0.5, graph=i.weighted_graph()),
     "fa_aggregate, batch, tuned order": lambda i: _layer(i, 2, graph=i.graph.tune(i.width)),
+    "fa_stack": _stack,
     "fa_coefficients": lambda i: i.call(fa_coefficients, i.features(), i.graph, *i.gate_bias_and_eps()[:2]),
     **{f"gated_aggregate, {gate}": partial(_gated, gate=gate) for gate in _GATES},
     **{
@@ -157,4 +172,7 @@ CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "unit_rows": lambda i: (functional.normalize if i.backend == "reference" else unit_rows)(i.features()),
 }
 # On a GPU, torch's own op does the work of these.
-CPU_CASES: dict[str, Callable[[Inputs], Tensor]] = {"feature_dropout": _feature_dropout}
+CPU_CASES: dict[str, Callable[[Inputs], Tensor]] = {
+    "feature_dropout": _feature_dropout,
+    "relu_dropout": _relu_dropout,
+}

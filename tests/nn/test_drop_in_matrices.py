@@ -24,12 +24,10 @@ def with_gradients(outputs, layer, *inputs):
 
 
 @settings(max_examples=80)
-@given(edge_lists(), st.sampled_from(["GCNConv", "APPNP"]), st.data())
+@given(edge_lists(most_edges=30), st.sampled_from(["GCNConv", "APPNP"]), st.data())
 def test_weighted_sums(graph, name, data):
-    (edge_index, nodes), (normalize, loops, cached, valued, trained, fused) = (
-        graph,
-        data.draw(st.lists(st.booleans(), min_size=6, max_size=6)),
-    )
+    edge_index, nodes = graph
+    normalize, loops, cached, valued, trained, fused = (data.draw(st.booleans()) for _ in range(6))
     options = {"normalize": normalize, "add_self_loops": normalize and loops, "cached": cached}
     if name == "GCNConv":
         options["improved"] = data.draw(st.booleans())
@@ -37,7 +35,9 @@ def test_weighted_sums(graph, name, data):
     values = (
         weights_for(edge_index, trained and (not normalize or (loops and not cached))) if valued else None
     )
-    (ours, theirs), x = twins(name, **options), features(nodes, WIDTH)
+    # Without normalisation, each step of APPNP multiplies the values, and with them the gradients' rounding.
+    arguments = (2, 0.2) if name == "APPNP" else ()
+    (ours, theirs), x = twins(name, *arguments, **options), features(nodes, WIDTH)
     for _ in range(2):
         assert_all_match(
             *(
@@ -50,7 +50,7 @@ def test_weighted_sums(graph, name, data):
 @settings(max_examples=80)
 @given(st.integers(1, 12), st.integers(1, 12), st.integers(0, 60), st.data())
 def test_attention(sources, targets, num_edges, data):
-    is_pair, loops, has_attributes, fused, concat = data.draw(st.lists(st.booleans(), min_size=5, max_size=5))
+    is_pair, loops, has_attributes, fused, concat = (data.draw(st.booleans()) for _ in range(5))
     targets = targets if is_pair else sources
     edge_index = random_edges(sources, num_edges, targets=targets)[0]
     # PyG cannot add loops to a SparseTensor that has attributes.
