@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import fastfagcn as ff
+from fastfagcn.doctor import report
 from fastfagcn.kernels import backends, captured_tensors, sort_edges
 from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.native import extension
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.fixture
 def two_gpus(monkeypatch):
     """An installation with CUDA kernels and Triton, on a machine with two GPUs."""
-    card = SimpleNamespace(name="Tesla V100", major=7, minor=0)
+    card = SimpleNamespace(name="Tesla V100", major=7, minor=0, total_memory=2**34)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "device", lambda index: nullcontext())
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
@@ -97,6 +98,16 @@ def test_rocm_gets_triton_quietly_and_captures_without_nvidias_driver(probe, mon
     assert choose_backend(None, GOOD) == "triton" and not probe.called
     captured_tensors.hold_for_capture(1, [tensor := torch.ones(1)])
     assert list(held) == [id(tensor)]
+
+
+def test_doctor_says_what_each_gpu_gets_and_why(probe, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(report, "checks_of", lambda *_: [])
+    with pytest.warns(RuntimeWarning):
+        _, good, old = report.examine()["devices"]
+    assert [result["backend"] for result in good["backends"]] == ["cuda", "triton"]
+    assert [result["backend"] for result in old["backends"]] == [old["default"]] == ["triton"]
+    assert NO_IMAGE in old["reason"] and old["hardware"] == "Tesla V100, sm_70, 16 GiB"
 
 
 @has_cuda_build
