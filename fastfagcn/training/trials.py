@@ -50,11 +50,13 @@ class Trials:
     def choose(self) -> Chosen:
         choice = self.manifest.choice
         assert choice is not None
-        # A rank that failed alone could not tell the others, which would wait for it.
-        failures = (DivergedError, MemoryError) if ranks.world_size() == 1 else (DivergedError,)
         tried: list[Candidate] = []
         errors: list[Exception] = []
         for candidate in choice.candidates:
+            # Where FAGCN lacks memory, the user needs its advice, and not a model without the graph. And a
+            # rank that fails alone cannot tell the others, which would wait for it.
+            may_lack_memory = bool(tried) and ranks.world_size() == 1
+            failures = (DivergedError, MemoryError) if may_lack_memory else (DivergedError,)
             try:
                 candidate, state = self._try(candidate, is_first=not tried)
             except failures as error:

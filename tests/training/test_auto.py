@@ -143,6 +143,12 @@ def test_a_candidate_that_fails_is_left_out(small, monkeypatch, error):
     assert result.as_dict()["candidates"]["residual"] is None and "residual: left out" in seen.notes
 
 
+def test_batches_too_large_for_fagcn_are_refused_and_not_left_to_the_perceptron(small, monkeypatch):
+    monkeypatch.setattr(memory, "_batch_bytes", lambda data, settings, batch: (settings.model != "mlp") << 60)
+    with pytest.raises(MemoryError, match="smaller --batch-size"):
+        ff.train(small, epochs=1, batch_size=50)
+
+
 def test_the_model_without_the_graph_must_lead_clearly():
     def winner(val):
         field = [Candidate("fagcn", ff.Settings(), 1, 0.8), Candidate("mlp", ff.Settings(), 1, val)]
