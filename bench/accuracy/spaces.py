@@ -61,7 +61,7 @@ _FILTERED = _sata(added_weight=0.1, step_size=3.0, output_scale=4.0, dropout=0.3
 
 def _residual(**start: Any) -> Space:
     """No labels are input, as in the published work."""
-    grid = {"hidden": (32, 64), "dropout": (0.2, 0.3), "lr": (0.01, 0.03)}
+    grid = {"hidden": (32, 64), "dropout": (0.3, 0.4, 0.5), "lr": (0.01, 0.03)}
     return Space({"label_input": False, "scaling": "columns", "hidden": 32, "patience": 0, **start}, grid, 9)
 
 
@@ -96,8 +96,8 @@ SPACES = {
         "tolokers": _heterophilous(0.3, _FEW_FEATURES, 9),
     },
     "residual": {
-        "minesweeper": _residual(layers=16, dropout=0.25, lr=0.03, epochs=1000),
-        "tolokers": _residual(layers=4, dropout=0.2, lr=0.02, epochs=400),
+        "minesweeper": _residual(layers=16, dropout=0.4, lr=0.03, epochs=700),
+        "tolokers": _residual(layers=8, dropout=0.3, lr=0.02, epochs=300),
     },
     "sata": {
         "cora": _sata(output_scale=4.0, dropout=0.7, weight_decay=5e-4),
