@@ -1,5 +1,7 @@
 """FAGCN's gate in a residual network that can read known labels."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -12,7 +14,7 @@ from fastfagcn.nn.node_inputs import check_labels
 from fastfagcn.nn.steps import Propagate, run_layers
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
-from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.ops.feature_dropout import feature_dropout, relu_dropout
 from fastfagcn.ops.sparse_products import spmm
 
 # An epoch on the full graph is a single step, so the running statistics must follow quickly.
@@ -116,6 +118,26 @@ class ResidualFAGCN(LayeredModel):
 
         return self._read_layers(x, graph, gates, labels)
 
+    @torch.no_grad()
+    def settle_statistics(self, passes: Iterable[Callable[[], object]]) -> None:
+        """Measure the norms' running statistics anew, as the mean over these forward passes without dropout.
+
+        Do so without labels after a training that seldom hid them all, as those statistics lag far behind.
+        """
+        blocks = [self._block(layer) for layer in range(self.num_layers)]
+        was_training, dropout, self.dropout = self.training, self.dropout, 0.0
+        self.train()
+        try:
+            for count, forward in enumerate(passes, start=1):
+                for block in blocks:
+                    block.momentum = 1 / count
+                forward()
+        finally:
+            self.train(was_training)
+            self.dropout = dropout
+            for block in blocks:
+                block.momentum = _MOMENTUM
+
     def _run_layers(
         self,
         propagate: Propagate,
@@ -147,7 +169,7 @@ class _Block(nn.Module):
     def __init__(self, width: int, has_gate: bool) -> None:
         super().__init__()
         self.values, self.root = (nn.Linear(width, width, bias=False) for _ in range(2))
-        self.has_gate = has_gate
+        self.has_gate, self.momentum = has_gate, _MOMENTUM
         if has_gate:
             self.gate, self.gate_bias = nn.Parameter(torch.empty(2, width)), nn.Parameter(torch.empty(1))
         self.norm_weight, self.norm_bias = (nn.Parameter(torch.empty(width)) for _ in range(2))
@@ -190,5 +212,5 @@ class _Block(nn.Module):
         self, own: Tensor, update: Tensor, mean: Tensor, var: Tensor, measures: bool, dropout: float
     ) -> Tensor:
         """If it `measures`, the norm takes the statistics of `update`, and moves `mean` and `var` to them."""
-        update = F.batch_norm(update, mean, var, self.norm_weight, self.norm_bias, measures, _MOMENTUM)
-        return own + feature_dropout(update.relu_(), dropout)
+        update = F.batch_norm(update, mean, var, self.norm_weight, self.norm_bias, measures, self.momentum)
+        return relu_dropout(update, dropout, own)

@@ -44,6 +44,9 @@ class Engine(Protocol):
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
         """The exact `metrics.loss_and_score` of that part of the split, without dropout, on the device."""
 
+    def settle_without_labels(self) -> None:
+        """Bring a model that reads labels up to date for graphs that have none; see `settle_statistics`."""
+
     def outputs(self, part: Literal["val", "test"], show_labels: bool = True) -> Outputs:
         """The exact logits and the labels of that part of the split, on the CPU and in any order."""
 

@@ -73,6 +73,10 @@ class FullGraphEngine:
     def evaluate(self, part: Literal["val", "test"]) -> Tensor:
         return loss_and_score(self._logits_of(part, self._shown), self._labels[part], self._metric)
 
+    def settle_without_labels(self) -> None:
+        model: Any = self._model
+        model.settle_statistics([lambda: self._forward(model, None)])
+
     @torch.no_grad()
     def outputs(self, part: Literal["val", "test"], show_labels: bool = True) -> Outputs:
         logits = self._logits_of(part, self._shown if show_labels else None)

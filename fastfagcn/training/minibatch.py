@@ -1,5 +1,7 @@
 """The engine that leaves the graph and its features on the host, and trains on sampled mini-batches."""
 
+from functools import partial
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -27,6 +29,7 @@ from fastfagcn.training.task import BLIND_SHARE, edges_for, features_of, trainin
 DEFAULT_FANOUT = (15, 10, 5)
 # Threads that prepare batches. On a CPU more would compete with the step; a GPU needs several to stay busy.
 PREFETCH = {"cpu": 1, "cuda": 4}
+_SETTLING_BATCHES = 20
 
 
 def fanout_of(settings: Settings) -> tuple[int, ...]:
@@ -127,6 +130,11 @@ class MiniBatchEngine:
         else:
             figures = loss_and_score(logits, labels, self._metric).to(self._device)
         return figures if self._peers is None else self._peers.broadcast(figures)
+
+    def settle_without_labels(self) -> None:
+        batches = islice(self._loader, _SETTLING_BATCHES)
+        with autocast(self._settings, self._device):
+            self._model.settle_statistics(partial(self._sampled, batch) for batch in batches)
 
     def outputs(self, part: Literal["val", "test"], show_labels: bool = True) -> Outputs:
         nodes = as_tensor(getattr(self._split, part))

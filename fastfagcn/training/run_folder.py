@@ -236,11 +236,13 @@ class RunFolder:
             return
         for summary in (self._results, self._file(index, "report.json")):
             summary.unlink(missing_ok=True)  # It describes the model as it was.
-        notes = {"epoch": str(run.best_epoch), "val": repr(run.history[run.best_epoch - 1].val)}
-        save_tensors(self.model_path(index), run.best_weights, notes)
+        self.save_model(index, run.best_weights, run.best_epoch, run.history[run.best_epoch - 1].val)
         history = pd.DataFrame(run.history)
         history.insert(0, "epoch", history.index + 1)
         write_table(history, self._file(index, "history.csv"))
+
+    def save_model(self, run: int, weights: dict[str, Tensor], epoch: int, val: float) -> None:
+        save_tensors(self.model_path(run), weights, {"epoch": str(epoch), "val": repr(val)})
 
     def load_best(self, run: int) -> SavedRun | None:
         if not self.model_path(run).exists():

@@ -99,6 +99,11 @@ class Trainer:
         except (RuntimeError, IndexError) as error:
             assert self.folder is not None
             raise RunFolderError(f"{self.folder.model_path(index)}: is not a model of this run") from error
+        if settings.reads_labels:
+            ranks.seed_epoch(self.device, settings.seed + index, 0)
+            self.engine.settle_without_labels()
+            if self.folder is not None:
+                self.folder.save_model(index, model.state_dict(), run.best_epoch, best.val)
         report = self._report(split)
         if self.folder is not None and ranks.is_main():
             self._save_split(self.folder, index)

@@ -70,6 +70,16 @@ def test_steps_with_and_without_labels_keep_their_own_statistics():
         assert (model.blocks[0].running_mean != before).any(1).tolist() == [row == 0, row == 1]
 
 
+def test_settled_statistics_are_those_of_the_pass_and_leave_the_labelled_ones():
+    model, (x, labels) = make(label_input=True).eval(), inputs()
+    model.dropout, labelled = 0.5, model(x, EDGE_INDEX, labels)
+    model.settle_statistics([lambda: model(x, EDGE_INDEX)])
+    assert model(x, EDGE_INDEX, labels).equal(labelled) and (model.dropout, model.training) == (0.5, False)
+    settled, model.dropout = model(x, EDGE_INDEX), 0.0
+    # The running variance is the unbiased one, which differs by 1 / NODES.
+    assert (settled - model.train()(x, EDGE_INDEX)).norm() < settled.norm() * 2 / NODES
+
+
 def test_samples_and_layers_give_the_full_graphs_result_and_hide_the_seeds_labels():
     model, (x, labels) = make(label_input=True).eval(), inputs()
     sampler, seeds = ff.NeighborSampler(EDGE_INDEX, NODES, normalize="mean"), torch.arange(5)

@@ -130,6 +130,17 @@ def test_a_graph_without_features_is_learned_from_its_labels(tmp_path, options):
     assert right[data.splits[0].test].mean() == result.test_mean > 0.85
 
 
+@pytest.mark.parametrize("options", ENGINES)
+def test_it_resumes_exactly_and_saves_the_model_that_it_returns(tmp_path, options):
+    data, options = communities(0), {"model": "residual", "layers": 1, "device": "cpu", **options}
+    straight = ff.train(data, epochs=4, **options)
+    for epochs in (2, 4, 4):
+        resumed = ff.train(data, epochs=epochs, out=tmp_path, resume=True, **options)
+    assert resumed.runs == straight.runs
+    saved = ff.load_run(tmp_path).model.state_dict()
+    assert all(value.equal(saved[name]) for name, value in straight.model.state_dict().items())
+
+
 def test_explain_gives_the_gates_and_the_errors(trained, tmp_path, capsys):
     data = communities(0)
     explanation, table = ff.explain(trained.folder, data), ff.predict(trained.folder, data)
