@@ -53,8 +53,8 @@ def check_matrix(
     If `batched`, it may have batch dimensions in front: those of `like`, or without that any.
     """
     check_dense(name, tensor)
-    shape = tensor.shape
-    batch = (shape if like is None else like.shape)[:-2] if batched else ()
+    shape = (*tensor.shape,)  # A plain tuple is sliced sooner than a `torch.Size`.
+    batch = (shape if like is None else (*like.shape,))[:-2] if batched else ()
     if (
         len(shape) < 2
         or shape[:-2] != batch

@@ -10,7 +10,7 @@ import torch
 
 from fastfagcn._compat import constant_while_compiling
 from fastfagcn.kernels.interface import Kernels
-from fastfagcn.kernels.native import extension
+from fastfagcn.kernels.native import CPU, extension
 
 BACKENDS = ("cpu", "cuda", "triton", "reference")
 INSTRUCTION_SETS = [name for name in extension.KERNELS if name != "cuda"]  # best first
@@ -54,6 +54,8 @@ def available_backends() -> list[str]:
 
 def choose_backend(backend: str | None, device: torch.device) -> str:
     """The fastest backend for `device` if none is named; otherwise check that the named one can run there."""
+    if backend is None and device == CPU:
+        return "cpu"
     device_type = device.type
     if backend is None:
         if device_type == "cuda":

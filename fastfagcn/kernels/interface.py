@@ -1,5 +1,6 @@
 """What the C++, CUDA and Triton kernels are given. csrc/kernels.h has the same records, and explains them."""
 
+from math import prod
 from typing import NamedTuple, Protocol
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels.cache_use import CPU_CACHES, cache_plan
 from fastfagcn.kernels.layout import Adjacency, Layout
-from fastfagcn.kernels.native import Executor, new_tensor, run_on
+from fastfagcn.kernels.native import Executor, on_huge_pages, run_on
 from fastfagcn.kernels.streams import keep_for_current_stream
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
@@ -86,7 +87,7 @@ class Kernels(Protocol):
 
 def new_terms(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Room for two numbers, such as a score and a scale, for each entry of `shape`, in a gather of `x`."""
-    return new_tensor((*shape, 2), accumulator_dtype(x.dtype), x.device)
+    return on_huge_pages(x.new_empty(*shape, 2, dtype=accumulator_dtype(x.dtype)))
 
 
 def plan_walk(
@@ -109,40 +110,45 @@ def plan_walk(
 
     `gathered` is (..., nodes, width), or if `heads` is given (nodes, heads, width).
     """
-    row_terms, column_terms = target_terms, source_terms
     if backward:
-        graph, row_terms, column_terms = graph.transposed(), source_terms, target_terms
-    adjacency, shape = graph.incoming, gathered.shape
-    batch, heads = (shape[:-2].numel(), 1) if heads is None else (1, heads)
+        adjacency, row_scale, column_scale = graph.outgoing, graph.source_scale, graph.target_scale
+        row_terms, column_terms = source_terms, target_terms
+    else:
+        adjacency, row_scale, column_scale = graph.incoming, graph.target_scale, graph.source_scale
+        row_terms, column_terms = target_terms, source_terms
+    *leading, _, width = gathered.shape
+    batch, heads = (prod(leading), 1) if heads is None else (1, heads)
+    dtype = gathered.dtype
     if weights is not None and weights.numel() != adjacency.edges:  # Trained ones can be resized at any time.
         raise ValueError(
             f"edge_weight has {weights.numel()} values, but the graph has {adjacency.edges} edges"
         )
     if gathered.is_cuda:
-        keep_for_current_stream(graph, weights)
-    tile_bytes, streamed = cache_plan(adjacency, shape[-1] * gathered.itemsize, batch * heads, gathered)
+        keep_for_current_stream(graph.transposed() if backward else graph, weights)
+    tile_bytes, streamed = cache_plan(adjacency, width * dtype.itemsize, batch * heads, gathered)
+    # In order and without names: matching so many keywords would take as long as the rest of this function.
     return Walk(
-        adjacency=adjacency,
-        row_scale=graph.target_scale,
-        column_scale=graph.source_scale,
-        backward=backward,
-        dtype=DTYPE_CODES[gathered.dtype],
-        batch=batch,
-        heads=heads,
-        width=shape[-1],
-        gathered=gathered.contiguous(),
-        gate_kind=GATE_KINDS.index(gate),
-        negative_slope=negative_slope,
-        row_terms=None if row_terms is None else row_terms.contiguous(),
-        column_terms=None if column_terms is None else column_terms.contiguous(),
-        softmax_terms=softmax_terms,
-        edge_scores=None if edge_scores is None else edge_scores.contiguous(),
-        weights=None if weights is None else weights.contiguous(),
-        seed=seed,
-        dropout=dropout,
-        tile_bytes=tile_bytes,
-        core_cache_bytes=CPU_CACHES.core,
-        streamed=streamed,
+        adjacency,
+        row_scale,
+        column_scale,
+        backward,
+        DTYPE_CODES[dtype],
+        batch,
+        heads,
+        width,
+        gathered.contiguous(),
+        GATE_KINDS.index(gate),
+        negative_slope,
+        None if row_terms is None else row_terms.contiguous(),
+        None if column_terms is None else column_terms.contiguous(),
+        softmax_terms,
+        None if edge_scores is None else edge_scores.contiguous(),
+        None if weights is None else weights.contiguous(),
+        seed,
+        dropout,
+        tile_bytes,
+        CPU_CACHES.core,
+        streamed,
     )
 
 

@@ -1,6 +1,7 @@
 """The compiled extension, and what its calls need from torch: threads, streams and memory."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -12,15 +13,19 @@ from fastfagcn._compat import raw_stream
 # Loaded after torch, so that both use one OpenMP runtime.
 extension: Any = import_module("fastfagcn._native")
 
+CPU = torch.device("cpu")  # Comparing with it is much quicker than asking for a device's type.
 _HUGE_PAGES_FROM = 4 << 20  # bytes, the least that is sure to contain a whole huge page
 
 
-def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """`torch.empty`, on huge pages if it is large: faulting in small ones can take longer than a kernel."""
-    tensor = torch.empty(size=shape, dtype=dtype, device=device)  # Torch parses the keyword sooner.
+def on_huge_pages(tensor: Tensor) -> Tensor:
+    """Ask for huge pages for a new, large tensor: faulting in small ones can take longer than a kernel."""
     if type(tensor) is Tensor and tensor.nbytes >= _HUGE_PAGES_FROM and tensor.is_cpu:
         extension.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
+
+
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return on_huge_pages(torch.empty(shape, dtype=dtype, device=device))
 
 
 def _new_bytes(count: int, device: torch.device) -> Tensor:
@@ -37,10 +42,15 @@ class Executor(NamedTuple):
     allocate: Callable[[int, torch.device], Tensor] = _new_bytes
 
 
+@cache
+def _on_cpu(threads: int) -> Executor:
+    return Executor(CPU, threads)
+
+
 def run_on(device: torch.device, kernel: Callable[..., Any], *arguments: Any) -> Any:
     """Call `kernel(executor, *arguments)` on torch's threads, or on its current stream of that GPU."""
-    if device.type != "cuda":
-        return kernel(Executor(device, torch.get_num_threads()), *arguments)
+    if device == CPU or device.type != "cuda":
+        return kernel(_on_cpu(torch.get_num_threads()), *arguments)
     executor = Executor(device, device=device.index, stream=raw_stream(device.index))
     if device.index == torch.cuda.current_device():  # spares the cost of the context below
         return kernel(executor, *arguments)

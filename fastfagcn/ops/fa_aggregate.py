@@ -15,7 +15,7 @@ from fastfagcn.checks import (
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import KERNELS, choose_backend
 from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, dot_each_edge, plan_walk, run_gather
-from fastfagcn.kernels.native import new_tensor
+from fastfagcn.kernels.native import on_huge_pages
 from fastfagcn.ops.dispatch import (
     Backward,
     Gradients,
@@ -189,14 +189,14 @@ def _reference(call: Call) -> Tensor:
 
 
 def _new_results(call: Call) -> Results:
-    x = call.x
+    x, gate, targets = call.x, call.gate, call.graph.num_targets
     *batch, sources, width = x.shape
-    targets, dtype, device = call.graph.num_targets, x.dtype, x.device
+    like_slopes = gate if KEPT_DTYPES[x.dtype] is torch.float32 else x
     return Results(
-        new_tensor((*batch, targets, width), dtype, device),
-        new_tensor((*batch, targets, width), KEPT_DTYPES[dtype], device) if call.for_training else None,
-        call.gate.new_empty(*batch, targets, 2),
-        call.gate.new_empty(*batch, sources, 2),
+        on_huge_pages(x.new_empty(*batch, targets, width)),
+        on_huge_pages(like_slopes.new_empty(*batch, targets, width)) if call.for_training else None,
+        gate.new_empty(*batch, targets, 2),
+        gate.new_empty(*batch, sources, 2),
     )
 
 
@@ -212,16 +212,9 @@ def forward(call: Call) -> Results:
         target_terms=results.target_terms,
         source_terms=results.source_terms,
     )
-    gather = Aggregate(
-        walk,
-        out=results.out,
-        slopes=results.slopes,
-        gate=call.gate.contiguous(),
-        bias=call.bias,
-        x0=None if call.x0 is None else call.x0.contiguous(),
-        eps_tensor=call.eps_tensor,
-        eps=call.eps,
-    )
+    x0 = None if call.x0 is None else call.x0.contiguous()
+    gate = call.gate.contiguous()
+    gather = Aggregate(walk, results.out, results.slopes, gate, call.bias, x0, call.eps_tensor, call.eps)
     run_gather(KERNELS[call.backend], gather)
     return results
 
@@ -260,12 +253,10 @@ def gradients_by_kernels(
     # One strided view each is the cheapest way to cut the parameters' row.
     width, parameters = grad.shape[-1], found.parameters
     gradients["gate"] = parameters.as_strided((2, width), (width, 1))
-    for name, scalar, place in (
-        ("bias", call.bias, 2 * width),
-        ("eps_tensor", call.eps_tensor, 2 * width + 1),
-    ):
-        if scalar is not None:
-            gradients[name] = parameters.as_strided(scalar.shape, (1,) * scalar.dim(), place)
+    if (bias := call.bias) is not None:
+        gradients["bias"] = parameters.as_strided(bias.shape, (1,) * bias.dim(), 2 * width)
+    if (eps := call.eps_tensor) is not None:
+        gradients["eps_tensor"] = parameters.as_strided(eps.shape, (1,) * eps.dim(), 2 * width + 1)
     return gradients
 
 
@@ -290,12 +281,12 @@ class _Gradients(NamedTuple):
 
 def _new_gradients(step: _GradientsCall) -> _Gradients:
     x, weights = step.call.x, step.call.weights if step.for_weights else None
-    shape, dtype, device = x.shape, x.dtype, x.device
+    shape = x.shape
     return _Gradients(
-        new_tensor(shape, dtype, device),
-        new_tensor(step.grad.shape, dtype, device) if step.for_x0 else None,
+        on_huge_pages(x.new_empty(*shape)),
+        on_huge_pages(x.new_empty(*step.grad.shape)) if step.for_x0 else None,
         step.call.gate.new_empty(2 * shape[-1] + 2),
-        None if weights is None else new_tensor(weights.shape, weights.dtype, device),
+        None if weights is None else on_huge_pages(weights.new_empty(*weights.shape)),
     )
 
 

@@ -9,7 +9,7 @@ from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_matrix, ch
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import KERNELS, choose_backend
 from fastfagcn.kernels.interface import Aggregate, EdgeDot, dot_each_edge, new_terms, plan_walk, run_gather
-from fastfagcn.kernels.native import new_tensor
+from fastfagcn.kernels.native import new_tensor, on_huge_pages
 from fastfagcn.ops.dispatch import Backward, Gradients, define_op, kernels_can_take
 from fastfagcn.ops.graph_handle import AnyLayout, resolved
 from fastfagcn.ops.operands import (
@@ -100,7 +100,8 @@ def _spmm_reference(call: Spmm) -> Tensor:
 
 
 def _new_product(call: Spmm) -> Tensor:
-    return new_tensor((*call.x.shape[:-2], call.num_rows, call.x.shape[-1]), call.x.dtype, call.x.device)
+    *batch, _, width = call.x.shape
+    return on_huge_pages(call.x.new_empty(*batch, call.num_rows, width))
 
 
 def _spmm(call: Spmm) -> Tensor:
