@@ -63,7 +63,11 @@ class FAGCN(LayeredModel):
 
     def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
         """Logits (n, out_channels) from features (n, in_channels) and a prepared graph or an `edge_index`."""
-        if "propagate" in vars(self) or type(self).propagate is not _OWN_PROPAGATE:
+        if (
+            torch.compiler.is_compiling()
+            or "propagate" in vars(self)
+            or type(self).propagate is not _OWN_PROPAGATE
+        ):
             return super().forward(x, graph)
         h0 = self.embed(x)
         graph = self._own_graph(graph, h0.shape[0])
