@@ -13,8 +13,10 @@ constexpr int kLookAhead = 64;  // edges past the last that whole vectors and pr
 constexpr int kRowsAhead = 4;   // the same for rows
 
 // How many edges ahead of its use a gathered row is asked for. Further ahead, rows would push one another out
-// of the first-level cache.
-inline int edges_ahead(int64_t row_bytes) {
+// of the first-level cache. None is asked for if all fit the second level; a small slice of a large batch
+// would fit too, but is not there yet.
+inline int edges_ahead(const Walk& walk, int64_t row_bytes) {
+  if (!walk.streamed && walk.adjacency.columns * row_bytes <= walk.core_cache_bytes) return 0;
   return row_bytes > 1024 ? 8 : int(larger<int64_t>(16, smaller<int64_t>(kLookAhead, 4096 / row_bytes)));
 }
 

@@ -44,7 +44,7 @@ class Gather {
         vectors_(vectors_in<T>(call.width)),
         tile_heads_(heads_in_a_tile<T>(call)),
         group_rows_(larger(1, smaller(kGroupRows, kGroupBytes / kVectorBytes / vectors_))),
-        ahead_(edges_ahead(row_bytes<T>(call))),
+        ahead_(edges_ahead(call, row_bytes<T>(call))),
         eps_(call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps)),
         survivor_(A(survivor_scale(call.dropout))),
         streamed_(call.streamed && fit_of<T>(call.width) == RowFit::kLines &&
@@ -183,10 +183,11 @@ class Gather {
     const int64_t step = kHeads > 1 ? call_.heads : 1;
     const A* edge_values = kHeads > 1 ? block_.values + head : block_.head_values;
     const A* edge_slopes = kHeads > 1 ? block_.slopes + head : block_.head_slopes;
+    const bool fetches_rows = ahead_ > 0;
     return [=](int64_t e, int64_t end, int64_t shift, V* row_values, V* row_slopes) FF_INLINED {
       const T* shifted = gathered + shift;
       const auto add = [&](int64_t edge, V* values, V* slopes) FF_INLINED {
-        tile.fetch(shifted, tile.offset(soon[edge]));
+        if (fetches_rows) tile.fetch(shifted, tile.offset(soon[edge]));
         const T* row = shifted + tile.offset(columns[edge]);
         FF_UNROLLED(k, K) {
           V features = tile.get(row, k, gathered_end);
@@ -268,8 +269,8 @@ class Gather {
     for (int r = group.begin; r < group.end; ++r) {
       int64_t first = block_.starts[r];
       const int64_t end = block_.starts[r + 1];
-      const bool resumes = is_hub || end - first > most_edges;
-      if constexpr (K >= kTileVectors && kHeads == 1)
+      const bool resumes = is_hub || (AnyTile::kRepeats && end - first > most_edges);
+      if constexpr (AnyTile::kRepeats)
         if (resumes && !is_hub) first = carry_runs<kSlopes>(tile, group.head, first, end);
       const int32_t row = block_.rows[r];
       const A scale = terms ? survivor * terms[row * heads].scale : survivor;
@@ -359,15 +360,16 @@ class Gather {
     const A* gate = tile.template within<A>(call_.gate);
     T* out = tile.within(call_.out);
     const bool streamed = streamed_;
+    GateTile<A, AnyTile> gates;
+    gates.load(tile, gate);
     for (int r = 0, vectors = vectors_; r < group.end - group.begin; ++r) {
       const V target = splat(as_target[r]), source = splat(as_source[r]);
       const V* held = held_ + r * vectors + tile.slot();
       T* row = out + tile.offset(block_.rows[group.begin + r]);
       for (int shift = 0; shift < tile.channels(); shift += AnyTile::kChannels, held += K) {
+        if (AnyTile::kRepeats) gates.load(tile, gate + shift);
         V values[K];
-        FF_UNROLLED(k, K)
-          values[k] = held[k] + target * tile.get(gate + shift, k) +
-                      source * tile.get(gate + tile.offset(1) + shift, k);
+        FF_UNROLLED(k, K) values[k] = held[k] + target * gates.of[0][k] + source * gates.of[1][k];
         tile.put(row + shift, values, streamed);
       }
     }

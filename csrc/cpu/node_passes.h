@@ -28,6 +28,8 @@ FF_NOINLINE void score_nodes(const AnyTile tile, const Aggregate& call, int64_t 
   const T* x = tile.within(call.gathered);
   const T* x_end = static_cast<const T*>(call.gathered) + tile.offset(call.adjacency.columns);
   const A* gate = tile.template within<A>(call.gate);
+  GateTile<A, AnyTile> gates;
+  gates.load(tile, gate);
   for (int node = 0; node < count; ++node) {
     const T* row = x + tile.offset(first + node);
     Vec<T> target = tile.slot() ? as_target[node] : Vec<T>{},
@@ -35,9 +37,9 @@ FF_NOINLINE void score_nodes(const AnyTile tile, const Aggregate& call, int64_t 
     for (int shift = 0; shift < tile.channels(); shift += AnyTile::kChannels) {
       Vec<T> features[K];
       FF_UNROLLED(k, K) features[k] = tile.get(row + shift, k, x_end);
-      const auto part_of = [&](const A* own) { return [&, own](int k) { return tile.get(own + shift, k); }; };
-      target += tile.dot(lanes_of(features), part_of(gate));
-      source += tile.dot(lanes_of(features), part_of(gate + tile.offset(1)));
+      if (AnyTile::kRepeats) gates.load(tile, gate + shift);
+      target += tile.dot(lanes_of(features), lanes_of(gates.of[0]));
+      source += tile.dot(lanes_of(features), lanes_of(gates.of[1]));
     }
     as_target[node] = target, as_source[node] = source;
   }

@@ -22,7 +22,7 @@ struct Head {
 // `kVectors` vectors of every row, from one channel of a head on. Matrices of T and of its accumulator are
 // cut alike.
 // A tile may also hold `kWholeHeads` narrow heads, which then share the work of walking the edges.
-template <class T, int kVectors, RowFit kFit, int kWholeHeads = 1>
+template <class T, int kVectors, RowFit kFit, int kWholeHeads = 1, bool kIsRepeated = false>
 class Tile {
   static constexpr int W = kLanes<T>;
   using V = Vec<T>;
@@ -32,7 +32,8 @@ class Tile {
  public:
   static constexpr int K = kVectors, kHeads = kWholeHeads, kPerHead = K / kHeads;
 
-  // A tile of full size can stand for `repeats` of them side by side, each `kChannels` after the last.
+  // A repeated tile stands for `repeats` of them side by side, each `kChannels` after the last.
+  static constexpr bool kRepeats = kIsRepeated;
   static constexpr int kChannels = K * W;
 
   Tile(Head head, int first, int repeats = 1)
@@ -46,7 +47,7 @@ class Tile {
   // The place of the tile's first vector among those of its head.
   FF_INLINE int slot() const { return slot_; }
 
-  FF_INLINE int repeats() const { return K >= kTileVectors && kHeads == 1 ? repeats_ : 1; }
+  FF_INLINE int repeats() const { return kRepeats ? repeats_ : 1; }
   FF_INLINE int channels() const { return repeats() * kChannels; }
 
   // The tile in row 0 of a matrix, which may be absent.
@@ -128,6 +129,16 @@ class Tile {
   FF_INLINE int64_t channel(int k) const { return kFit == RowFit::kRagged && k == K - 1 ? last_ : k * W; }
 };
 
+// The target's and the source's half of a gate, as far as one tile reaches.
+template <class A, class AnyTile>
+struct GateTile {
+  Vec<A> of[2][AnyTile::K];
+
+  FF_INLINE void load(const AnyTile& tile, const A* gate) {
+    FF_UNROLLED(k, AnyTile::K) of[0][k] = tile.get(gate, k), of[1][k] = tile.get(gate + tile.offset(1), k);
+  }
+};
+
 template <class V>
 FF_INLINE auto lanes_of(const V* vectors) {
   return [vectors](int k) FF_INLINED { return vectors[k]; };
@@ -152,12 +163,12 @@ FF_INLINE void with_tile(Head head, int first, Body& body) {
   body(Tile<T, K, kFit>(head, first));
 }
 
-// Calls `body(tile)` for the tiles of a head, in order.
+// Calls `body(tile)` for the tiles of a head, in order, from channel `first` on.
 template <class T, class Body>
-FF_INLINE void each_tile(Head head, Body body) {
+FF_INLINE void each_tile(Head head, Body body, int first = 0) {
   const RowFit fit = fit_of<T>(head.width);
   if (fit == RowFit::kNarrow) return body(Tile<T, 1, RowFit::kNarrow>(head, 0));
-  for (int first = 0; first < head.width; first += kTileVectors * kLanes<T>)
+  for (; first < head.width; first += kTileVectors * kLanes<T>)
     if (fit == RowFit::kLines) with_tile<T, RowFit::kLines>(head, first, body);
     else with_tile<T, RowFit::kRagged>(head, first, body);
 }
@@ -167,21 +178,18 @@ FF_INLINE void each_tile(Head head, Body body) {
 template <class T, int kSums = 2, class Body>
 FF_INLINE void each_repeated_tile(Head head, Body body) {
   const RowFit fit = fit_of<T>(head.width);
-  if (fit == RowFit::kNarrow) return body(Tile<T, 1, RowFit::kNarrow>(head, 0));
   int first = 0;
   const auto repeat = [&](auto vectors) FF_INLINED {
     constexpr int K = decltype(vectors)::value;
     const int repeats = (head.width - first) / (K * kLanes<T>);
-    if (!repeats) return;
-    if (fit == RowFit::kLines) body(Tile<T, K, RowFit::kLines>(head, first, repeats));
-    else body(Tile<T, K, RowFit::kRagged>(head, first, repeats));
+    if (repeats * K <= kTileVectors) return;  // A lone tile is quicker without the loop.
+    if (fit == RowFit::kLines) body(Tile<T, K, RowFit::kLines, 1, true>(head, first, repeats));
+    else body(Tile<T, K, RowFit::kRagged, 1, true>(head, first, repeats));
     first += repeats * K * kLanes<T>;
   };
   if constexpr (kSums == 1 && kVectorBytes == 32) repeat(std::integral_constant<int, 2 * kTileVectors>{});
   repeat(std::integral_constant<int, kTileVectors>{});
-  if (first == head.width) return;
-  if (fit == RowFit::kLines) with_tile<T, RowFit::kLines>(head, first, body);
-  else with_tile<T, RowFit::kRagged>(head, first, body);
+  each_tile<T>(head, body, first);
 }
 
 // How many heads go into one tile. More kinds of such tiles would lengthen the build for rarer cases.
