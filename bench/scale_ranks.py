@@ -69,7 +69,7 @@ def train_rank(rank: int, ranks: int, store: Path, data: str, recompute: bool, r
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=ranks)
     report.baselines[rank] = own_bytes(psutil.Process())
-    train(data, epochs=EPOCHS, recompute=recompute, device="cpu", progress=report)
+    train(data, model="fagcn", epochs=EPOCHS, recompute=recompute, device="cpu", progress=report)
     dist.destroy_process_group()
 
 
