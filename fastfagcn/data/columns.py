@@ -34,12 +34,8 @@ def read_categories(table: Table, column: int) -> pa.DictionaryArray:
 def why_unfit(cells: Cells) -> str | None:
     """The reason to leave a column out, if there is one."""
     if isinstance(cells, np.ndarray):
-        if (
-            _MANY
-            <= len(cells)
-            == float(cells.max()) - float(cells.min()) + 1
-            == len(np.unique(np.rint(cells)))
-        ):
+        span = float(cells.max()) - float(cells.min()) + 1
+        if _MANY <= len(cells) == span == len(np.unique(np.rint(cells))):
             return "numbers the rows"
         return "empty" if np.isnan(cells).all() else None
     names = cells.dictionary.filter(pc.not_equal(cells.dictionary, ""))

@@ -85,6 +85,12 @@ def _find_id(table: Table, options: TableOptions) -> int:
     if options.id is not None:
         return find_columns(table.path, table.names, [options.id])[0]
     if (column := table.find(ID_KEYS)) is not None:
+        for other, name in enumerate(() if options.format_1 else table.names):
+            # A database's own key may stand beside the one that the edges use, and both would match them.
+            if (encoding.ID_NAME.search(name) or name_key(name) in ID_KEYS) and not table.is_list(other):
+                ids, cells = table.text(column), table.text(other)
+                if not cells.equals(ids) and pc.all(pc.is_in(ids, cells)).as_py():
+                    raise table.error(0, other, "has the ids in another order; name the right ones with --id")
         return column
     if "" not in table.names:
         raise DataError(f"{table.path}: has no column 'id'; name one with --id: {some_of(table.names)}")

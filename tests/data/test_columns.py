@@ -257,3 +257,12 @@ def test_public_tables_load_as_they_are(data_dir):
     )
     assert (airports.feature_names, airports.class_names) == (["lat", "lon", "alt"], list("AENOSUZ"))
     assert airports.edge_weight.max() > 1
+
+
+@pytest.mark.parametrize("name", ["user_id", "node"])
+def test_two_columns_of_the_same_ids_are_asked_about(load, name):
+    edges, nodes = "source,target\n1,2\n", f"id,{name},label\n1,3,a\n2,1,b\n3,2,c\n"
+    with pytest.raises(DataError, match=f"column '{name}': has the ids in another order.* --id"):
+        load(edges, nodes)
+    assert load(edges, nodes, id=name).edge_index.tolist() == [[1], [2]]
+    assert load(edges, f"id,{name}\n1,1\n2,2\n").num_nodes == 2
