@@ -68,7 +68,11 @@ def choose_ends(where: object, names: Sequence[str], options: TableOptions) -> E
     keys = {k: name_key(name) for k, name in enumerate(names) if column_name(name) and name != options.weight}
     if ends := named_ends(names, options):
         others = [key for k, key in keys.items() if k not in ends and key not in ("start", "end")]
-        if options.format_1 or not any(_SOURCE.fullmatch(key) or _TARGET.fullmatch(key) for key in others):
+        has_rival = any(_SOURCE.fullmatch(key) or _TARGET.fullmatch(key) for key in others)
+        # After two columns that could be the ends, "start" and "from" may be times.
+        earlier = [key for k, key in keys.items() if k < min(ends) and key not in _NOT_AN_END]
+        may_be_times = len(earlier) > 1 and keys.get(ends.source) in ("start", "from")
+        if options.format_1 or not (has_rival or may_be_times):
             return ends
     columns = [column for column, key in keys.items() if len(keys) == 2 or key not in _NOT_AN_END]
     if len(columns) > 1 and (columns == list(keys)[:2] or options.format_1):
@@ -129,12 +133,12 @@ class _Sample:
 
     def doubt_about(self, rows: list[Row]) -> str | None:
         """Why, without a header, the first two columns may not be the ends."""
-        # A matrix may have names above or beside it, and be longer than this sample.
-        is_square = abs(len(rows) - self.width) <= (self.width > 3) or self.width > len(rows) >= 10
+        # A matrix may have names above or beside it, be longer than this sample, or be a (2, E) edge_index.
+        is_square = abs(len(rows) - self.width) <= (self.width > 3) or self.width > max(len(rows), 3)
         entries = {cell for row in rows[1:] for cell in row.cells[1:]}
         are_entries = all(map(self.is_id, entries)) if self.width > 3 else entries <= {"0", "1", "0.0", "1.0"}
-        if self.width > 2 and is_square and are_entries and not self.options.format_1:
-            return "looks like an adjacency matrix; save it as an edge list, or if it is one, add --ends 1,2"
+        if min(self.width, len(rows) + 1) > 2 and is_square and are_entries and not self.options.format_1:
+            return "looks like a matrix; save one edge on each line, or if it has that, add --ends 1,2"
         # R saves a table with its row numbers in front.
         counts, thirds = ([_cell(row, column) for row in rows] for column in (0, 2))
         counts_up = any(counts == list(map(str, range(start, start + len(rows)))) for start in (0, 1))

@@ -138,3 +138,16 @@ def test_splits_under_their_usual_names(load, keys):
 def test_faulty_split_indices(load, test, message):
     with pytest.raises(DataError, match=message):
         load(npz(edge_index=EDGE_INDEX, train_idx=[0], test_idx=test), name="a.npz")
+
+
+@pytest.mark.parametrize("form", [{"header": False, "index": False}, {"index": False}, {}])
+def test_an_edge_in_each_column_is_refused(load, form):
+    with pytest.raises(DataError, match="--ends"):
+        load(pd.DataFrame([range(8), range(1, 9)]).to_csv(**form))
+
+
+@pytest.mark.parametrize("times", ["start,end", "from,to"])
+def test_a_period_is_not_taken_for_the_ends(load, times):
+    with pytest.raises(DataError, match="name the two with --ends"):
+        load(f"payer,payee,{times}\n7,8,1,2\n")
+    assert named_edges(load(f"id,date,{times}\n7,8,1,2\n")) == [("1", "2")]
