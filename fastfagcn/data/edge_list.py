@@ -17,7 +17,7 @@ from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import Nodes, as_integers, look_up, near_misses, nodes_from_edges, stored_ids
 from fastfagcn.data.numeric import read_numbers
 from fastfagcn.data.options import TableOptions
-from fastfagcn.data.table import TOTALS, Table, encode, first, is_blank, is_parquet, read_parquet
+from fastfagcn.data.table import TOTALS, Table, encode, first, is_blank, is_missing, is_parquet, read_parquet
 from fastfagcn.data.text_file import read_text_bytes, uncompressed_name
 
 _SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})")
@@ -62,6 +62,9 @@ def read_edge_list(path: Path, options: TableOptions, nodes: Nodes | None) -> Da
                 is_new & np.asarray(similar.is_valid()) if may_add else is_new,
                 lambda text: _not_listed(text, similar[texts.index(text).as_py()].as_py(), nodes),
             )
+            # All edges that lack an end would otherwise meet in one new node.
+            is_gap = is_new & (is_missing(texts) | is_missing(texts, ["na"]))
+            refuse(is_gap, lambda text: f"{shown(text)} is no id; remove the row, or list it in {nodes.path}")
             added, new_ids = nodes_from_edges(texts.filter(is_new))
             numbers[is_new], ids = added + len(ids), pa.concat_arrays([ids, new_ids.cast(ids.type)])
     if layout is not None and len(table) and (nodes is None or len(ids) > len(nodes.ids)):

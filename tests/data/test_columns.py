@@ -266,3 +266,11 @@ def test_two_columns_of_the_same_ids_are_asked_about(load, name):
         load(edges, nodes)
     assert load(edges, nodes, id=name).edge_index.tolist() == [[1], [2]]
     assert load(edges, f"id,{name}\n1,1\n2,2\n").num_nodes == 2
+
+
+@pytest.mark.parametrize("gap", ["NA", "NULL", "\\N"])
+def test_a_missing_end_is_no_new_node(load, gap):
+    edges, nodes = f"source,target\n1,2\n2,{gap}\n", "id,label\n1,a\n"
+    with pytest.raises(DataError, match=r"line 3, column 'target': .* is no id"):
+        load(edges, nodes)
+    assert load(edges, f"{nodes}{gap},b\n").num_nodes == 3
