@@ -15,7 +15,7 @@ from fastfagcn.data.errors import DataError, check_room, reading, shown
 MISSING = ("", "?", "#n/a", "<na>", "n/a", "nan", "null", "\\n")
 # These may be words, but not among numbers.
 MISSING_NUMBER = (*MISSING, "na", "none", "-", ".", "missing", "unknown")
-TOTALS = re.compile(r"(?i)((grand |sub)?totals?|sum|summe|gesamt|average|mean):?")
+TOTALS = re.compile(r"(?i)((grand |sub)?totals?|all|sum|summe|gesamt|average|mean)( \(.*\))?:?")
 # How a cell begins that a spreadsheet would run. One more apostrophe in front marks it as text.
 FORMULA = r"['\s]*[=+\-@]"
 

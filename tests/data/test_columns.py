@@ -149,7 +149,9 @@ def test_a_row_index_is_not_preferred_to_a_column_of_ids(load, name):
     assert load(EDGES, ",label,f\n0,a,5\n1,b,6\n").feature_names == ["f"]
 
 
-@pytest.mark.parametrize("rows", ["Total,,3\n", "Grand total:,1,3\n", "SUM,,3\nAverage,0.5,1.5\n"])
+@pytest.mark.parametrize(
+    "rows", ["Total,,3\n", "All,,3\n", "Total (2),,3\n", "Grand total:,1,3\n", "SUM,,3\nAverage,0.5,1.5\n"]
+)
 def test_totals_are_no_node(load, rows):
     text = "id,label,f\n0,0,1\n1,1,2\n"
     dataset = load(EDGES, text + rows)
