@@ -150,3 +150,15 @@ def test_the_commands_say_what_they_read_and_wrote(nodes, capsys):
     assert "warning: new.csv: the model does not know, and does not use, 'extra'" in text
     assert "out.csv: 40 cells got a leading apostrophe" in text and "Parquet" in text
     assert "apostrophe" not in output("predict run --out out.parquet")
+
+
+def test_a_copy_of_the_label_is_refused_with_gaps_or_in_several_columns(nodes):
+    nodes = nodes.assign(kind=np.arange(40) % 3)
+    with_gaps, one_hot = nodes["kind"].mask(nodes.index < 5), pd.get_dummies(nodes["kind"], prefix="is")
+    for copy in (with_gaps.rename("is_1"), with_gaps.map({0: "a", 1: "b", 2: "c"}).rename("is_1"), one_hot):
+        nodes.join(copy).to_csv("nodes.csv", index=False)
+        with pytest.raises(DataError, match=r"'is_1'.*: is a copy of the label"):
+            ff.info("edges.csv", nodes="nodes.csv", **OPTIONS)
+    # One class may have a mark of its own.
+    nodes.join(one_hot["is_1"]).to_csv("nodes.csv", index=False)
+    assert ff.info("edges.csv", nodes="nodes.csv", **OPTIONS)["features"] > 8
