@@ -71,7 +71,7 @@ def make_report(
     without_labels = score(engine.outputs(part, show_labels=False)) if settings.reads_labels else None
     outputs = engine.outputs(part)
     labels, smaller = outputs.labels.numpy(), int(class_sizes[-1] <= class_sizes[0])
-    is_ranked = len(class_sizes) == 2 and (labels == smaller).any()
+    is_ranked = len(class_sizes) == 2 and 0 < np.count_nonzero(labels == smaller) < len(labels)
     return Report(
         offsets=offsets,
         score=score(outputs),

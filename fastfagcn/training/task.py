@@ -94,6 +94,10 @@ def split_of_run(dataset: Dataset, settings: Settings, run: int) -> Split:
                 y[split.train], seed, (1 - HELD_OUT_SHARE, HELD_OUT_SHARE, 0)
             )
             split = Split(split.train[kept], split.train[held_out], split.test)
+    if not len(split.train):
+        raise DataError(
+            f"{dataset.name}: its split has no labelled node in train; mark some, or use --split stratified"
+        )
     if _count_classes(y[split.train]) < 2:
         raise DataError(f"{dataset.name}: the training nodes must have labels of at least two classes")
     if not len(split.val):

@@ -6,7 +6,7 @@ import torch
 
 import fastfagcn as ff
 from fastfagcn.cli.text import describe_training
-from fastfagcn.data import Dataset
+from fastfagcn.data import DataError, Dataset, Split
 from fastfagcn.training.errors import RunFolderError
 from fastfagcn.training.metrics import average_precision, roc_auc
 from fastfagcn.training.rare_classes import choose_offsets, rarity
@@ -73,3 +73,12 @@ def test_the_roc_auc_of_several_classes_is_the_mean_over_those_that_occur():
     scores = logits.double().softmax(1).t()
     wanted = [(scores[k][labels == k][:, None] > scores[k][labels != k]).double().mean() for k in range(3)]
     assert roc_auc(logits, labels).item() == pytest.approx(np.mean(wanted))
+
+
+def test_test_nodes_of_one_class_have_no_average_precision_and_a_split_needs_training_nodes():
+    data = with_rare_classes(1)
+    data.splits = [Split(np.arange(20, 200), np.arange(200, 220), np.arange(20))]
+    assert ff.train(data, model="mlp", epochs=1).comparisons()["average_precision"] is None
+    data.splits = [Split(np.arange(0), np.arange(0), np.arange(20))]
+    with pytest.raises(DataError, match=r"no labelled node in train.*--split stratified"):
+        ff.train(data, model="mlp", epochs=1)
