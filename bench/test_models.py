@@ -89,7 +89,7 @@ def _compiled_pyg(scope):
 
 @pytest.fixture
 def dataset(case, edges, stored, shared):
-    """A graph without features or labels gets random ones."""
+    """A graph without features or labels gets random ones. The peers take no edge weights."""
 
     def load():
         count, rng = edges.num_nodes, np.random.default_rng(0)
@@ -98,7 +98,7 @@ def dataset(case, edges, stored, shared):
             found = replace(found, x=rng.standard_normal((count, RANDOM_FEATURES), dtype=np.float32))
         if found.num_classes < 2:
             found = replace(found, y=rng.integers(RANDOM_CLASSES, size=count), class_names=[], splits=[])
-        return found
+        return replace(found, edge_weight=None)
 
     return shared("dataset", load)
 

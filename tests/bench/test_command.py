@@ -39,8 +39,8 @@ def test_own_edge_list_from_an_installation_inside_another_project(tmp_path):
     assert not (site / "bench").exists()
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --an-option-of-their-plugin\n")
     (tmp_path / "conftest.py").write_text("raise RuntimeError")
-    edges = np.random.default_rng(0).integers(300, size=(2000, 2))
-    np.savetxt(tmp_path / "my edges.csv", edges, "%d", ",")
+    edges = np.random.default_rng(0).integers(300, size=(2000, 3))
+    np.savetxt(tmp_path / "my edges.csv", edges, "%d", ",", header="source,target,weight", comments="")
     rows = (f"{node},{node % 3},{node / 300}\n" for node in range(300))
     (tmp_path / "nodes.csv").write_text("".join(["who,kind,size\n", *rows]))
     done = run_bench(
