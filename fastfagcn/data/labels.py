@@ -13,7 +13,7 @@ from fastfagcn.data.numeric import NUMBER_LIKE
 from fastfagcn.data.options import TableOptions
 from fastfagcn.data.table import MISSING, MISSING_NUMBER, Table, encode, first
 
-_PARTS = {
+PARTS = {
     **dict.fromkeys(("train", "training"), 0),
     **dict.fromkeys(("val", "valid", "validation", "dev"), 1),
     **dict.fromkeys(("test", "testing"), 2),
@@ -104,7 +104,7 @@ def _check_are_classes(classes: set[str], column: str, error: _Error) -> None:
 def read_split(table: Table, column: int) -> list[Split]:
     """The split that the column describes, or none if it is empty."""
     codes, cells = encode(table.text(column))
-    parts = np.array([_PARTS.get(cell.casefold(), _UNKNOWN_PART) for cell in cells.to_pylist()], int)[codes]
+    parts = np.array([PARTS.get(cell.casefold(), _UNKNOWN_PART) for cell in cells.to_pylist()], int)[codes]
     if (row := first(parts == _UNKNOWN_PART)) is not None:
         raise table.error(row, column, f"{shown(cells[codes[row]])} is not train, val, test or empty")
     return [Split(*(np.flatnonzero(parts == part) for part in range(3)))] if (parts >= 0).any() else []

@@ -9,7 +9,7 @@ from fastfagcn.data.summary import summarize
 from fastfagcn.kernels.backends import available_backends, choose_backend
 from fastfagcn.training.candidates import plan_choice
 from fastfagcn.training.custom import take_custom
-from fastfagcn.training.leaks import refuse_copies_of_the_label
+from fastfagcn.training.false_features import refuse_false_features
 from fastfagcn.training.memory import device_memory, estimate_memory
 from fastfagcn.training.ranks import choose_device
 from fastfagcn.training.settings import make_settings, named_model
@@ -35,7 +35,7 @@ def info(
     tables = TableOptions.take(options)
     device, settings = choose_device(device), make_settings(options, preset)
     dataset = open_data(data, tables)
-    refuse_copies_of_the_label(dataset, tables)
+    refuse_false_features(dataset, tables)
     facts, tried = summarize(dataset), [settings]
     if named_model(options, preset) is None:
         tried = [each.settings for each in plan_choice(dataset, options, 0, device).candidates]

@@ -95,6 +95,8 @@ class Encoding:
             _warn(f"{where}: the model does not know, and does not use, {some_of(unknown)}")
         if not count:
             return replace(dataset, x=None, feature_names=None, columns=[])
+        if self.used and dataset.x is None and options.nodes is None:
+            raise DataError(f"{where}: has no features; give its node table with --nodes")
         if columns and self.used:
             dataset = replace(
                 dataset, x=self._encode(dataset, where), feature_names=names, columns=self.columns

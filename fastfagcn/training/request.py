@@ -13,9 +13,9 @@ from fastfagcn.training import ranks
 from fastfagcn.training.candidates import first_settings, plan_choice
 from fastfagcn.training.custom import CustomModel, missing_module
 from fastfagcn.training.errors import RunFolderError, SettingsError
+from fastfagcn.training.false_features import refuse_false_features
 from fastfagcn.training.features import fit_scaling
 from fastfagcn.training.known_nodes import fingerprint
-from fastfagcn.training.leaks import refuse_copies_of_the_label
 from fastfagcn.training.manifest import Manifest, Source, data_checksum, ids_checksum
 from fastfagcn.training.memory import check_fits
 from fastfagcn.training.models import AUTO, MODELS
@@ -84,7 +84,7 @@ class Request:
     def _begin(self, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
         settings = self._new_settings()
         dataset = dataset or open_data(self.data, self.tables)
-        refuse_copies_of_the_label(dataset, self.tables)
+        refuse_false_features(dataset, self.tables)
         metric, choice = choose_metric(dataset, settings), None
         check_fits(dataset, settings, self.device)
         if self.model_name() == AUTO:

@@ -162,3 +162,31 @@ def test_a_copy_of_the_label_is_refused_with_gaps_or_in_several_columns(nodes):
     # One class may have a mark of its own.
     nodes.join(one_hot["is_1"]).to_csv("nodes.csv", index=False)
     assert ff.info("edges.csv", nodes="nodes.csv", **OPTIONS)["features"] > 8
+
+
+@pytest.mark.parametrize(
+    "names", [["set"], ["train_mask", "val_mask", "test_mask"], ["is_train", "is_test"], ["Train", "Test"]]
+)
+def test_a_split_under_another_name_is_no_feature(nodes, names):
+    part = nodes.index % 3
+    columns = {name: part == place for place, name in enumerate(names)}
+    if len(names) == 1:
+        columns = {"set": np.array(["Train", "valid", "test"])[part]}
+    nodes.assign(**columns).to_csv("nodes.csv", index=False)
+    with pytest.raises(DataError, match=f"column '{names[0]}'.*: looks like a split.* 'split'"):
+        ff.train("edges.csv", nodes="nodes.csv", **OPTIONS, **QUICK)
+    assert ff.info("edges.csv", nodes="nodes.csv", features=names, **OPTIONS)["features"] > 0
+
+
+def test_a_train_among_vehicles_is_a_feature(nodes):
+    before = ff.info("edges.csv", nodes="nodes.csv", **OPTIONS)["features"]
+    vehicles = np.array(["train", "bus", "test"])[nodes.index % 3]
+    nodes.assign(vehicle=vehicles, train=nodes.index % 5).to_csv("nodes.csv", index=False)
+    assert ff.info("edges.csv", nodes="nodes.csv", **OPTIONS)["features"] == before + 4
+
+
+def test_predict_asks_for_a_forgotten_node_table(nodes):
+    ff.train("edges.csv", nodes="nodes.csv", out="run", **OPTIONS, **QUICK)
+    pd.read_csv("edges.csv").to_csv("new.csv", index=False)
+    with pytest.raises(DataError, match=r"new: has no features.* --nodes"):
+        ff.predict("run", "new.csv", device="cpu")

@@ -1,24 +1,55 @@
-"""Refuses a feature that is the label under another name: a model would learn nothing else."""
+"""Refuses a table's feature that is really the label or the split under another name."""
+
+import re
 
 import numpy as np
 
 from fastfagcn.data import DataError, Dataset
 from fastfagcn.data.dataset import Column
 from fastfagcn.data.errors import some_of
+from fastfagcn.data.labels import PARTS
 from fastfagcn.data.options import TableOptions
+from fastfagcn.data.table import name_key
 
 # In fewer labelled rows than this, a column may follow the label by chance.
 _MIN_ROWS = 20
+_AROUND_A_PART = re.compile("^(is|in)|(mask|set)$")  # as in "is_train" and "test_mask"
 
 
-def refuse_copies_of_the_label(dataset: Dataset, tables: TableOptions) -> None:
+def refuse_false_features(dataset: Dataset, tables: TableOptions) -> None:
     """Only a table's columns are judged, and not those that the user has listed as the features."""
-    x, y = dataset.x, dataset.y
-    if not isinstance(x, np.ndarray) or y is None or tables.features is not None:
+    if tables.features is not None:
         return
+    for names, fault in (
+        (_copies_of_the_label(dataset), "is a copy of the label, and would give the answer away;"),
+        (_spellings_of_a_split(dataset), "looks like a split; give that as one column named 'split', or"),
+    ):
+        if names:
+            raise DataError(
+                f"{tables.nodes or dataset.name}, column {some_of(names)}: {fault} "
+                "leave it out with --ignore, or insist on it with --features"
+            )
+
+
+def _spellings_of_a_split(dataset: Dataset) -> list[str]:
+    """A column whose cells are the names of the parts, or else a column named for each part."""
+    used = [column for column in dataset.columns if column.feature_names]
+    for column in used:
+        parts = {PARTS.get(cell) for cell in column.categories or ()} - {-1}
+        if None not in parts and parts > {0}:
+            return [column.name]
+    named = {column.name: PARTS.get(_AROUND_A_PART.sub("", name_key(column.name)), -1) for column in used}
+    masks = {name: part for name, part in named.items() if part >= 0}
+    return list(masks) if set(masks.values()) > {0} else []
+
+
+def _copies_of_the_label(dataset: Dataset) -> list[str]:
+    x, y = dataset.x, dataset.y
+    if not isinstance(x, np.ndarray) or y is None:
+        return []
     labelled, stop = np.flatnonzero(y >= 0), 0
     if len(labelled) < _MIN_ROWS or not np.ptp(y[labelled]):
-        return
+        return []
     # A few rows clear nearly every column, so the features are seldom read in full.
     few, count = labelled[:: len(labelled) // _MIN_ROWS], len(np.unique(y[labelled]))
     by_class: dict[str, np.ndarray] = {}
@@ -31,11 +62,8 @@ def refuse_copies_of_the_label(dataset: Dataset, tables: TableOptions) -> None:
             if values is not None and len(values) == count and np.ptp(values, axis=0).any():
                 by_class[column.name] = values
     # Columns may tell the classes apart only together, as those of a one-hot label do.
-    if by_class and len(np.unique(np.hstack(list(by_class.values())), axis=0)) == count:
-        raise DataError(
-            f"{tables.nodes or dataset.name}, column {some_of(list(by_class))}: is a copy of the label, and "
-            "would give the answer away; leave it out with --ignore, or insist on it with --features"
-        )
+    are_copies = by_class and len(np.unique(np.hstack(list(by_class.values())), axis=0)) == count
+    return list(by_class) if are_copies else []
 
 
 def _gap_features(column: Column) -> list[int]:
