@@ -43,6 +43,9 @@ def _run(words: list[str]) -> int:
         from fastfagcn.cli.doctor import doctor_command
 
         return doctor_command(**arguments)
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        # On a large graph, faulting in small pages for torch's own results can take a third of a step.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from fastfagcn.cli.commands import run_command
 
     run_command(command, arguments)

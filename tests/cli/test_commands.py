@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -54,6 +55,14 @@ def test_help_imports_nothing_heavy():
     assert "--preset" in done.stdout
     imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
     assert "argparse" in imported and not imported & {"torch", "numpy", "pandas", "matplotlib"}
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
+def test_commands_ask_for_huge_pages_unless_told_not_to(monkeypatch):
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")
+    assert main(["info"]) == 0 and os.environ["THP_MEM_ALLOC_ENABLE"] == "0"
+    monkeypatch.delenv("THP_MEM_ALLOC_ENABLE")
+    assert main(["info"]) == 0 and os.environ["THP_MEM_ALLOC_ENABLE"] == "1"
 
 
 def test_only_the_given_options_are_passed_on():
