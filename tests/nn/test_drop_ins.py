@@ -62,6 +62,9 @@ def test_weighted_sums_over_graphs_and_options(graph, name, data):
         options["flow"], x = data.draw(FLOWS), features(2, nodes, WIDTH) if flag() else x
         index = EdgeIndex(edge_index, sparse_size=(nodes, nodes)) if form == "EdgeIndex" else edge_index
         arguments = (x, index, weights if flag() else None)
+    if name == "APPNP":  # Unnormalised, it can reach 1e5, where the loss's sine has lost five digits.
+        with torch.no_grad():
+            x /= twins(name, **options)[1](*arguments).norm().clamp(min=1)
     layers = twins(name, **options)
     if flag():
         unfuse(layers[0])

@@ -94,13 +94,14 @@ def test_narrow_index_types(path, options, dtype):
 
 
 def python_calls():
-    """Each function of ours that a training call on a cached graph enters, with the names on its stack."""
+    """Each function of ours that a training call on a cached graph enters, with its callers among ours."""
     conv, case, calls = twins(dtype=torch.float32)[0], small_case(torch.float32), []
     package = str(Path(ff.__file__).parent)
 
     def record(frame, event, _):
         if event == "call" and frame.f_code.co_filename.startswith(package):
-            callers = {caller.f_code.co_name for caller, _ in traceback.walk_stack(frame)}
+            stack = [caller.f_code for caller, _ in traceback.walk_stack(frame)]
+            callers = {code.co_name for code in stack if code.co_filename.startswith(package)}
             calls.append((frame.f_code.co_qualname, callers))
 
     conv(*case)

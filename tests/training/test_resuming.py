@@ -99,9 +99,9 @@ def test_weights_kept_from_a_diverged_run_outlast_its_older_checkpoint(small, tm
     assert saved(tmp_path) == before
 
 
-@pytest.mark.parametrize("writer, calls", [("save_tensors", 11), ("write_table", 5)])
+@pytest.mark.parametrize("writer, calls", [("save_tensors", 12), ("write_table", 5)])
 def test_a_kill_between_the_last_writes_loses_nothing(small, tmp_path, monkeypatch, writer, calls):
-    """Each of the six epochs writes the checkpoint, the model and the history, in that order."""
+    """The split is written first. Each of the six epochs then writes its checkpoint, model and history."""
     straight = ff.train(small, model="fagcn", out=tmp_path / "straight", epochs=6, device="cpu")
     write, allowed = getattr(run_folder, writer), iter(range(calls))
 
