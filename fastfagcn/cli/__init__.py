@@ -43,8 +43,10 @@ def _run(words: list[str]) -> int:
         from fastfagcn.cli.doctor import doctor_command
 
         return doctor_command(**arguments)
-    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-        # On a large graph, faulting in small pages for torch's own results can take a third of a step.
+    # On a large graph, faulting in small pages for torch's own results can take a third of a step. But with
+    # huge ones, mini-batches take more memory, and a resumed run may be of that kind.
+    trains_whole_graph = command == "train" and not (arguments.get("batch_size") or arguments.get("resume"))
+    if trains_whole_graph and os.path.exists("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from fastfagcn.cli.commands import run_command
 

@@ -58,11 +58,17 @@ def test_help_imports_nothing_heavy():
 
 
 @pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="no huge pages")
-def test_commands_ask_for_huge_pages_unless_told_not_to(monkeypatch):
+def test_only_training_on_the_whole_graph_asks_for_huge_pages(monkeypatch, tmp_path):
+    def setting_after(*options):
+        assert main(["train", "--model=fagcn", "--epochs=1", *options]) == 0
+        return os.environ.get("THP_MEM_ALLOC_ENABLE")
+
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")
-    assert main(["info"]) == 0 and os.environ["THP_MEM_ALLOC_ENABLE"] == "0"
+    assert setting_after() == "0"
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE")
-    assert main(["info"]) == 0 and os.environ["THP_MEM_ALLOC_ENABLE"] == "1"
+    assert setting_after("--batch-size=256") is None and setting_after("--resume") is None
+    assert setting_after() == "1"
 
 
 def test_only_the_given_options_are_passed_on():
