@@ -7,6 +7,11 @@ namespace fastfagcn::FF_ISA {
 
 const Kernels kKernels = {
     [](const Aggregate& call, Allocator& allocator) {
+#ifdef __AVX512F__
+      // Heads of eight floats, as GAT has, fill only half a vector here. In AVX2, four of them share a tile.
+      if (call.dtype == Dtype::kFloat32 && call.width == 8 && call.heads % 4 == 0)
+        return avx2::kKernels.aggregate(call, allocator);
+#endif
       with_dtype(call.dtype, [&](auto type) { aggregate<decltype(type)>(call, allocator); });
     },
     [](const EdgeDot& call, Allocator& allocator) {
