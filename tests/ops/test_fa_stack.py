@@ -40,7 +40,9 @@ def check(graph, width, layers, dtype=torch.float32, backend=None):
     assert type(actual[0].grad_fn).__name__ == "FaStackBackward"
     for place, (found, wanted) in enumerate(zip(actual, expected, strict=True)):
         # The parameters' gradients are sums of terms of either sign, and every layer adds its own rounding.
-        floor = layers * max(wanted.norm().item(), expected[0].norm().item() if place > 1 else 0, 1)
+        floor = layers * max(expected[0].norm().item() if place > 1 else 0, 1)
+        if dtype is torch.bfloat16:  # Each layer rounds its result to 8 bits, which is much of the limit.
+            floor = max(floor, layers * wanted.norm().item())
         assert_matches(found, wanted, dtype, f"result {place}", floor)
 
 
