@@ -29,7 +29,8 @@ COMMENT = r"^\s*[#%]+(\s|$)"
 MAX_COLUMNS = 100_000
 
 # Arrow accepts a quote that is never closed. So a last row starts with this mark, and must come out whole.
-_END_MARK = "\0"
+# Unicode keeps these characters out of text. A NUL will not do: up to pyarrow 25, the fast scan stops at one.
+_END_MARK = "\ufdd0\ufdd1"
 
 
 class Row(NamedTuple):
