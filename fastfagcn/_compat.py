@@ -69,6 +69,19 @@ def raw_stream(device_index: int) -> int:
     return torch._C._cuda_getCurrentRawStream(device_index)
 
 
+class UncheckedAdam(torch.optim.Adam):
+    """Adam, without the check in each step of whether a CUDA graph is being captured.
+
+    That check asks for the GPU's current stream even if the weights are on the CPU. Doing so opens a CUDA
+    context, which takes GPU memory, and fails if the card is full.
+    """
+
+    def _accelerator_graph_capture_health_check(self) -> None:
+        """Check nothing."""
+
+    _cuda_graph_capture_health_check = _accelerator_graph_capture_health_check  # its name in older versions
+
+
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
     """x @ weight.T by oneDNN, which on AMD processors is faster than the library behind `torch.mm`."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")

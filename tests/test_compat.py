@@ -128,6 +128,16 @@ def test_raw_stream():
         assert _compat.raw_stream(stream.device_index) == stream.cuda_stream
 
 
+def test_unchecked_adam_does_not_ask_for_a_gpu(monkeypatch):
+    weight = torch.nn.Parameter(torch.ones(()))
+    adam, weight.grad = _compat.UncheckedAdam([weight], lr=0.25, fused=True), torch.ones(())
+    with monkeypatch.context() as patches:
+        patches.setattr(torch.accelerator, "current_accelerator", lambda **_: pytest.fail("asked for a GPU"))
+        patches.setattr(torch.backends.cuda, "is_built", lambda: pytest.fail("asked for CUDA"))
+        adam.step()
+    assert weight.item() == pytest.approx(0.75)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednn_linear():
     x, weight = torch.randn(5, 3), torch.randn(4, 3)

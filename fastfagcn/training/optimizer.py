@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from fastfagcn._compat import UncheckedAdam
 from fastfagcn.training.settings import Settings
 
 # The loss scale doubles over 2,000 steps. It grows a little on each, so a checkpoint need not count them.
@@ -24,7 +25,7 @@ class Optimizer:
 
     def __init__(self, model: nn.Module, settings: Settings, device: torch.device) -> None:
         self._parameters = dict(model.named_parameters())
-        self._adam = torch.optim.Adam(
+        self._adam = UncheckedAdam(
             model.parameters(),
             settings.lr,
             weight_decay=settings.weight_decay,
