@@ -10,7 +10,7 @@ from fastfagcn.checks import check_vector
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.nn.layered import LayeredModel
-from fastfagcn.nn.node_inputs import check_labels
+from fastfagcn.nn.node_inputs import check_labels, embed_labels
 from fastfagcn.nn.steps import Propagate, run_layers
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
@@ -93,7 +93,7 @@ class ResidualFAGCN(LayeredModel):
         if labels is not None:
             check_labels(self, labels, len(z), z.device)
             assert self.label_rows is not None
-            z = z + F.embedding(labels + 1, F.pad(self.label_rows, (0, 0, 1, 0)), padding_idx=0).to(z.dtype)
+            z = z + embed_labels(labels, self.label_rows).to(z.dtype)
             if self.training:
                 self._statistics_row *= (labels >= 0).any()
         return feature_dropout(z, self._dropout_now)
