@@ -1,5 +1,6 @@
 """How much memory training needs, and what to try when there is too little."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import fmean
@@ -33,6 +34,9 @@ _REFUSAL_MARGIN = 1.3
 _OPTIONAL_SHARE = 0.5
 # Bytes for each given edge that has a weight, while the directions are merged and afterwards.
 _WEIGHT_BYTES = (48, 16)
+# Only torch's GPU allocator has an exception class. These are the words of the CPU's allocator, of C++, of
+# the CUDA runtime, and of libraries such as cuBLAS.
+_FAILED_ALLOCATION = re.compile("allocate memory|bad_alloc|out of memory|STATUS_ALLOC_FAILED")
 
 
 class _AdvisedMemoryError(MemoryError):
@@ -106,6 +110,20 @@ def device_memory(device: torch.device) -> int:
     return machine_memory()
 
 
+def _usable_memory(device: torch.device) -> int:
+    """On a GPU, what other programs and this one's tensors have left free."""
+    if device.type != "cuda":
+        return device_memory(device)
+    try:
+        free, _ = torch.cuda.mem_get_info(device)
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        return 0  # There is not even room for the CUDA context that the question needs.
+    # The driver counts torch's cache as used, but new tensors can have it.
+    return free + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+
+
 def memory_advice(settings: Settings) -> str:
     """The next way to save memory, after those that the settings already use."""
     kind = settings.kind
@@ -135,7 +153,7 @@ def has_room(
     """Whether a trial fits with ease, beside the data as it was read, which the next trial needs again."""
     needed = _weight_bytes(dataset, settings) + _data_bytes(dataset, settings, batch, symmetric=False)
     if device.type == "cuda":
-        return needed <= _OPTIONAL_SHARE * device_memory(device)
+        return needed <= _OPTIONAL_SHARE * _usable_memory(device)
     if settings.batch_size is None:
         features = _feature_bytes(dataset, settings, may_be_sparse=sparse.issparse(dataset.x))
         needed += dataset.edge_index.nbytes + features.held
@@ -148,26 +166,28 @@ def check_fits(
     """Refuse what cannot fit, since on a CPU the system would kill the process without a word."""
     weights, data = _weight_bytes(dataset, settings), _data_bytes(dataset, settings, batch, symmetric=True)
     sharing = local_ranks() if device.type == "cpu" else 1
-    needed, total = sharing * (weights + data), device_memory(device)
+    needed, total = sharing * (weights + data), _usable_memory(device)
     if needed <= _REFUSAL_MARGIN * total:
         return
     sizes = f"{dataset.name}, with {dataset.num_nodes:,} nodes and {dataset.num_features:,} features"
     if settings.kind.is_built_in:
         sizes += f", at --hidden {settings.hidden} and --layers {settings.layers}"
     advice = memory_advice(settings)
-    if sharing * weights > total:
+    if needed <= _REFUSAL_MARGIN * device_memory(device):
+        advice = f"the rest is in use, so free it, choose another --device, or {advice}"
+    elif sharing * weights > device_memory(device):
         advice = "the weights alone are too many: try fewer features or a smaller model"
+    room = format_bytes(total) + " of free memory" * (device.type == "cuda")
     raise _AdvisedMemoryError(
-        f"out of memory on {device} (training needs about {format_bytes(needed)} of its "
-        f"{format_bytes(total)} for {sizes}): {advice}"
+        f"out of memory on {device} (training needs about {format_bytes(needed)} of its {room} "
+        f"for {sizes}): {advice}"
     )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
-    # torch has no exception class for a failed allocation on the CPU.
-    return isinstance(error, RuntimeError) and ("allocate memory" in str(error) or "bad_alloc" in str(error))
+    return isinstance(error, RuntimeError) and _FAILED_ALLOCATION.search(str(error)) is not None
 
 
 @contextmanager
