@@ -38,7 +38,11 @@ class FullGraphEngine:
         return weights_for(dataset, self._settings)
 
     def _model_input(self, x: Matrix) -> Tensor | SparseFeatures:
-        return model_input(x, self._device)
+        features = model_input(x, self._device)
+        # The ops would tune it only after a CUDA graph had recorded the untuned order for good.
+        if isinstance(features, SparseFeatures):
+            features.matrix.tune(self._settings.hidden)
+        return features
 
     def graph_for(self, model: Any) -> Any:
         """The graph in the model's conventions, the same for every run. It replaces the edge list."""
