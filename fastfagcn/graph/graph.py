@@ -18,7 +18,7 @@ from fastfagcn.checks import (
     checked_edge_index,
     scale_dtype,
 )
-from fastfagcn.graph.movable import Device, Movable
+from fastfagcn.graph.movable import Device, Movable, move
 from fastfagcn.graph.scales import normalizing_scales
 from fastfagcn.graph.structure import Structure, ordinary_tensors
 from fastfagcn.graph.undirected import merge_directions
@@ -242,20 +242,25 @@ class Graph(Movable):
         return graph
 
     def to(self, device: Device, non_blocking: bool = False) -> Graph:
-        """This graph on `device`. The copy is always waited for, since it is scheduled anew."""
+        """This graph on `device`. With `non_blocking`, the host does not wait for a copy to a GPU."""
         device = torch.empty(0, device=device).device  # "cuda" becomes the current GPU
         if device == self.device:
             return self
         graph = Graph.__new__(Graph)
         vars(graph).update(vars(self))
         with ordinary_tensors():
-            graph._structure = self._structure.to(device)
+            graph._structure = self._structure.to(device, non_blocking)
             if self._target_scale is not None and self._source_scale is not None:
-                graph._target_scale = self._target_scale.to(device, scale_dtype(device))
-                graph._source_scale = self._source_scale.to(device, scale_dtype(device))
-            graph._positions = None if self._positions is None else self._positions.to(device)
+                graph._target_scale, graph._source_scale = (
+                    move(scale, device, non_blocking)
+                    if scale.dtype is scale_dtype(device)
+                    else scale.to(device, scale_dtype(device))
+                    for scale in (self._target_scale, self._source_scale)
+                )
+            if self._positions is not None:
+                graph._positions = move(self._positions, device, non_blocking)
             if self._weights is not None and not _is_followed(self._weights):  # Others move on each call.
-                graph._weights = self._weights.to(device)
+                graph._weights = move(self._weights, device, non_blocking)
             graph._share_between_streams()
         return graph
 

@@ -33,11 +33,14 @@ def _chunk_length(num_edges: int, longest_row: int, on_gpu: bool, for_many_calls
     return max(preferred, isqrt(longest_row))  # merging a hub then takes no longer than summing a chunk
 
 
-def split_hubs(csr: Csr, columns: int, longest_row: int, for_many_calls: bool) -> Adjacency:
-    """The direction with its hubs cut into chunks, and its other rows in their own order."""
+def split_hubs(csr: Csr, columns: int, longest_row: int, on_gpu: bool, for_many_calls: bool) -> Adjacency:
+    """The direction with its hubs cut into chunks, and its other rows in their own order.
+
+    `on_gpu` says where it will be used. The schedule itself is put beside `csr`.
+    """
     offsets = csr.offsets
     sizes = offsets.shape[0] - 1, columns, csr.neighbors.shape[0]
-    longest = _chunk_length(csr.neighbors.shape[0], longest_row, offsets.is_cuda, for_many_calls)
+    longest = _chunk_length(csr.neighbors.shape[0], longest_row, on_gpu, for_many_calls)
     if longest_row <= longest:
         return Adjacency(*csr, offsets.new_empty(0), *sizes, 0, 0, longest)
     # Hubs are few, so NumPy does this sooner than a dozen GPU launches would.

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from fastfagcn._compat import in_transform, outside_transforms
 from fastfagcn.graph.locality import community_order, is_local, search_cost
+from fastfagcn.graph.movable import move
 from fastfagcn.graph.schedule import set_visiting_order, split_hubs
 from fastfagcn.kernels.cache_use import cache_bytes
-from fastfagcn.kernels.layout import MAX_SIZE, Csr
+from fastfagcn.kernels.layout import MAX_SIZE, Adjacency, Csr
 from fastfagcn.kernels.sort_edges import SortedEdges, sort_edges
 from fastfagcn.kernels.streams import is_capturing, share_between_streams
 
@@ -39,21 +40,25 @@ def _outside_modes() -> Iterator[None]:
 class Structure:
     """Both directions of a `num_targets` × `num_sources` matrix pattern.
 
-    One that is made `for_many_calls` takes more trouble over its schedule.
+    One that is made `for_many_calls` takes more trouble over its schedule. The schedule suits `device`, which
+    by default is that of the edges.
     """
 
-    def __init__(self, edges: SortedEdges, for_many_calls: bool = False) -> None:
+    def __init__(
+        self, edges: SortedEdges, for_many_calls: bool = False, device: torch.device | None = None
+    ) -> None:
         self.is_symmetric, self.has_duplicates = edges.is_symmetric, edges.has_duplicates
         self.degree_scale = edges.degree_scale
         self._longest_rows = edges.longest_incoming, edges.longest_outgoing
         self._uses, self._is_tuned, self._sought_communities = 0, False, False
         sources = edges.outgoing.offsets.shape[0] - 1
-        self.incoming = split_hubs(edges.incoming, sources, edges.longest_incoming, for_many_calls)
+        on_gpu = edges.incoming.offsets.is_cuda if device is None else device.type == "cuda"
+        self.incoming = split_hubs(edges.incoming, sources, edges.longest_incoming, on_gpu, for_many_calls)
         if self.is_symmetric:  # The transpose has the same lists, but in each slot the reverse edge.
             self.outgoing = self.incoming._replace(edge_ids=edges.outgoing.edge_ids)
         else:
             self.outgoing = split_hubs(
-                edges.outgoing, self.incoming.rows, edges.longest_outgoing, for_many_calls
+                edges.outgoing, self.incoming.rows, edges.longest_outgoing, on_gpu, for_many_calls
             )
 
     @classmethod
@@ -85,16 +90,20 @@ class Structure:
     def tensors(self) -> list[Tensor]:
         return [field for field in (*self.incoming, *self.outgoing) if isinstance(field, Tensor)]
 
-    def to(self, device: torch.device) -> Structure:
+    def to(self, device: torch.device, non_blocking: bool = False) -> Structure:
         """A copy with the schedule that suits `device`."""
-        incoming, outgoing = self.incoming, self.outgoing
-        moved_in = Csr(
-            incoming.offsets.to(device), incoming.neighbors.to(device), incoming.edge_ids.to(device)
+        # Scheduling reads the offsets on the host. It comes before the move, so they need not come back.
+        incoming, outgoing = Csr(*self.incoming[:3]), Csr(*self.outgoing[:3])
+        edges = SortedEdges(incoming, outgoing, *self._longest_rows, self.is_symmetric, self.has_duplicates)
+        moved = Structure(edges, for_many_calls=True, device=device)
+        # The two directions of a symmetric graph share most tensors, and each is copied once.
+        tensors = {id(tensor): tensor for tensor in moved.tensors()}
+        copies: dict[int, Any] = {key: move(tensor, device, non_blocking) for key, tensor in tensors.items()}
+        moved.incoming, moved.outgoing = (
+            Adjacency._make(copies.get(id(field), field) for field in side)
+            for side in (moved.incoming, moved.outgoing)
         )
-        lists = moved_in if self.is_symmetric else outgoing
-        moved_out = Csr(lists.offsets.to(device), lists.neighbors.to(device), outgoing.edge_ids.to(device))
-        edges = SortedEdges(moved_in, moved_out, *self._longest_rows, self.is_symmetric, self.has_duplicates)
-        return Structure(edges, for_many_calls=True)
+        return moved
 
     def note_use(self, row_bytes: int) -> None:
         """Tune once the uses, with this one, cost as much as a search. A vain one then doubles their time."""

@@ -45,7 +45,7 @@ class SparseFeatures(Movable):
 
     def to(self, device: Device, non_blocking: bool = False) -> SparseFeatures:
         moved = copy.copy(self)
-        moved.matrix = self.matrix.to(device)
+        moved.matrix = self.matrix.to(device, non_blocking)
         return moved
 
 

@@ -43,7 +43,7 @@ class NeighborLoader:
         batch_size: seeds in a step. The last step may have fewer.
         fanout: neighbours for each node, from the seeds outwards; -1 takes all.
         shuffle: whether each epoch has a new order.
-        device: where the batches arrive.
+        device: where the batches arrive. On a GPU they are copied by the current stream, without a wait.
         prefetch: how many batches are prepared ahead, each by a thread. With 0 there are no threads.
         distributed: divide the seeds of each step among the ranks of the default process group. All get the
             same number of batches, some perhaps empty, and together they are one process's batches.
@@ -97,9 +97,21 @@ class NeighborLoader:
         return self._deliver(jobs)
 
     def _deliver(self, jobs: Iterable[Callable[[], MiniBatch]]) -> Iterator[MiniBatch]:
+        arrived = torch.cuda.Event() if self._device.type == "cuda" else None
         with nullcontext() if self._features is None else self._features.scattered_reads():
             for batch in counted(prefetched(jobs, self._prefetch), "epoch", "batches", len(self)):
-                yield batch.to(self._device)
+                yield batch.to(self._device) if arrived is None else self._send(batch, arrived)
+
+    def _send(self, batch: MiniBatch, arrived: torch.cuda.Event) -> MiniBatch:
+        """Queue the copy to the GPU, once the batch before has `arrived`.
+
+        Each queued batch holds pinned memory, so the host must not run far ahead. The GPU does not idle
+        during this wait, since the step on the batch before is still in its queue.
+        """
+        arrived.synchronize()
+        batch = batch.to(self._device, non_blocking=True)
+        arrived.record(torch.cuda.current_stream(self._device))
+        return batch
 
     def _prepare(self, seeds: Tensor, seed: int) -> MiniBatch:
         own = seeds if self._peers is None else seeds.tensor_split(self._peers.count)[self._peers.rank]

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastfagcn.checks import check_count, checked_edge_index
+from fastfagcn.checks import check_count, check_dense, checked_edge_index
 from fastfagcn.graph.graph import Graph
-from fastfagcn.graph.movable import Device, Movable
+from fastfagcn.graph.movable import Device, Movable, move
 from fastfagcn.graph.structure import MAX_SIZE
 from fastfagcn.graph.weighting import Normalization, checked_normalization
 from fastfagcn.nn.features import SparseFeatures
@@ -52,19 +52,42 @@ class MiniBatch(Movable):
     share: float = 1.0
     conventions: Conventions | None = None
     degrees: Tensor | None = None
+    # Once `nodes` has left the host, the copy that stayed behind. Fetching it back would wait for the device.
+    _nodes_on_host: Tensor | None = field(default=None, repr=False)
 
     @property
     def seeds(self) -> Tensor:
         return self.nodes[: self.graphs[-1].num_targets]
 
+    def of_nodes(self, values: Tensor) -> Tensor:
+        """`values[nodes]` on the batch's device, without waiting for it. `values` may be on the host."""
+        return self._rows_of(values, len(self.nodes))
+
+    def of_seeds(self, values: Tensor) -> Tensor:
+        """Like `of_nodes`, for the seeds alone."""
+        return self._rows_of(values, self.graphs[-1].num_targets)
+
+    def _rows_of(self, values: Tensor, count: int) -> Tensor:
+        check_dense("values", values)
+        nodes = self._nodes_on_host if values.is_cpu and self._nodes_on_host is not None else self.nodes
+        return move(values[nodes[:count].to(values.device)], self.nodes.device, non_blocking=True)
+
     def to(self, device: Device, non_blocking: bool = False) -> MiniBatch:
-        parts: dict[str, Any] = {"nodes": self.nodes, "x": self.x, "degrees": self.degrees}
-        moved = {
-            name: part.to(device, non_blocking=non_blocking)
-            for name, part in parts.items()
-            if part is not None
-        }
-        return replace(self, graphs=tuple(graph.to(device) for graph in self.graphs), **moved)
+        """This batch on `device`. With `non_blocking`, the host does not wait for a copy to a GPU."""
+
+        def moved(part: Any) -> Any:
+            if isinstance(part, Tensor):
+                return move(part, device, non_blocking)
+            return None if part is None else part.to(device, non_blocking)
+
+        return replace(
+            self,
+            nodes=moved(self.nodes),
+            graphs=tuple(map(moved, self.graphs)),
+            x=moved(self.x),
+            degrees=moved(self.degrees),
+            _nodes_on_host=self.nodes if self.nodes.is_cpu else self._nodes_on_host,
+        )
 
 
 class NeighborSampler:

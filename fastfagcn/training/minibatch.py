@@ -105,10 +105,10 @@ class MiniBatchEngine:
         self._sampled.train()
         total = torch.zeros((), dtype=torch.float64, device=self._device)
         for batch in self._loader:
-            labels = self._y[batch.seeds.cpu()].to(self._device)
+            labels = batch.of_seeds(self._y)
             shown = None
             if self._shown is not None and torch.rand((), device="cpu") >= BLIND_SHARE:
-                shown = self._shown[batch.nodes.cpu()].to(self._device)
+                shown = batch.of_nodes(self._shown)
             with autocast(self._settings, self._device):
                 logits = self._sampled(batch, labels=shown)
             loss = F.cross_entropy(logits.float(), labels, reduction="sum")
