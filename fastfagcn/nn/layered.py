@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +25,12 @@ class LayeredModel(nn.Module, ABC):
     """
 
     # The arguments of `Graph` that the model expects.
-    self_loops: ClassVar[bool] = True
-    normalize: ClassVar[Normalization] = True
+    self_loops: bool = True
+    normalize: Normalization = True
     # A model that reads no edges takes any graph.
     reads_edges: ClassVar[bool] = True
+    # Whether it hears the two directions of the edges apart; see `Directions`.
+    directed: bool = False
 
     def __init__(
         self, in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float
@@ -53,7 +55,7 @@ class LayeredModel(nn.Module, ABC):
         """The logits, from the last layer's result."""
         return h
 
-    def prepare(self, edge_index: Tensor, num_nodes: int, edge_weight: Tensor | None = None) -> Graph:
+    def prepare(self, edge_index: Tensor, num_nodes: int, edge_weight: Tensor | None = None) -> Any:
         """The graph as this model wants it: undirected, without duplicates, with its loops and weights.
 
         `edge_weight` holds constants of 0 or more. Repeats of an edge add up, and a pair of nodes takes the

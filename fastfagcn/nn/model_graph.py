@@ -31,6 +31,22 @@ def undirected_with_weights(edge_index: Tensor, num_nodes: int, edge_weight: Ten
     difference whether an undirected edge is listed in one direction or in both, nor in which unit the weights
     are. A pair of weight 0 is left out.
     """
+    matrix = _summed_weights(edge_index, num_nodes, edge_weight)
+    return _listed(matrix.maximum(matrix.T), edge_index.device)
+
+
+def distinct_with_weights(
+    edge_index: Tensor, num_nodes: int, edge_weight: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Like `undirected_with_weights`, but edges keep their direction. Without weights each counts once."""
+    if edge_weight is not None:
+        return _listed(_summed_weights(edge_index, num_nodes, edge_weight), edge_index.device)
+    ones = torch.ones(edge_index.shape[-1], device=edge_index.device)
+    return _listed(_summed_weights(edge_index, num_nodes, ones).sign(), edge_index.device)
+
+
+def _summed_weights(edge_index: Tensor, num_nodes: int, edge_weight: Tensor) -> sparse.csr_array:
+    """Row i holds the total weight of each other node's edges into i."""
     edge_index = plain_edge_index(edge_index)
     check_constant_weights(edge_weight, edge_index, normalize=True)
     ends, weights = edge_index.numpy(force=True), edge_weight.double().numpy(force=True)
@@ -39,13 +55,15 @@ def undirected_with_weights(edge_index: Tensor, num_nodes: int, edge_weight: Ten
     if not np.isfinite(weights).all():
         raise ValueError("edge_weight must be finite")
     sources, targets = ends
-    matrix = sparse.csr_array((weights * (sources != targets), (targets, sources)), (num_nodes, num_nodes))
-    matrix = matrix.maximum(matrix.T)
+    return sparse.csr_array((weights * (sources != targets), (targets, sources)), (num_nodes, num_nodes))
+
+
+def _listed(matrix: sparse.csr_array, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The entries that are not 0 as edges, with weights whose mean is 1."""
     matrix.eliminate_zeros()
     pairs = matrix.tocoo()
     weights = (pairs.data / (pairs.data.mean() if pairs.nnz else 1)).astype(np.float32)
-    edges = torch.from_numpy(np.stack([pairs.col, pairs.row]))
-    return edges.to(edge_index.device), torch.from_numpy(weights).to(edge_index.device)
+    return torch.from_numpy(np.stack([pairs.col, pairs.row])).to(device), torch.from_numpy(weights).to(device)
 
 
 def check_prepared(graph: Graph, num_nodes: int, model: str, has_conventions: bool) -> None:

@@ -102,7 +102,7 @@ def test_a_batch_of_one_node_trains():
 def test_the_coefficients_are_the_gates_of_the_first_layers_values():
     model, (x, _) = make().eval(), inputs()
     graph, block = model.prepare(EDGE_INDEX, NODES), model.blocks[0]
-    sources, targets = block.values(model.embed(x, graph.incoming.offsets.diff()))[graph.edge_index]
+    sources, targets = block.values(model.embed(x, graph.incoming.offsets.diff())[:, :-1])[graph.edge_index]
     wanted = torch.tanh(targets @ block.scaled_gate()[0] + sources @ block.scaled_gate()[1] + block.gate_bias)
     assert_matches(model.coefficients(x, graph)[0], wanted)
 
