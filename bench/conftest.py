@@ -247,5 +247,5 @@ def _save(item: Any, result: results.Result) -> None:
 
 def _release_memory() -> None:
     gc.collect()
-    ff.release_memory()
+    ff.graph_cache.clear()
     torch.cuda.empty_cache()

@@ -19,11 +19,9 @@ _HOMES = {
     "MiniBatch": "sampling.sampler",
     "NeighborLoader": "sampling.loader",
     "NeighborSampler": "sampling.sampler",
-    "PartitionedFAGCN": "distributed.model",
     "PartitionedModel": "distributed.model",
     "ResidualFAGCN": "nn.residual",
     "SATA": "nn.sata",
-    "SampledFAGCN": "sampling.sampler",
     "SampledModel": "sampling.sampler",
     "Settings": "training.settings",
     "SignedAttentionExplainer": "nn.pyg.explainer",
@@ -46,7 +44,6 @@ _HOMES = {
     "pairwise_matmul": "ops.pairwise_matmul",
     "plot_explanation": "training.plots",
     "predict": "training.predict",
-    "release_memory": "graph.cache",
     "row_sums": "ops.sparse_products",
     "show_progress": "progress",
     "spmm": "ops.sparse_products",
@@ -55,10 +52,8 @@ _HOMES = {
 
 if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test keeps the two lists equal.
     from fastfagcn.distributed.graph_part import GraphPart as GraphPart
-    from fastfagcn.distributed.model import PartitionedFAGCN as PartitionedFAGCN
     from fastfagcn.distributed.model import PartitionedModel as PartitionedModel
     from fastfagcn.graph.cache import graph_cache as graph_cache
-    from fastfagcn.graph.cache import release_memory as release_memory
     from fastfagcn.graph.graph import Graph as Graph
     from fastfagcn.kernels.backends import available_backends as available_backends
     from fastfagcn.nn.fagcn import FAGCN as FAGCN
@@ -87,7 +82,6 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.sampling.loader import NeighborLoader as NeighborLoader
     from fastfagcn.sampling.sampler import MiniBatch as MiniBatch
     from fastfagcn.sampling.sampler import NeighborSampler as NeighborSampler
-    from fastfagcn.sampling.sampler import SampledFAGCN as SampledFAGCN
     from fastfagcn.sampling.sampler import SampledModel as SampledModel
     from fastfagcn.training.explain import explain as explain
     from fastfagcn.training.info import info as info

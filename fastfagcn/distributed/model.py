@@ -41,19 +41,27 @@ class PartitionedModel(nn.Module):
         for tensor in chain(model.parameters(), model.buffers()):
             if tensor.device != part.graph.device:
                 raise ValueError(f"model is on {tensor.device}, but part is on {part.graph.device}")
-            tensor.detach().copy_(part.peers.broadcast(tensor.detach().contiguous()))
-        self.part, self.layers, self.training = part, _Layers(model), model.training
+        self.part, self.training = part, model.training
+        self.layers = Replica(_Layers(model), part.peers)
 
     def forward(self, x: Tensor | SparseFeatures) -> Tensor:
         """Logits (m, out_channels) from the features (m, in_channels) of this rank's m nodes."""
-        trained = {name: weight for name, weight in self.layers.named_parameters() if weight.requires_grad}
-        aliases = _SumGradients.apply(self.part.peers, *trained.values())
-        return torch.func.functional_call(
-            self.layers, dict(zip(trained, aliases, strict=True)), (x, self.part)
-        )
+        return self.layers(x, self.part)
 
 
-PartitionedFAGCN = PartitionedModel
+class Replica(nn.Module):
+    """One rank's copy of a module. It starts from rank 0's weights, and sums its gradients over the ranks."""
+
+    def __init__(self, module: nn.Module, peers: Peers) -> None:
+        super().__init__()
+        for tensor in chain(module.parameters(), module.buffers()):
+            tensor.detach().copy_(peers.broadcast(tensor.detach().contiguous()))
+        self.module, self.peers = module, peers
+
+    def forward(self, *inputs: Any) -> Tensor:
+        trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
+        aliases = _SumGradients.apply(self.peers, *trained.values())
+        return torch.func.functional_call(self.module, dict(zip(trained, aliases, strict=True)), inputs)
 
 
 class _Layers(nn.Module):

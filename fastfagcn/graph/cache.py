@@ -225,8 +225,3 @@ def _build_graph(
         if reverse:  # so that the error names the caller's row
             check_range(given, num_targets, num_nodes)
         raise
-
-
-def release_memory() -> None:
-    """Free the graphs that `graph_cache` holds. Nothing else is kept between calls."""
-    graph_cache.clear()

@@ -221,9 +221,6 @@ class SampledModel(nn.Module):
         return model.classify(run_layers(partial(checked_layer, model), h0, batch.graphs))
 
 
-SampledFAGCN = SampledModel
-
-
 def check_sampler(sampler: object) -> None:
     if not isinstance(sampler, NeighborSampler):
         raise TypeError(f"sampler must be a NeighborSampler, got {type(sampler).__name__}")

@@ -79,7 +79,7 @@ def check_model():
         torch.manual_seed(dist.get_rank())  # all must end up with the weights of rank 0
         model = ff.FAGCN(6, 8, 3, num_layers=3, dropout=0.0, recompute=recompute).double()
         model.encoder.requires_grad_(not frozen)
-        parallel = ff.PartitionedFAGCN(model, part)
+        parallel = ff.PartitionedModel(model, part)
         for _ in range(2):  # gradients accumulate, and are summed over the ranks once each
             logits = parallel(x[part.nodes])
             logits.backward(weights[part.nodes])
@@ -99,7 +99,7 @@ def test_the_model_matches_one_process(on_ranks, ranks):
 def check_recomputation():
     for graph in (random_edges(50, 200), GRAPHS["fewer nodes than ranks"]):
         part, model = ff.GraphPart.undirected(*graph), ff.FAGCN(6, 8, 3, num_layers=3)
-        parallel, x = ff.PartitionedFAGCN(model, part), torch.randn(len(part.nodes), 6)
+        parallel, x = ff.PartitionedModel(model, part), torch.randn(len(part.nodes), 6)
         extended, gradients = [], []
 
         def watched(h, exchange=part.exchange, extended=extended):
@@ -174,13 +174,13 @@ def check_refusals():
     with pytest.raises(ValueError, match="rows has shape"):
         part.collect(x)
     with pytest.raises(ValueError, match=r"pass x\[part.nodes\]"):
-        ff.PartitionedFAGCN(model, part)(x)
+        ff.PartitionedModel(model, part)(x)
     with pytest.raises(ValueError, match="other conventions"):
         model(x[part.nodes], part.graph)
     with pytest.raises(ValueError, match="make it with self_loops=False, normalize=True"):
-        ff.PartitionedFAGCN(model, ff.GraphPart(edge_index, nodes))
+        ff.PartitionedModel(model, ff.GraphPart(edge_index, nodes))
     with pytest.raises(TypeError, match=r"must be a module with embed, .* got SATA"):
-        ff.PartitionedFAGCN(ff.SATA(4, 8, 2), part)
+        ff.PartitionedModel(ff.SATA(4, 8, 2), part)
 
 
 def test_bad_input_is_refused_on_every_rank(on_ranks):

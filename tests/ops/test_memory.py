@@ -64,7 +64,7 @@ def test_large_results_and_gradients_are_ordinary_tensors():
 
 def test_freeing_runs_no_python_in_which_ctrl_c_would_be_lost(monkeypatch):
     monkeypatch.setattr("fastfagcn.graph.cache._MAX_ORPHAN_BYTES", 0)
-    ff.release_memory()
+    ff.graph_cache.clear()
     edge_index, x = random_edges(20_000, 50_000)[0], torch.randn(20_000, WIDTH, requires_grad=True)
     out = ff.fa_aggregate(x, TracedGraph(edge_index, 20_000, True, True, False), torch.randn(2, WIDTH))
     assert ff.graph_cache.info().entries == 1
@@ -75,11 +75,11 @@ def test_freeing_runs_no_python_in_which_ctrl_c_would_be_lost(monkeypatch):
     assert called == [] and ff.graph_cache.info().entries == 0
 
 
-def test_release_memory_frees_the_cached_graphs():
+def test_clearing_frees_the_cached_graphs():
     edge_index, x = random_edges(20, 50)[0], torch.ones(20, 4)
     ff.FAConv(4)(x, x, edge_index)
     assert ff.graph_cache.info().nbytes > 0
-    ff.release_memory()
+    ff.graph_cache.clear()
     assert ff.graph_cache.info().nbytes == 0
 
 

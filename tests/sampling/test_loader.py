@@ -63,7 +63,7 @@ def test_every_form_of_features_gives_the_same_logits(form, tmp_path, device):
         "coo": X.to_sparse,
         "csr": X.to_sparse_csr,
     }[form]()
-    net = ff.SampledFAGCN(ff.FAGCN(30, 8, 3)).to(device).eval()
+    net = ff.SampledModel(ff.FAGCN(30, 8, 3)).to(device).eval()
     for batch in loader_of(x, device=device):
         assert_matches(net(batch), net(batch, X.to(device)[batch.nodes]))
 

@@ -177,7 +177,7 @@ def test_a_sample_beyond_32_bits_is_refused_before_it_is_drawn():
 
 
 def test_the_model_refuses_a_batch_that_does_not_fit_it():
-    sampler, net = ff.NeighborSampler(*star(3)), ff.SampledFAGCN(ff.FAGCN(2, 4, 2))
+    sampler, net = ff.NeighborSampler(*star(3)), ff.SampledModel(ff.FAGCN(2, 4, 2))
     shallow, batch = (sampler.sample(torch.tensor([1]), fanout) for fanout in ([1], [1, 1]))
     with pytest.raises(ValueError, match="sampled for 1 layers, but the model has 2"):
         net(shallow, torch.ones(2, 2))
@@ -187,4 +187,4 @@ def test_the_model_refuses_a_batch_that_does_not_fit_it():
     with pytest.raises(TypeError, match="batch must be a MiniBatch, got Tensor"):
         net(torch.ones(2, 2), batch)
     with pytest.raises(TypeError, match=r"model must be a module with embed, .* got Linear"):
-        ff.SampledFAGCN(torch.nn.Linear(2, 2))
+        ff.SampledModel(torch.nn.Linear(2, 2))
