@@ -29,7 +29,7 @@ _HOMES = {
     "accelerate": "nn.pyg.accelerate",
     "available_backends": "kernels.backends",
     "edge_dot": "ops.sparse_products",
-    "explain": "training.explain",
+    "explain": "training.results.explain",
     "fa_aggregate": "ops.fa_aggregate",
     "fa_coefficients": "ops.fa_coefficients",
     "frequency_filter": "ops.frequency_filter",
@@ -40,10 +40,10 @@ _HOMES = {
     "graph_cache": "graph.cache",
     "info": "training.info",
     "layerwise_logits": "sampling.layerwise",
-    "load_run": "training.trained",
+    "load_run": "training.results.trained",
     "pairwise_matmul": "ops.pairwise_matmul",
-    "plot_explanation": "training.plots",
-    "predict": "training.predict",
+    "plot_explanation": "training.results.plots",
+    "predict": "training.results.predict",
     "row_sums": "ops.sparse_products",
     "show_progress": "progress",
     "spmm": "ops.sparse_products",
@@ -83,13 +83,13 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.sampling.sampler import MiniBatch as MiniBatch
     from fastfagcn.sampling.sampler import NeighborSampler as NeighborSampler
     from fastfagcn.sampling.sampler import SampledModel as SampledModel
-    from fastfagcn.training.explain import explain as explain
     from fastfagcn.training.info import info as info
-    from fastfagcn.training.plots import plot_explanation as plot_explanation
-    from fastfagcn.training.predict import predict as predict
+    from fastfagcn.training.results.explain import explain as explain
+    from fastfagcn.training.results.plots import plot_explanation as plot_explanation
+    from fastfagcn.training.results.predict import predict as predict
+    from fastfagcn.training.results.trained import load_run as load_run
     from fastfagcn.training.settings import Settings as Settings
     from fastfagcn.training.train import train as train
-    from fastfagcn.training.trained import load_run as load_run
 else:
     __all__ = sorted(_HOMES)
 

@@ -21,10 +21,10 @@ from fastfagcn.data.atomic import replacing
 from fastfagcn.data.writing import check_table_path, write_table
 from fastfagcn.progress import show_progress, stage
 from fastfagcn.training import ranks
-from fastfagcn.training.explain import explain, nothing_learned
 from fastfagcn.training.info import info
-from fastfagcn.training.predict import predict
-from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.results.explain import explain, nothing_learned
+from fastfagcn.training.results.predict import predict
+from fastfagcn.training.runs.folder import RunFolder
 from fastfagcn.training.train import train
 
 DEFAULT_RUNS_FOLDER = "runs"
@@ -59,7 +59,7 @@ def explain_command(
     if not ranks.is_main():
         return
     # matplotlib is slow to import, and no other command needs it.
-    from fastfagcn.training.plots import plot_explanation
+    from fastfagcn.training.results.plots import plot_explanation
 
     folder = Path(arguments["folder"], "explain") if out is None else Path(out)
     paths = [folder / f"{name}.{suffix}" for name in ("edge_weights", "added_edges", "confusion")]

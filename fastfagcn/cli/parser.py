@@ -123,6 +123,11 @@ def _add_saved_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--known-labels", action="store_true", help="show DATA's labels to a model that reads labels"
     )
+    parser.add_argument(
+        "--same-graph",
+        action=argparse.BooleanOptionalAction,
+        help="whether DATA's ids mean the same nodes as in training (default: its edges and features tell)",
+    )
     parser.add_argument("--run", type=int, metavar="K", help="which run (default: the best on validation)")
     _add_device(parser)
 

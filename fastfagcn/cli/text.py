@@ -12,6 +12,7 @@ from fastfagcn.training.results import TrainResult
 
 _LISTED_CLASSES = 10
 _CLASS_ROWS = 20
+_LONGEST_NAME = 60
 _EXPLANATION_NAMES = {
     "same_class_mean": "mean within a class",
     "different_class_mean": "mean between classes",
@@ -26,6 +27,10 @@ _EXPLANATION_NAMES = {
 def printable(text: str) -> str:
     """Spell out control characters, so that a name from a file cannot send commands to the terminal."""
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else name[: _LONGEST_NAME - 3] + "..."
 
 
 def percent(fraction: float | None) -> str:
@@ -43,7 +48,7 @@ def _aligned(rows: dict[str, str]) -> str:
 
 def _table(rows: list[list[str]]) -> str:
     """The first column is aligned left, and the others right."""
-    rows = [list(map(printable, row)) for row in rows]
+    rows = [[printable(_short(cell)) for cell in row] for row in rows]
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return "\n".join("  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows)
 
@@ -65,7 +70,7 @@ def _describe_comparisons(result: TrainResult) -> str:
     names = {
         "majority": "always the majority class",
         "without_graph": "a model without the graph" + " (run 0)" * (len(result.runs) > 1),
-        "without_labels": "this model with no labels as input",
+        "without_labels": "on this graph with its labels hidden",
         "average_precision": "average precision of the smaller class",
     }
     figures = result.comparisons()
@@ -86,7 +91,7 @@ def _describe_classes(result: TrainResult) -> list[str]:
         lines.append(f"these have the lowest recall of {len(scores):,} classes; --json has all")
     if missed := sum(each["recall"] == 0 for each in scores):
         lines.append(f"the model finds no held-out node of {missed:,} of the {len(scores):,} classes")
-    if any(run.report.offsets for run in result.runs):
+    if any(run.report.favours_rare for run in result.runs):
         lines.append(
             "the classes are imbalanced, so predictions favour the rare ones; --no-balance turns that off"
         )
@@ -103,7 +108,7 @@ def describe_confusion(confusion: pd.DataFrame) -> list[str]:
 
 def describe_info(facts: dict[str, Any]) -> str:
     degrees, sizes = facts["degrees"], list(facts["class_sizes"].items())
-    listed = [f"{name}: {size:,}" for name, size in sizes[:_LISTED_CLASSES]]
+    listed = [f"{_short(name)}: {size:,}" for name, size in sizes[:_LISTED_CLASSES]]
     listed += ["..."] * (len(sizes) > _LISTED_CLASSES)
     weighted = ", weighted" * facts["weighted"]
     rows = _aligned(

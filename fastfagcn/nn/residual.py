@@ -196,7 +196,10 @@ class ResidualFAGCN(LayeredModel):
         return block
 
     def extra_repr(self) -> str:
-        return f"dropout={self.dropout}, gate={self.gate}, label_input={self.label_input}" + ", directed" * self.directed
+        return (
+            f"dropout={self.dropout}, gate={self.gate}, label_input={self.label_input}"
+            + ", directed" * self.directed
+        )
 
 
 class _Block(nn.Module):

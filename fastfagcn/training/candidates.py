@@ -10,13 +10,14 @@ import torch
 from fastfagcn.data import Dataset
 from fastfagcn.sampling.model_input import is_mostly_zero
 from fastfagcn.training import ranks
-from fastfagcn.training.memory import has_room
+from fastfagcn.training.edges import is_directed
+from fastfagcn.training.memory import can_sort_edges, has_room
 from fastfagcn.training.settings import Settings, make_settings, preset_settings
 
-WITHOUT_GRAPH = "mlp"
+WITHOUT_GRAPH, DIRECTED = "mlp", "directed-residual"
 # The most optimisation steps in each candidate's trial. FAGCN gets its whole default training, so the choice
 # never validates worse than FAGCN alone. The others cost more for each step, or need fewer.
-TRIAL_STEPS = {"fagcn": 500, "deep-fagcn": 200, "residual": 100, WITHOUT_GRAPH: 200}
+TRIAL_STEPS = {"fagcn": 500, "deep-fagcn": 200, "residual": 100, DIRECTED: 100, WITHOUT_GRAPH: 200}
 # A trial in mini-batches has at least this many epochs, however many steps they take.
 _LEAST_EPOCHS = 5
 # If a smaller share of the nodes trains, labels are few, and the paper's settings for that case are tried.
@@ -53,16 +54,26 @@ class Choice:
 
     candidates: list[Candidate]
     chosen: str
-    is_made: bool = False
+    is_made: bool
+    num_validation: int | None
+
+    def leader(self) -> Candidate | None:
+        """The best on validation, and of equals the first. None if no trial has given a score.
+
+        Two must lead by more than a standard error: the model without the graph, which has nothing to
+        explain, and the directed one, which overfits more easily where the direction means nothing.
+        """
+
+        def merit(candidate: Candidate) -> float:
+            val = candidate.val or 0.0
+            error = math.sqrt(val * (1 - val) / (self.num_validation or math.inf))
+            return val - error * (candidate.name in (WITHOUT_GRAPH, DIRECTED))
+
+        return max((each for each in self.candidates if each.val is not None), key=merit, default=None)
 
     def resumed_with(self, changes: Mapping[str, Any]) -> "Choice":
-        """More epochs reopen the choice if they lengthen a trial, so it ends as a new training's would."""
         changed = [replace(each, settings=replace(each.settings, **changes)) for each in self.candidates]
-        pairs = zip(self.candidates, changed, strict=True)
-        is_longer = any(new.trial_settings.epochs > old.trial_settings.epochs for old, new in pairs)
-        return replace(
-            self, candidates=changed, is_made=self.is_made and (len(changed) == 1 or not is_longer)
-        )
+        return replace(self, candidates=changed)
 
     def to_json(self) -> dict[str, Any]:
         candidates = [{**asdict(each), "settings": each.settings.as_dict()} for each in self.candidates]
@@ -82,7 +93,7 @@ def first_settings(options: Mapping[str, Any]) -> Settings:
 
 
 def plan_choice(
-    dataset: Dataset, options: Mapping[str, Any], num_training: int, device: torch.device
+    dataset: Dataset, options: Mapping[str, Any], device: torch.device, num_training: int, num_validation: int
 ) -> Choice:
     """The candidates that suit the data, the launch and the memory. The user's options hold for them all."""
     first = first_settings(options)
@@ -92,6 +103,8 @@ def plan_choice(
         scaling = "rows" if is_mostly_zero(dataset.x[:1000]) else first.scaling
         rivals["deep-fagcn"] = {"model": "fagcn", **preset_settings("fagcn", "cora"), "scaling": scaling}
     rivals["residual"] = {"model": "residual"}
+    if can_sort_edges(dataset) and is_directed(dataset):
+        rivals[DIRECTED] = {"model": "residual", "directed": True}
     if dataset.x is not None:
         rivals[WITHOUT_GRAPH] = {"model": "mlp"}
     found = {"fagcn": first}
@@ -106,7 +119,7 @@ def plan_choice(
         Candidate(name, settings, max(math.ceil(TRIAL_STEPS[name] / max(steps, 1)), _LEAST_EPOCHS))
         for name, settings in found.items()
     ]
-    return Choice(candidates, "fagcn", is_made=len(candidates) == 1)
+    return Choice(candidates, "fagcn", len(candidates) == 1, num_validation)
 
 
 def _depth_of_sample(options: Mapping[str, Any]) -> dict[str, int]:
@@ -115,16 +128,3 @@ def _depth_of_sample(options: Mapping[str, Any]) -> dict[str, int]:
         return {}
     fanout = options.get("fanout")
     return {"layers": len(fanout) if isinstance(fanout, list | tuple) and fanout else Settings.layers}
-
-
-def best_of(candidates: list[Candidate], num_validation: int) -> Candidate | None:
-    """The best on validation, and of equals the first. None if no trial has given a score.
-
-    The model without the graph must lead by more than a standard error, as it has nothing to explain.
-    """
-
-    def merit(candidate: Candidate) -> float:
-        val = candidate.val or 0.0
-        return val - math.sqrt(val * (1 - val) / num_validation) if candidate.name == WITHOUT_GRAPH else val
-
-    return max((each for each in candidates if each.val is not None), key=merit, default=None)

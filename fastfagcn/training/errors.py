@@ -11,3 +11,10 @@ class RunFolderError(ValueError):
 
 class DivergedError(FloatingPointError):
     """The loss is no longer a finite number."""
+
+
+def missing_module(folder: object) -> RunFolderError:
+    return RunFolderError(
+        f"{folder} was trained with a module of your own, and holds its weights but no code: "
+        "pass the module again as model=, from Python"
+    )

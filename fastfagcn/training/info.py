@@ -4,16 +4,16 @@ from typing import Any
 
 import torch
 
+from fastfagcn.data.leaks import refuse_leaks
 from fastfagcn.data.options import TableOptions
 from fastfagcn.data.summary import summarize
 from fastfagcn.kernels.backends import available_backends, choose_backend
 from fastfagcn.training.candidates import plan_choice
-from fastfagcn.training.custom import take_custom
-from fastfagcn.training.false_features import refuse_false_features
+from fastfagcn.training.edges import choose_weighting, weighed
 from fastfagcn.training.memory import device_memory, estimate_memory
 from fastfagcn.training.ranks import choose_device
-from fastfagcn.training.settings import make_settings, named_model
-from fastfagcn.training.task import open_data
+from fastfagcn.training.runs.source import open_data
+from fastfagcn.training.settings import make_settings, named_model, take_user_model
 
 
 def info(
@@ -31,14 +31,15 @@ def info(
     >>> info()["nodes"]
     2000
     """
-    take_custom(options)
+    take_user_model(options)
     tables = TableOptions.take(options)
     device, settings = choose_device(device), make_settings(options, preset)
     dataset = open_data(data, tables)
-    refuse_false_features(dataset, tables)
+    refuse_leaks(dataset, tables)
     facts, tried = summarize(dataset), [settings]
+    dataset = weighed(dataset, choose_weighting(dataset, tables, settings, device))
     if named_model(options, preset) is None:
-        tried = [each.settings for each in plan_choice(dataset, options, 0, device).candidates]
+        tried = [each.settings for each in plan_choice(dataset, options, device, 0, 0).candidates]
     return {
         **facts,
         "notes": dataset.notes,

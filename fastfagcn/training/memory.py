@@ -39,7 +39,7 @@ _WEIGHT_BYTES = (48, 16)
 _FAILED_ALLOCATION = re.compile("allocate memory|bad_alloc|out of memory|STATUS_ALLOC_FAILED")
 
 
-class _AdvisedMemoryError(MemoryError):
+class AdvisedMemoryError(MemoryError):
     """Its message already says what to try."""
 
 
@@ -54,7 +54,8 @@ def estimate_memory(dataset: Dataset, settings: Settings, *, symmetric: bool = T
 def _graph_bytes(dataset: Dataset, settings: Settings, symmetric: bool) -> int:
     held, edges = settings.kind.footprint(settings), dataset.num_edges
     preparing, per_edge = _EDGE_BYTES[symmetric] if held.graphs else (0, 0)
-    if held.graphs and dataset.edge_weight is not None and not settings.kind.ignores_weights:
+    # A directed model's graph is prepared as one with weights is.
+    if (dataset.edge_weight is not None and not settings.kind.ignores_weights) or settings.directed:
         preparing, per_edge = (
             plain + more for plain, more in zip((preparing, per_edge), _WEIGHT_BYTES, strict=True)
         )
@@ -160,7 +161,12 @@ def has_room(
     return needed <= _OPTIONAL_SHARE * min(device_memory(device), host_memory())
 
 
-def check_fits(
+def can_sort_edges(dataset: Dataset) -> bool:
+    """Whether the host can hold all edges with weights. Mini-batches without them need far less."""
+    return (_EDGE_BYTES[False][0] + _WEIGHT_BYTES[0]) * dataset.num_edges <= _OPTIONAL_SHARE * host_memory()
+
+
+def refuse_if_too_large(
     dataset: Dataset, settings: Settings, device: torch.device, batch: MiniBatch | None = None
 ) -> None:
     """Refuse what cannot fit, since on a CPU the system would kill the process without a word."""
@@ -178,7 +184,7 @@ def check_fits(
     elif sharing * weights > device_memory(device):
         advice = "the weights alone are too many: try fewer features or a smaller model"
     room = format_bytes(total) + " of free memory" * (device.type == "cuda")
-    raise _AdvisedMemoryError(
+    raise AdvisedMemoryError(
         f"out of memory on {device} (training needs about {format_bytes(needed)} of its {room} "
         f"for {sizes}): {advice}"
     )
@@ -196,7 +202,7 @@ def advising_on_memory(device: torch.device, advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, _AdvisedMemoryError) or not is_out_of_memory(error):
+        if isinstance(error, AdvisedMemoryError) or not is_out_of_memory(error):
             raise
         detail = f" ({error})" if isinstance(error, MemoryError) and str(error) else ""
         raise MemoryError(f"out of memory on {device}{detail}: {advice}") from error

@@ -6,21 +6,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastfagcn.sampling.layerwise import BLOCK_VALUES
+
 
 class Outputs(NamedTuple):
     """A model's logits for some nodes, and those nodes' labels."""
 
     logits: Tensor
     labels: Tensor
-
-
-def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    # `cross_entropy`'s own mean is slow on a GPU, where it runs in a single thread block.
-    return F.cross_entropy(logits.float(), labels, reduction="none").mean()
-
-
-def accuracy(logits: Tensor, labels: Tensor) -> Tensor:
-    return (logits.argmax(1) == labels).double().mean()
 
 
 def roc_auc(logits: Tensor, labels: Tensor) -> Tensor:
@@ -48,16 +41,23 @@ def average_precision(logits: Tensor, labels: Tensor, positive: int) -> Tensor:
     return (hits.double() / flagged).mean()
 
 
-METRICS = {"accuracy": accuracy, "roc_auc": roc_auc}
 METRIC_NAMES = {"accuracy": "accuracy", "roc_auc": "ROC AUC"}
+
+
+def node_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    # `cross_entropy`'s own sum or mean is slow on a GPU, where it runs in a single thread block.
+    return F.cross_entropy(logits.float(), labels, reduction="none")
+
+
+def blocks_of(rows: Tensor, like: Tensor) -> tuple[Tensor, ...]:
+    """Cut `rows` as the logits `like` must be cut, so that no temporary is as large as many classes are."""
+    return rows.split(max(BLOCK_VALUES // like.shape[1], 1))
 
 
 def loss_and_score(logits: Tensor, labels: Tensor, metric: str) -> Tensor:
     """The mean loss and the metric of these nodes, as two float64 values."""
-    return torch.stack([mean_loss(logits, labels).double(), METRICS[metric](logits, labels)])
-
-
-def loss_and_hits(logits: Tensor, labels: Tensor) -> Tensor:
-    """The summed loss and the number of right answers. Unlike means, these add up over blocks or ranks."""
-    losses = F.cross_entropy(logits.float(), labels, reduction="none")
-    return torch.stack([losses.double().sum(), (logits.argmax(1) == labels).double().sum()])
+    blocks = list(zip(blocks_of(logits, logits), blocks_of(labels, logits), strict=True))
+    loss = torch.cat([node_losses(*block) for block in blocks]).double().mean()
+    if metric == "roc_auc":
+        return torch.stack([loss, roc_auc(logits, labels)])
+    return torch.stack([loss, (logits.argmax(1) == labels).double().mean()])

@@ -9,12 +9,19 @@ from dataclasses import dataclass, field
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
-from fastfagcn.training.setting import setting
-
 # The row of a module that the user passes to `train`.
 CUSTOM = "custom"
 # Not a row: it stands for a choice among some of them.
 AUTO = "auto"
+
+
+def setting(default: Any, text: str, *, kind: type | None = None, **rules: Any) -> Any:
+    """A field of `Settings`.
+
+    `rules` may hold `choices`, the bounds `least` and `most`, and what a model `needs` in order to use the
+    setting, as the name of a flag of its `ModelKind`.
+    """
+    return field(default=default, metadata={"help": text, "kind": kind or type(default), **rules})
 
 
 class Footprint(NamedTuple):
@@ -63,7 +70,8 @@ class ModelKind:
         can_recompute: Whether it takes `recompute`.
         is_layered: Whether it is a `LayeredModel`, which can be sampled.
         has_batch_norm: Whether a node's row depends on the statistics of all rows, which ranks do not share.
-        ignores_weights: Whether it reads the edges, but cannot use their weights.
+        ignores_weights: Whether it cannot use the edges' weights.
+        direction: How it reads an edge's direction, in words. None if it reads no edges.
         reads_labels: Whether it takes known labels as input.
         edge_values: What it learns about single edges, if anything, unless it `lacks_gates`.
         linear_with: If time is quadratic in the nodes, settings that make it linear, the best first.
@@ -79,6 +87,7 @@ class ModelKind:
     is_layered: bool = False
     has_batch_norm: bool = False
     ignores_weights: bool = False
+    direction: Callable[[Any], str | None] = lambda settings: "as undirected"
     reads_labels: Callable[[Any], bool] = lambda settings: False
     edge_values: EdgeValues | None = None
     lacks_gates: Callable[[Any], bool] = lambda settings: False
@@ -115,14 +124,16 @@ MODELS = {
     ),
     "residual": ModelKind(
         "fastfagcn.nn.residual:ResidualFAGCN",
-        footprint=lambda s: Footprint(6 + 5 * s.layers),
+        footprint=lambda s: Footprint(7 + (5 + s.directed) * s.layers),
         defaults={"layers": 4, "dropout": 0.15, "weight_decay": 0.0, "epochs": 200, "patience": 100},
         settings={
             "gate": setting(True, "weigh each neighbour by FAGCN's signed gate, and not all alike"),
             "label_input": setting(True, "show the model the training labels of other nodes"),
+            "directed": setting(False, "hear apart the nodes that link to a node, and those it links to"),
         },
         is_layered=True,
         has_batch_norm=True,
+        direction=lambda s: "in each direction apart" if s.directed else "as undirected (see --directed)",
         reads_labels=lambda s: s.label_input,
         edge_values=_SIGNED_GATES,
         lacks_gates=lambda s: not s.gate,
@@ -156,6 +167,7 @@ MODELS = {
             ),
         },
         ignores_weights=True,
+        direction=lambda s: f"as {s.direction}",
         edge_values=EdgeValues("kept_weight", 0, "edges pruned and added", "kept weight", by_layer=False),
         linear_with=lambda s: (
             {"pairs_per_node": 1024, "augment": False}
@@ -194,9 +206,16 @@ MODELS = {
         "fastfagcn.nn.mlp:MLP",
         footprint=lambda s: Footprint(3 * (s.layers - 1), graphs=0),
         is_layered=True,
+        ignores_weights=True,
+        direction=lambda s: None,
         defaults={"hidden": 64, "weight_decay": 5e-4},
     ),
-    CUSTOM: ModelKind(None, footprint=lambda s: Footprint(0), defaults={"weight_decay": 5e-4}),
+    CUSTOM: ModelKind(
+        None,
+        footprint=lambda s: Footprint(0),
+        defaults={"weight_decay": 5e-4},
+        direction=lambda s: "as given",
+    ),
 }
 BUILT_IN = [name for name, kind in MODELS.items() if kind.is_built_in]
 

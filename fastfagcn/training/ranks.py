@@ -9,9 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from fastfagcn.distributed.collectives import Peers
 from fastfagcn.training.errors import SettingsError
+from fastfagcn.training.models import MODELS
+from fastfagcn.training.settings import Settings
 
 T = TypeVar("T")
 
@@ -65,7 +68,7 @@ def process_group(device: torch.device) -> Iterator[None]:
     if world_size() == 1 or dist.is_initialized():
         yield
         return
-    # This module's default arguments hold the group that exists when it is imported. If DDP imported it
+    # This module's default arguments hold the group that exists when it is imported. If torch imported it
     # later, the group's threads would outlive `destroy_process_group`, and could abort the process at exit.
     import_module("torch.distributed.nn.functional")
     with _stdout_to_stderr():  # Some versions of gloo print a line there, which would spoil --json.
@@ -112,6 +115,29 @@ def from_main(function: Callable[..., T], *arguments: Any) -> T:
     if isinstance(outcome, Exception):
         raise outcome
     return outcome
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum over the ranks."""
+    return tensor if world_size() == 1 else _send(Peers.sum, tensor)
+
+
+def agreed(tensor: Tensor) -> Tensor:
+    """Rank 0's values. Ranks that decided from their own clock or rounding could part ways."""
+    return tensor if world_size() == 1 else _send(Peers.broadcast, tensor)
+
+
+def _send(message: Callable[[Peers, Tensor], Tensor], tensor: Tensor) -> Tensor:
+    peers = Peers(None)
+    return message(peers, tensor.to(peers.device)).to(tensor.device)
+
+
+def check_model_suits(settings: Settings) -> None:
+    if world_size() > 1 and not settings.kind.is_divisible:
+        able = ", ".join(name for name, kind in MODELS.items() if kind.is_divisible)
+        raise SettingsError(
+            f"the {settings.model} model cannot run under torchrun; use one process, or one of: {able}"
+        )
 
 
 def seed_epoch(device: torch.device, seed: int, epoch: int) -> None:

@@ -1,5 +1,6 @@
 """Turns what the user asked for into data and a manifest, either new or those of the run to resume."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -7,29 +8,30 @@ from typing import Any
 import torch
 
 from fastfagcn.data import Dataset
+from fastfagcn.data.drift import Profile
+from fastfagcn.data.encoder import Encoder
+from fastfagcn.data.leaks import refuse_leaks
 from fastfagcn.data.loading import name_of_file
 from fastfagcn.data.options import TableOptions
 from fastfagcn.training import ranks
 from fastfagcn.training.candidates import first_settings, plan_choice
-from fastfagcn.training.custom import CustomModel, missing_module
-from fastfagcn.training.errors import RunFolderError, SettingsError
-from fastfagcn.training.false_features import refuse_false_features
-from fastfagcn.training.features import fit_scaling
-from fastfagcn.training.known_nodes import fingerprint
-from fastfagcn.training.manifest import Manifest, Source, data_checksum, ids_checksum
-from fastfagcn.training.memory import check_fits
-from fastfagcn.training.models import AUTO, MODELS
-from fastfagcn.training.new_data import Encoding
-from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.edges import choose_weighting, weighed
+from fastfagcn.training.errors import RunFolderError, SettingsError, missing_module
+from fastfagcn.training.memory import refuse_if_too_large
+from fastfagcn.training.models import AUTO
+from fastfagcn.training.runs.manifest import Manifest
+from fastfagcn.training.runs.source import Source, data_checksum, ids_checksum, open_data
+from fastfagcn.training.runs.writer import FolderWriter, latest_folder, new_folder
+from fastfagcn.training.scaling import fit_scaling
 from fastfagcn.training.settings import Settings, make_settings, named_model, preset_settings
-from fastfagcn.training.task import choose_metric, open_data, split_of_run
+from fastfagcn.training.splits import checked_splits, choose_metric, split_of_run
 
 # A resumed run may differ in these settings, since they have no effect on the epochs that are done.
 MAY_GROW = ("epochs", "runs")
 MAY_CHANGE = ("capture", "recompute")
 
 
-@dataclass
+@dataclass(frozen=True)
 class Request:
     """The arguments of `train` that say what to learn."""
 
@@ -37,138 +39,117 @@ class Request:
     tables: TableOptions
     preset: str | None
     options: dict[str, Any]
-    resume: bool
-    custom: CustomModel | None
+    has_user_model: bool
     device: torch.device
-    _seen: Manifest | None = None
 
-    def open(self, folder: RunFolder | None, dataset: Dataset | None = None) -> tuple[Dataset, Manifest]:
-        """Check the folder and the settings before the data, which may be slow to read."""
-        self._seen = self._saved_in(folder)
-        return self._continue(folder, self._seen, dataset) if folder and self._seen else self._begin(dataset)
+    def open(
+        self, out: str | Path | None, out_under: str | Path | None, resume: bool, stack: ExitStack
+    ) -> tuple[FolderWriter, Dataset, Manifest]:
+        """The folder, locked until `stack` closes. It and the settings are checked before data is read."""
+        if out is None and out_under is not None and resume:
+            out = self._latest_folder(Path(out_under))
+        folder = FolderWriter(out)
+        dataset, manifest = self._read(folder.path, saved := folder.find_run(resume))
+        if out is None and out_under is not None:
+            folder = FolderWriter(
+                ranks.from_main(new_folder, Path(out_under), f"{dataset.name}-{self._model}")
+            )
+        folder.lock(stack)
+        # Another training may have come and gone while the data was read.
+        if (saved_now := folder.find_run(resume)) != saved:
+            dataset, manifest = self._read(folder.path, saved_now)
+        return folder, dataset, manifest
 
-    def open_latest(self, parent: Path) -> tuple[RunFolder | None, Dataset, Manifest]:
-        """Like `open`, with the last folder in `parent` for this data and model, if there is one."""
-        self._new_settings()  # A bad setting is refused before any data is read.
-        dataset = None
-        # A file is not read yet, since the run to resume says how to read it.
-        if (name := name_of_file(self.data)) is None:
-            dataset = open_data(self.data, self.tables)
-            name = dataset.name
-        folder = ranks.from_main(RunFolder.latest, parent, folder_name(name, self.model_name()))
-        if folder is None and self.model_name() == AUTO and "model" not in self.options:
-            # Earlier releases trained FAGCN by default, and the same command must still resume their runs.
-            folder = ranks.from_main(RunFolder.latest, parent, folder_name(name, "fagcn"))
-        return folder, *self.open(folder, dataset)
-
-    def reopen(
-        self, folder: RunFolder | None, dataset: Dataset, manifest: Manifest
-    ) -> tuple[Dataset, Manifest]:
-        """Check the folder again. What `open` returned holds if the same run is there, or still none."""
-        return (dataset, manifest) if self._saved_in(folder) == self._seen else self.open(folder, dataset)
-
-    def model_name(self) -> str:
+    @property
+    def _model(self) -> str:
         return named_model(self.options, self.preset) or AUTO
 
-    def _saved_in(self, folder: RunFolder | None) -> Manifest | None:
-        return None if folder is None else ranks.from_main(folder.find_run, self.resume)
+    def _latest_folder(self, parent: Path) -> Path | None:
+        self._new_settings()  # A bad setting is refused before any data is read.
+        # A file is not read yet, since the run to resume says how to read it.
+        name = name_of_file(self.data) or open_data(self.data, self.tables).name
+        # A command that names no model may be that of a training from when FAGCN was the default.
+        models = [self._model] + ["fagcn"] * (self._model == AUTO and "model" not in self.options)
+        found = (ranks.from_main(latest_folder, parent, f"{name}-{model}") for model in models)
+        return next(filter(None, found), None)
+
+    def _read(self, folder: Path, saved: Manifest | None) -> tuple[Dataset, Manifest]:
+        return self._begin() if saved is None else self._continue(folder, saved)
 
     def _new_settings(self) -> Settings:
-        is_auto = self.model_name() == AUTO
+        is_auto = self._model == AUTO
         settings = first_settings(self.options) if is_auto else make_settings(self.options, self.preset)
-        if self.custom is None and not settings.kind.is_built_in:
+        if not self.has_user_model and not settings.kind.is_built_in:
             raise SettingsError(f"model {settings.model!r} stands for a module of your own: pass the module")
-        check_ranks(settings)
+        ranks.check_model_suits(settings)
         return settings
 
-    def _begin(self, dataset: Dataset | None) -> tuple[Dataset, Manifest]:
-        settings = self._new_settings()
-        dataset = dataset or open_data(self.data, self.tables)
-        refuse_false_features(dataset, self.tables)
-        metric, choice = choose_metric(dataset, settings), None
-        check_fits(dataset, settings, self.device)
-        if self.model_name() == AUTO:
-            num_training = len(split_of_run(dataset, settings, 0).train)
-            choice = ranks.from_main(plan_choice, dataset, self.options, num_training, self.device)
+    def _begin(self) -> tuple[Dataset, Manifest]:
+        settings, device, choice = self._new_settings(), self.device, None
+        as_read = open_data(self.data, self.tables)
+        refuse_leaks(as_read, self.tables)
+        metric = choose_metric(as_read, settings)
+        refuse_if_too_large(as_read, settings, device)
+        weighting = ranks.from_main(choose_weighting, as_read, self.tables, settings, device)
+        dataset = weighed(as_read, weighting)
+        if self._model == AUTO:
+            sizes = map(len, split_of_run(dataset, settings, 0)[:2])
+            choice = ranks.from_main(plan_choice, dataset, self.options, device, *sizes)
         return dataset, Manifest(
             settings=settings,
             metric=metric,
             name=dataset.name,
             source=Source.of(self.data, self.tables),
-            checksum=ranks.from_main(data_checksum, dataset),
-            ids_checksum=ids_checksum(dataset),
+            checksum=ranks.from_main(data_checksum, as_read),
+            ids_checksum=ids_checksum(dataset.ids, dataset.num_nodes),
             num_nodes=dataset.num_nodes,
-            num_features=dataset.num_features,
             class_names=dataset.class_names,
-            feature_names=dataset.feature_names,
+            encoder=Encoder.of(dataset),
             scaling=ranks.from_main(fit_scaling, dataset.x, settings.scaling),
-            encoding=Encoding.of(dataset),
+            weighting=weighting,
+            profile=ranks.from_main(Profile.of, dataset),
             choice=choice,
-            fingerprint=ranks.from_main(fingerprint, dataset),
         )
 
-    def _continue(
-        self, folder: RunFolder, manifest: Manifest, dataset: Dataset | None
-    ) -> tuple[Dataset, Manifest]:
-        options, choice = dict(self.options), manifest.choice
-        # "auto" repeats a choice that was made, and gives way to a preset or an option of one model.
-        if options.get("model") == AUTO and (choice is not None or self.model_name() != AUTO):
+    def _continue(self, folder: Path, saved: Manifest) -> tuple[Dataset, Manifest]:
+        options, choice = dict(self.options), saved.choice
+        # "auto" stands for the model that it chose, and gives way to a preset or an option of one model.
+        if options.get("model") == AUTO and (choice is not None or self._model != AUTO):
             del options["model"]
-        settings = _resumed_settings(folder, manifest.settings, options, self.preset)
+        settings = _resumed_settings(folder, saved.settings, options, self.preset)
+        if not self.has_user_model and not settings.kind.is_built_in:
+            raise missing_module(folder)
+        ranks.check_model_suits(settings)
         if choice is not None:
             shared = [name for name in (*MAY_GROW, "capture") if name in options]
             choice = choice.resumed_with({name: getattr(settings, name) for name in shared})
             for candidate in () if choice.is_made else choice.candidates:
-                check_ranks(candidate.settings)
-        if self.custom is None and not settings.kind.is_built_in:
-            raise missing_module(folder.path)
-        check_ranks(settings)
-        if self.data is None and not self.tables.given():
-            found = dataset or open_training_data(folder, manifest)
-        else:
-            tables = manifest.source.options_for(self.data, self.tables)
-            found = dataset if dataset and tables == self.tables else open_data(self.data, tables)
-            manifest = replace(manifest, source=Source.of(self.data, tables))
-        if ranks.from_main(data_checksum, found) != manifest.checksum:
-            raise RunFolderError(f"{found.name} is not the data that {folder.path} was trained on")
-        check_fits(found, settings, self.device)
-        if manifest.fingerprint is None:
-            manifest = replace(manifest, fingerprint=ranks.from_main(fingerprint, found))
-        return found, replace(manifest, settings=settings, choice=choice)
-
-
-def folder_name(data_name: str, model: str) -> str:
-    return f"{data_name}-{model}"
-
-
-def check_ranks(settings: Settings) -> None:
-    if ranks.world_size() > 1 and not settings.kind.is_divisible:
-        able = ", ".join(name for name, kind in MODELS.items() if kind.is_divisible)
-        raise SettingsError(
-            f"the {settings.model} model cannot run under torchrun; use one process, or one of: {able}"
+                ranks.check_model_suits(candidate.settings)
+        data, tables = saved.source.arguments_for(folder, self.data, self.tables)
+        dataset = open_data(data, tables, encoder=saved.encoder, skip=("questions",))
+        if ranks.from_main(data_checksum, dataset) != saved.checksum:
+            raise RunFolderError(f"{dataset.name} is not the data that {folder} was trained on")
+        checked_splits(dataset, settings, first_run=saved.settings.runs)
+        dataset = weighed(dataset, saved.weighting)
+        refuse_if_too_large(dataset, settings, self.device)
+        return dataset, replace(
+            saved,
+            settings=settings,
+            source=Source.of(data, tables),
+            ids_checksum=ids_checksum(dataset.ids, dataset.num_nodes),
+            profile=ranks.from_main(Profile.of, dataset),
+            choice=choice,
         )
 
 
-def open_training_data(folder: RunFolder, manifest: Manifest) -> Dataset:
-    """Read the data from where training found it."""
-    source = manifest.source
-    if source.kind == "memory":
-        raise RunFolderError(f"{folder.path} was trained on data that is in no file: pass the data again")
-    return open_data(source.data, source.tables)
-
-
-def _resumed_settings(
-    folder: RunFolder, saved: Settings, options: dict[str, Any], preset: str | None
-) -> Settings:
+def _resumed_settings(folder: Path, saved: Settings, options: dict[str, Any], preset: str | None) -> Settings:
     """The saved settings, provided that the options repeat them or only ask for more."""
     asked = {**preset_settings(saved.model, preset), **options}
     if (model := asked.get("model", saved.model)) != saved.model:
-        raise RunFolderError(
-            f"{folder.path} was trained with model {saved.model}, and cannot resume with {model}"
-        )
+        raise RunFolderError(f"{folder} was trained with model {saved.model}, and cannot resume with {model}")
     settings = make_settings({**saved.as_dict(), **asked})
     for name in asked:
         old, new = getattr(saved, name), getattr(settings, name)
         if not (new == old or name in MAY_CHANGE or (name in MAY_GROW and new > old)):
-            raise RunFolderError(f"{folder.path} was trained with {name} {old}, and cannot resume with {new}")
+            raise RunFolderError(f"{folder} was trained with {name} {old}, and cannot resume with {new}")
     return settings

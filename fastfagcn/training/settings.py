@@ -1,16 +1,23 @@
 """Everything that decides the result of training. The command line makes its options from these fields."""
 
 import json
+import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from fastfagcn.training.errors import SettingsError
-from fastfagcn.training.models import AUTO, MODELS, ModelKind
-from fastfagcn.training.setting import checked, setting
+from fastfagcn.training.models import AUTO, CUSTOM, MODELS, ModelKind, setting
 
 PRESETS_FILE = Path(__file__).with_name("presets.json")
+# Settings must be finite in float32. A comparison with this limit refuses NaN too.
+_LARGEST = 1e38
+_NUMBER_KINDS: dict[type, Any] = {
+    int: (numbers.Integral, "a whole number"),
+    float: (numbers.Real, "a number"),
+}
 
 
 def _with_the_models_own(cls: type) -> type:
@@ -47,10 +54,10 @@ class Settings:
         choices=("auto", "accuracy", "roc_auc"),
     )
     select: str = setting("metric", "what picks the best validation epoch", choices=("metric", "loss"))
-    balance: bool = setting(True, "favour rare classes that would be missed, as far as validation supports")
+    balance: bool = setting(True, "predict rare classes that would be missed, as far as validation supports")
     scaling: str = setting(
         "auto",
-        "rescale the features by rows or by columns; auto standardises dense columns that are not 0 or 1",
+        "rescale the features by rows or by columns; auto standardises columns, lopsided ones by rank",
         choices=("auto", "none", "rows", "columns"),
     )
     hidden: int = setting(32, "width of the hidden layers", least=1, most=65_536, needs="is_built_in")
@@ -78,7 +85,7 @@ class Settings:
         for spec in fields(self):
             value = getattr(self, spec.name)
             if value is not None or spec.default is not None:
-                object.__setattr__(self, spec.name, checked(spec, value))
+                object.__setattr__(self, spec.name, _checked(spec, value))
         if conflict := self.kind.conflict(self):
             raise SettingsError(conflict)
         if self.fanout is not None:
@@ -106,6 +113,31 @@ class Settings:
     def as_dict(self) -> dict[str, Any]:
         """The settings that this model uses."""
         return {spec.name: getattr(self, spec.name) for spec in fields(self) if self.model in users_of(spec)}
+
+
+def _checked(spec: Field, value: Any) -> Any:
+    """The value as a plain Python object, which JSON can hold."""
+    rules, kind = spec.metadata, spec.metadata["kind"]
+    if kind is tuple:
+        if not isinstance(value, list | tuple) or not all(
+            isinstance(count, numbers.Integral) and (count == -1 or 0 < int(count) < 2**31) for count in value
+        ):
+            raise SettingsError(f"{spec.name} must list positive whole numbers or -1, got {value!r}")
+        return tuple(map(int, value))
+    if kind in _NUMBER_KINDS:
+        accepted, description = _NUMBER_KINDS[kind]
+        is_number = isinstance(value, accepted) and not isinstance(value, bool)
+        if not is_number or not abs(value) <= _LARGEST:
+            raise SettingsError(f"{spec.name} must be {description}, got {value!r}")
+        if value < rules.get("least", -math.inf):
+            raise SettingsError(f"{spec.name} must be at least {rules['least']}, got {value}")
+        if value > rules.get("most", math.inf):
+            raise SettingsError(f"{spec.name} must be at most {rules['most']}, got {value}")
+        return kind(value)
+    choices = rules.get("choices", (False, True))
+    if not isinstance(value, kind) or value not in choices:
+        raise SettingsError(f"{spec.name} must be one of {', '.join(map(str, choices))}, got {value!r}")
+    return value
 
 
 def users_of(spec: Field) -> list[str]:
@@ -140,6 +172,14 @@ def named_model(options: Mapping[str, Any], preset: str | None = None) -> str | 
     return None if preset is None else Settings.model
 
 
+def take_user_model(options: dict[str, Any]) -> Any:
+    """If the option `model` is the user's own, return it and leave the name of its row in its place."""
+    if not callable(user_model := options.get("model")):
+        return None
+    options["model"] = CUSTOM
+    return user_model
+
+
 def make_settings(options: Mapping[str, Any], preset: str | None = None) -> Settings:
     """Lay the options over the preset, and that over the model's defaults. By default it is FAGCN.
 
@@ -147,7 +187,7 @@ def make_settings(options: Mapping[str, Any], preset: str | None = None) -> Sett
     0.1
     """
     specs = {spec.name: spec for spec in fields(Settings)}
-    model = checked(specs["model"], named_model(options, preset) or Settings.model)
+    model = _checked(specs["model"], named_model(options, preset) or Settings.model)
     for name, value in options.items():
         if name not in specs:
             raise SettingsError(f"there is no setting {name!r}; choose from {', '.join(specs)}")

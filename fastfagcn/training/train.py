@@ -1,34 +1,27 @@
 """From data to trained models: the function under `fastfagcn train`."""
 
 from contextlib import ExitStack
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from fastfagcn.data import Dataset
 from fastfagcn.data.options import TableOptions
 from fastfagcn.distributed.collectives import naming_lost_peers
 from fastfagcn.training import ranks
-from fastfagcn.training.custom import Start, start_from, take_custom
-from fastfagcn.training.custom_engine import CustomEngine
-from fastfagcn.training.duration import describe_remedies, forecast_epoch_seconds, format_duration
-from fastfagcn.training.engines import open_engine
+from fastfagcn.training.choice import choose
+from fastfagcn.training.edges import describe_edges
 from fastfagcn.training.errors import SettingsError
-from fastfagcn.training.manifest import Manifest
-from fastfagcn.training.memory import advising_on_memory, check_fits, memory_advice
-from fastfagcn.training.minibatch import MiniBatchEngine
-from fastfagcn.training.models import build_model
-from fastfagcn.training.partitioned import PartitionedEngine
-from fastfagcn.training.request import Request, folder_name
-from fastfagcn.training.results import Progress, TrainResult
-from fastfagcn.training.run_folder import RunFolder
-from fastfagcn.training.task import split_of_run, uses_public_splits
-from fastfagcn.training.trainer import Trainer
-from fastfagcn.training.trials import Trials
+from fastfagcn.training.fit import Fitted, fit
+from fastfagcn.training.forecast import forecast
+from fastfagcn.training.metrics import METRIC_NAMES
+from fastfagcn.training.preparation import Supervision, Training, open_training
+from fastfagcn.training.request import Request
+from fastfagcn.training.results import Progress, RunResult, TrainResult
+from fastfagcn.training.results.report import make_report
+from fastfagcn.training.settings import take_user_model
+from fastfagcn.training.splits import uses_public_splits
 
 
 def train(
@@ -72,49 +65,55 @@ def train(
         stack.enter_context(ranks.working_on(device))
         stack.enter_context(ranks.process_group(device))
         stack.enter_context(naming_lost_peers())
-        custom, tables = take_custom(options), TableOptions.take(options)
-        request = Request(data, tables, preset, options, resume, custom, device)
-        folder = None if out is None else RunFolder(out)
-        if folder is None and out_under is not None and resume:
-            folder, dataset, manifest = request.open_latest(Path(out_under))
-        else:
-            dataset, manifest = request.open(folder)
-        if folder is None and out_under is not None:
-            name = folder_name(dataset.name, request.model_name())
-            folder = ranks.from_main(RunFolder.numbered, Path(out_under), name)
-        if folder is not None:
-            # Only what is seen under the lock counts: another training may have come and gone since `open`.
-            ranks.from_main(folder.lock, stack)
-            dataset, manifest = request.reopen(folder, dataset, manifest)
+        user_model, tables = take_user_model(options), TableOptions.take(options)
+        request = Request(data, tables, preset, options, user_model is not None, device)
+        folder, dataset, manifest = request.open(out, out_under, resume, stack)
         _announce_data(dataset, progress)
-        head_start = None
+        trial = None
         if manifest.choice is not None and not manifest.choice.is_made:
-            progress.note(f"trying {len(manifest.choice.candidates)} models on the validation nodes")
-            if folder is not None:
-                ranks.from_main(folder.start, manifest, dataset)
-            manifest, head_start = Trials(dataset, manifest, device, folder, progress).choose()
-        stack.enter_context(advising_on_memory(device, memory_advice(manifest.settings)))
-        _announce_model(dataset, manifest, device, progress)
-        engine = stack.enter_context(open_engine(dataset, manifest.settings, manifest.scaling, device))
-        if isinstance(engine, PartitionedEngine):
-            progress.note(engine.describe())
-        if isinstance(engine, MiniBatchEngine):
-            batch = engine.typical_batch(split_of_run(dataset, manifest.settings, 0))
-            check_fits(dataset, manifest.settings, device, batch)
-            del batch
-        if custom is None:
-            start = Start(partial(build_model, manifest.settings, *manifest.sizes))
-        else:
-            assert isinstance(engine, CustomEngine)
-            ranks.seed_epoch(device, manifest.settings.seed, 0)
-            start = start_from(custom, engine, folder)
-            if engine.drops_weights:
-                progress.note("model's forward has no argument edge_weight, so it counts all edges alike")
-        if folder is not None:
-            ranks.from_main(folder.start, manifest, dataset, start.weights)
-        # From here on the engine alone holds the edges and features, in the form that it needs.
-        dataset = replace(dataset, edge_index=np.empty((2, 0), np.int32), edge_weight=None, x=None)
-        return Trainer(dataset, manifest, engine, device, folder, progress, start.new_model).train(head_start)
+            manifest, trial = choose(dataset, manifest, device, folder, progress)
+        training = stack.enter_context(open_training(dataset, manifest, device, folder, progress, user_model))
+        folder.start(manifest, dataset, training.first_weights)
+        del dataset  # From here on the engine alone holds the edges and features, in the form that it needs.
+        _announce_model(training)
+        return _train_runs(training, trial)
+
+
+def _train_runs(training: Training, trial: Fitted | None) -> TrainResult:
+    manifest, folder, runs = training.manifest, training.folder, list[RunResult]()
+    for index in range(manifest.settings.runs):
+        task = Supervision(training, index)
+        saved = fit(training, task, f"run {index}", trial if index == 0 else None).best
+        report = make_report(training, task, saved)
+        folder.save_report(index, saved, vars(report))
+        if all(saved.val > earlier.val for earlier in runs):
+            best = index, saved.weights
+        runs.append(
+            RunResult(
+                seed=manifest.settings.seed + index,
+                epochs=len(saved.history),
+                best_epoch=saved.epoch,
+                val=saved.val,
+                test=report.score if len(task.split.test) else None,
+                final_loss=saved.history[-1].train_loss,
+                history=saved.history,
+                report=report,
+            )
+        )
+        training.progress.finished(index, runs[-1])
+    result = TrainResult(
+        name=training.labels.name,
+        settings=manifest.settings,
+        metric=manifest.metric,
+        runs=runs,
+        model=training.new_model(*best).eval(),
+        device=str(training.engine.device),
+        folder=folder.path if folder.is_kept else None,
+        class_names=manifest.class_names,
+        choice=manifest.choice,
+    )
+    folder.save_results(result.as_dict())
+    return result
 
 
 def _announce_data(dataset: Dataset, progress: Progress) -> None:
@@ -126,20 +125,22 @@ def _announce_data(dataset: Dataset, progress: Progress) -> None:
         progress.note(f"  {line}")
 
 
-def _announce_model(dataset: Dataset, manifest: Manifest, device: torch.device, progress: Progress) -> None:
-    settings, choice = manifest.settings, manifest.choice
-    if choice is not None and len(choice.candidates) == 1:
-        progress.note(
+def _announce_model(training: Training) -> None:
+    manifest, settings, device = training.manifest, training.manifest.settings, training.engine.device
+    notes = [describe_edges(settings, manifest.weighting), *training.engine.notes]
+    if manifest.choice is not None and len(manifest.choice.candidates) == 1:
+        notes.append(
             "no other model is tried, as none both suits this training and is sure to fit the memory"
         )
-    if dataset.edge_weight is not None and settings.kind.ignores_weights:
-        progress.note(f"the {settings.model} model cannot use the edge weights, and counts all edges alike")
-    split = "the data's splits" if uses_public_splits(dataset, settings) else "60/20/20 splits"
+    split = "the data's splits" if uses_public_splits(training.labels, settings) else "60/20/20 splits"
     scaled = "" if manifest.scaling.kind == "none" else f", features scaled by {manifest.scaling.kind}"
-    progress.note(f"training {settings.model} on {device} in {settings.precision}, with {split}{scaled}")
-    if progress.wants_forecast and (seconds := forecast_epoch_seconds(dataset.num_nodes, settings, device)):
-        progress.note(
-            f"estimated time: {format_duration(seconds)} an epoch, up to "
-            f"{format_duration(seconds * settings.epochs * settings.runs)} in all "
-            f"(quadratic in the nodes; {describe_remedies(settings)} is linear)"
-        )
+    if manifest.scaling.curves:
+        scaled += f", {len(manifest.scaling.curves):,} of them by rank"
+    notes.append(
+        f"training {settings.model} on {device} in {settings.precision} for {METRIC_NAMES[manifest.metric]}, "
+        f"with {split}{scaled}"
+    )
+    if training.progress.wants_forecast:
+        notes += forecast(manifest.num_nodes, settings, device)
+    for note in notes:
+        training.progress.note(note)

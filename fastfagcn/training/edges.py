@@ -1,0 +1,76 @@
+"""How training reads the edges: whether they have a direction, and what each one weighs."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import torch
+
+from fastfagcn.data import Dataset, DataWarning
+from fastfagcn.data.arrays import row_blocks
+from fastfagcn.data.edges import edge_keys
+from fastfagcn.data.options import TableOptions
+from fastfagcn.training.memory import can_sort_edges, has_room
+from fastfagcn.training.settings import Settings
+
+# Where the weights come from, and how `train` says so.
+WEIGHTINGS = {
+    "none": "and each pair of nodes counts once",
+    "repeats": "and repeated edges add up",
+    "given": "with their weights",
+}
+
+
+def choose_weighting(dataset: Dataset, tables: TableOptions, settings: Settings, device: torch.device) -> str:
+    """An edge that is listed twice weighs 2, unless the user wants no weights or they would not fit."""
+    if dataset.edge_weight is not None:
+        return "given"
+    if tables.weight == "none" or not can_sort_edges(dataset):
+        return "none"
+    sources, targets = dataset.edge_index
+    is_link = sources != targets
+    keys = edge_keys(sources[is_link], targets[is_link], dataset.num_nodes)
+    has_repeats = (keys[1:] == keys[:-1]).any()
+    return "repeats" if has_repeats and has_room(weighed(dataset, "repeats"), settings, device) else "none"
+
+
+def weighed(dataset: Dataset, weighting: str) -> Dataset:
+    """The data with weights if and only if the model trains with them. Models add up an edge's repeats."""
+    weights = dataset.edge_weight
+    if weighting == "none" and weights is not None:
+        _warn(f"{dataset.name}: the model was trained without edge weights, and does not use these")
+    if weighting == "given" and weights is None:
+        _warn(f"{dataset.name}: the model was trained with edge weights, and all of these edges weigh 1")
+    if weighting == "none":
+        return replace(dataset, edge_weight=None)
+    return replace(
+        dataset, edge_weight=np.ones(dataset.num_edges, np.float32) if weights is None else weights
+    )
+
+
+def is_directed(dataset: Dataset) -> bool:
+    """Whether some edge lacks its reverse. A sum of the edges' hashes tells, without sorting them."""
+    difference = 0
+    for _, pairs in row_blocks(dataset.edge_index.T):
+        for sign, (sources, targets) in ((1, pairs.T), (-1, pairs.T[::-1])):
+            difference += sign * int(pd.util.hash_array(sources.astype(np.int64) << 32 | targets).sum())
+    return difference % 2**64 != 0
+
+
+def describe_edges(settings: Settings, weighting: str) -> str:
+    kind = settings.kind
+    if (direction := kind.direction(settings)) is None:
+        return f"the {settings.model} model reads no edges"
+    if not kind.is_built_in:
+        return f"the edges are read {direction}"
+    if kind.ignores_weights and weighting != "none":
+        lost = "edge weights" if weighting == "given" else "repeats of an edge"
+        return (
+            f"the edges are read {direction}; {settings.model} cannot use {lost}, and counts all edges alike"
+        )
+    return f"the edges are read {direction}, {WEIGHTINGS[weighting]}"
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""The run folder: what training stores, and how it is read again."""
