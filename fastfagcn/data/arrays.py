@@ -13,7 +13,6 @@ from scipy import sparse
 
 from fastfagcn.data.dataset import MAX_COUNT, UNLABELLED, Dataset, Split
 from fastfagcn.data.errors import DataError, check_room, reading, shown
-from fastfagcn.data.options import TableOptions
 
 MAX_CLASSES = 1 << 20
 MAX_SPLITS = 10_000
@@ -26,6 +25,15 @@ def row_blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
     step = max(1, _BLOCK_VALUES // max(1, array[:1].size))
     for start in range(0, len(array), step):
         yield start, array[start : start + step]
+
+
+def sample_size(dataset: Dataset) -> int:
+    """How many nodes to look at in order to judge the features, which may be larger than memory."""
+    return min(dataset.num_nodes, 10_000, max(500, _BLOCK_VALUES // max(dataset.num_features, 1)))
+
+
+def sample_rows(dataset: Dataset) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(dataset.num_nodes, sample_size(dataset), replace=False))
 
 
 def as_count(where: str, value: Any) -> int:
@@ -155,17 +163,13 @@ def as_names(where: str, names: np.ndarray, count: int | None = None) -> np.ndar
 
 
 def find_splits(
-    where: str,
-    stored: Callable[[str], np.ndarray],
-    keys: Collection[str],
-    num_nodes: int,
-    options: TableOptions,
+    where: str, stored: Callable[[str], np.ndarray], keys: Collection[str], num_nodes: int
 ) -> list[Split]:
     """The splits that are `stored` under keys such as train_mask, valid_idx and idx_test."""
     masks: list[np.ndarray | None] = []
     for part in Split._fields:
         pattern = rf"{part}(ing|id|idation)?_(masks?|idx|ids|index|indices|nodes)|idx_{part}(id)?"
-        found = [key for key in keys if re.fullmatch(f"{part}_masks?" if options.format_1 else pattern, key)]
+        found = [key for key in keys if re.fullmatch(pattern, key)]
         key = min(found, key=lambda key: ("mask" not in key, key), default="")
         masks.append(mask := stored(key) if key else None)
         if mask is not None and "mask" not in key and mask.dtype != bool:

@@ -1,73 +1,117 @@
-"""Turns a node table's columns into features: numbers with their gaps filled, and categories as 0 and 1."""
+"""Reads the cells of a node table's feature columns, and leaves out those that describe no node."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastfagcn.data.dataset import Column
-from fastfagcn.data.errors import check_room
+from fastfagcn.data.alignment import find_columns
+from fastfagcn.data.dataset import Column, Dataset
+from fastfagcn.data.encoder import MAX_CATEGORIES, Categories, Cells, Encoder
+from fastfagcn.data.errors import some_of
 from fastfagcn.data.ids import plain_spelling
-from fastfagcn.data.numeric import DATE
-from fastfagcn.data.table import Table, encode, is_missing, matches
+from fastfagcn.data.numeric import DATE, as_vectors, read_numbers
+from fastfagcn.data.options import ReadOptions
+from fastfagcn.data.table import Table, encode, first, is_missing
 
-MAX_CATEGORIES = 100
 ID_NAME = re.compile(r"(?i:(^|[\W_]|user|customer|account|client)(id|uuid|guid))$|[a-z]I[dD]$")
 # Fewer values than this may count up, or be nearly all different, by chance.
 _MANY = 20
 
-# A column's cells: float32 with NaN in the gaps, or categories with "" there.
-Cells: TypeAlias = np.ndarray | pa.DictionaryArray
+
+def add_features(graph: Dataset, table: Table, features: list[int], options: ReadOptions) -> None:
+    """Encode the columns `features` with the encoder of the `options`, or else with one fitted to them."""
+    names, encoder = table.names, options.encoder if options.knows_columns else None
+    if encoder is None:
+        asked = [name for name in options.categorical or () if name != (options.label or "label")]
+        coded = set(find_columns(table.path, names, asked))
+    else:
+        coded = {place for place, column in zip(features, encoder.used, strict=True) if column.categories}
+    # Columns that the user has listed, or that a model was trained on, are taken as they are.
+    doubted = set(features) - coded if options.features is None and encoder is None else set()
+    coded |= {place for place in doubted if ID_NAME.search(names[place])}
+    advice = "correct it" + ", or name the column in --categorical or --ignore" * (encoder is None)
+    numbers = read_numbers(table, [k for k in features if k not in coded], advice, may_be_text=True)
+    used, notes = {}, defaultdict[str, list[str]](list)
+    for place in features:
+        cells = numbers[place] if place in numbers else _read_categories(table, place)
+        if place in doubted and (reason := _why_unfit(cells)):
+            graph.columns.append(Column(names[place], []))
+            notes[f"left out ({reason})"].append(names[place])
+        else:
+            used[names[place]] = cells
+            notes[_kind(cells)].append(names[place])
+    graph.notes += [f"{kind}: {some_of(listed)}" for kind, listed in notes.items()]
+    if used:
+        encoder = encoder or Encoder.fit(used)
+        graph.x, graph.feature_names = (
+            encoder.transform(list(used.values()), table.path),
+            encoder.feature_names,
+        )
+        graph.columns[:0] = encoder.used
 
 
-def read_categories(table: Table, column: int) -> pa.DictionaryArray:
+def _read_categories(table: Table, column: int) -> Categories:
     codes, texts = encode(table.text(column))
     texts = pc.if_else(is_missing(texts), "", plain_spelling(texts))
     # "Pro" and "pro" are one category, but grades such as "A" and "a" may be two.
-    texts = pc.if_else(pc.greater(pc.utf8_length(texts), 1), pc.utf8_lower(texts), texts)
-    return texts.dictionary_encode().take(codes)
+    merged = pc.if_else(pc.greater(pc.utf8_length(texts), 1), pc.utf8_lower(texts), texts).dictionary_encode()
+    return Categories(np.asarray(merged.indices)[codes], merged.dictionary.to_pylist())
 
 
-def why_unfit(cells: Cells) -> str | None:
+def _why_unfit(cells: Cells) -> str | None:
     """The reason to leave a column out, if there is one."""
     if isinstance(cells, np.ndarray):
         span = float(cells.max()) - float(cells.min()) + 1
         if _MANY <= len(cells) == span == len(np.unique(np.rint(cells))):
             return "numbers the rows"
         return "empty" if np.isnan(cells).all() else None
-    names = cells.dictionary.filter(pc.not_equal(cells.dictionary, ""))
-    filled = int(np.count_nonzero(np.asarray(cells.indices) != cells.dictionary.index("").as_py()))
-    if matches(names[:MAX_CATEGORIES], DATE).all():
+    names = list(filter(None, cells.names))
+    filled = int(np.array(list(map(bool, cells.names)))[cells.codes].sum())
+    if all(re.match(DATE, name, re.ASCII) for name in names[:MAX_CATEGORIES]):
         return "dates" if filled else "empty"
     return "ids or free text" if len(names) == filled or len(names) > max(_MANY, filled // 2) else None
 
 
-def learn_column(name: str, cells: Cells, needed: Iterable[str]) -> Column:
-    """Gaps get the mean. The most frequent categories are kept, and those that are `needed`."""
+def _kind(cells: Cells) -> str:
     if isinstance(cells, np.ndarray):
-        filled = cells[~np.isnan(cells)]
-        mean = np.float32(filled.sum(dtype=np.float64) / max(len(filled), 1))
-        return Column(name, fill=float(mean), marks_gaps=len(filled) < len(cells))
-    counts = pa.table({"name": cells.dictionary, "rows": np.bincount(cells.indices)})
-    frequent = counts.sort_by([("rows", "descending"), ("name", "ascending")])[:MAX_CATEGORIES]
-    return Column(name, sorted({*frequent["name"].to_pylist(), *needed}))
+        return "numbers with gaps, which get the mean" if np.isnan(cells).any() else "numbers"
+    return "categories" + f", of which the {MAX_CATEGORIES} most frequent" * (
+        len(cells.names) > MAX_CATEGORIES
+    )
 
 
-def encode_columns(where: object, columns: Sequence[Column], values: Sequence[Cells]) -> np.ndarray:
-    """The features. A category that is not among its column's sets none of them."""
-    starts = np.cumsum([0, *(len(column.feature_names) for column in columns)])
-    check_room(where, 4 * len(values[0]) * int(starts[-1]))
-    x = np.zeros((len(values[0]), starts[-1]), np.float32)
-    for start, column, cells in zip(starts[:-1], columns, values, strict=True):
-        if not isinstance(cells, np.ndarray):
-            kept = pa.array(column.categories, cells.dictionary.type)
-            places = np.asarray(pc.index_in(cells.dictionary, kept).fill_null(-1).take(cells.indices))
-            x[places >= 0, start + places[places >= 0]] = 1
-        elif column.marks_gaps:
-            x[:, start], x[:, start + 1] = np.nan_to_num(cells, nan=column.fill or 0), np.isnan(cells)
-        else:
-            x[:, start] = cells
-    return x
+def choose_features(table: Table, columns: list[int], options: ReadOptions) -> tuple[Table, list[int]]:
+    """The wanted ones among `columns`. A column of vectors gives one for each position, as in "embedding[0]"."""
+    wanted: Sequence[str] | None = options.features
+    whole = set(map(str.casefold, options.categorical or ()))
+    if options.encoder and options.knows_columns:
+        wanted = [column.name for column in options.encoder.used]
+        whole = set(map(str.casefold, wanted))
+    names, values, spread = list(table.names), list(table.columns), []
+    stems = {re.sub(r"\[\d+\]$", "", name).casefold() for name in wanted or ()}
+    for column in columns:
+        key = names[column].casefold()
+        if (
+            key in whole
+            or (wanted is not None and key not in stems)
+            or not (vectors := as_vectors(table, column))
+        ):
+            spread.append(column)
+            continue
+        lengths = np.asarray(pc.list_value_length(vectors).fill_null(-1))
+        length = lengths[np.argmax(lengths >= 0)]
+        if (row := first((lengths != length) & (lengths >= 0))) is not None:
+            raise table.error(row, column, f"has {lengths[row]} values, but the first row has {length}")
+        positions = [f"{names[column]}[{position}]" for position in range(length)]
+        if wanted is not None and names[column] in wanted:
+            wanted = [*(name for name in wanted if name != names[column]), *positions]
+        spread += range(len(names), len(names) + length)
+        names, values[column] = names + positions, vectors
+        values += [pc.list_element(vectors, position) for position in range(length)]
+    if wanted is not None:
+        spread = [spread[k] for k in find_columns(table.path, [names[k] for k in spread], wanted)]
+    return replace(table, names=names, columns=values), spread

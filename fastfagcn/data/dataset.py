@@ -91,6 +91,12 @@ class Dataset:
     def num_classes(self) -> int:
         return len(self.class_names)
 
+    @property
+    def table_columns(self) -> list[Column]:
+        """The `columns`, or none if the features have been replaced since they were read."""
+        names = [name for column in self.columns for name in column.feature_names]
+        return self.columns if names == (self.feature_names or []) and len(names) == self.num_features else []
+
     def __repr__(self) -> str:
         return (
             f"Dataset({self.name!r}, nodes={self.num_nodes}, edges={self.num_edges}, "

@@ -72,10 +72,10 @@ def choose_ends(where: object, names: Sequence[str], options: TableOptions) -> E
         # After two columns that could be the ends, "start" and "from" may be times.
         earlier = [key for k, key in keys.items() if k < min(ends) and key not in _NOT_AN_END]
         may_be_times = len(earlier) > 1 and keys.get(ends.source) in ("start", "from")
-        if options.format_1 or not (has_rival or may_be_times):
+        if not (has_rival or may_be_times):
             return ends
     columns = [column for column, key in keys.items() if len(keys) == 2 or key not in _NOT_AN_END]
-    if len(columns) > 1 and (columns == list(keys)[:2] or options.format_1):
+    if len(columns) > 1 and columns == list(keys)[:2]:
         return Ends(*columns[:2])
     raise DataError(
         f"{where}: an edge list needs one column 'source' and one 'target', or name the two with --ends A,B; "
@@ -137,7 +137,7 @@ class _Sample:
         is_square = abs(len(rows) - self.width) <= (self.width > 3) or self.width > max(len(rows), 3)
         entries = {cell for row in rows[1:] for cell in row.cells[1:]}
         are_entries = all(map(self.is_id, entries)) if self.width > 3 else entries <= {"0", "1", "0.0", "1.0"}
-        if min(self.width, len(rows) + 1) > 2 and is_square and are_entries and not self.options.format_1:
+        if min(self.width, len(rows) + 1) > 2 and is_square and are_entries:
             return "looks like a matrix; save one edge on each line, or if it has that, add --ends 1,2"
         # R saves a table with its row numbers in front.
         counts, thirds = ([_cell(row, column) for row in rows] for column in (0, 2))

@@ -16,7 +16,7 @@ from fastfagcn.data.edge_layout import Ends, Layout, choose_ends, column_of, fin
 from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import Nodes, as_integers, look_up, near_misses, nodes_from_edges, stored_ids
 from fastfagcn.data.numeric import read_numbers
-from fastfagcn.data.options import TableOptions
+from fastfagcn.data.options import ReadOptions
 from fastfagcn.data.table import TOTALS, Table, encode, first, is_blank, is_missing, is_parquet, read_parquet
 from fastfagcn.data.text_file import read_text_bytes, uncompressed_name
 
@@ -26,7 +26,7 @@ _ATTRIBUTES = re.compile(rb"^([^{\n]*([ \t,;]))\{(?:'.*)?\}(?=\r?$)", re.MULTILI
 _WEIGHT_ATTRIBUTE = re.compile(rb"'weight': (?:np\.\w+\()?([^,)}\s]+)")
 
 
-def read_edge_list(path: Path, options: TableOptions, nodes: Nodes | None) -> Dataset:
+def read_edge_list(path: Path, options: ReadOptions, nodes: Nodes | None) -> Dataset:
     """The nodes are those of the node table, and then any others that the edges name."""
     if is_parquet(path):
         table, layout = read_parquet(path), None
@@ -81,7 +81,7 @@ def _not_listed(text: str, similar: str | None, nodes: Nodes) -> str:
     return f"the id {shown(text)} is not in {nodes.path}{remark}"
 
 
-def _add_weights(graph: Dataset, table: Table, ends: Ends, options: TableOptions) -> None:
+def _add_weights(graph: Dataset, table: Table, ends: Ends, options: ReadOptions) -> None:
     """Read the weights, if there are any, and note the part that each column plays."""
     names = [name or str(place) for place, name in enumerate(table.names, 1)]
     note, column = f"edges: from {shown(names[ends.source])} to {shown(names[ends.target])}", None
@@ -100,7 +100,7 @@ def _add_weights(graph: Dataset, table: Table, ends: Ends, options: TableOptions
     graph.notes.append(note)
 
 
-def _read_text(path: Path, nodes: Nodes | None, options: TableOptions) -> tuple[Table, Layout]:
+def _read_text(path: Path, nodes: Nodes | None, options: ReadOptions) -> tuple[Table, Layout]:
     content = read_text_bytes(path)
     if attributes := _ATTRIBUTES.match(content):
         file = DelimitedFile(path, _ATTRIBUTES.sub(_with_plain_weight, content))

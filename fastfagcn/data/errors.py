@@ -1,5 +1,6 @@
 """The one error that readers raise, and the one warning."""
 
+import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,10 @@ class DataError(ValueError):
 
 class DataWarning(UserWarning):
     """New data differs from what a model was trained on, in a way that may spoil its predictions."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)
 
 
 _DAMAGED_ARCHIVE = (EOFError, LZMAError, NotImplementedError, zipfile.BadZipFile, zlib.error)

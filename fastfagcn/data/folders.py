@@ -19,7 +19,7 @@ from fastfagcn.data.ids import Nodes, as_integers, node_ids
 from fastfagcn.data.labels import add_labels
 from fastfagcn.data.node_table import read_node_table
 from fastfagcn.data.npz import Archive
-from fastfagcn.data.options import TableOptions
+from fastfagcn.data.options import ReadOptions
 from fastfagcn.data.prepared import read_json
 from fastfagcn.data.table import Table, first, matches
 
@@ -29,7 +29,7 @@ GEOM_GCN_NODES = "out1_node_feature_label.txt"
 _MUSAE_LABELS = ("label", "mature", "mltarget", "pagetype", "target")
 
 
-def read_geom_gcn(folder: Path, options: TableOptions) -> Dataset:
+def read_geom_gcn(folder: Path, options: ReadOptions) -> Dataset:
     """An edge file, a node file, and any number of files named like texas_split_0.6_0.2_0.npz."""
     table = read_node_table(folder / GEOM_GCN_NODES)
     if len(table.names) != 3:
@@ -41,7 +41,7 @@ def read_geom_gcn(folder: Path, options: TableOptions) -> Dataset:
     add_labels(graph, table, 2, options)
     for path in sorted(folder.glob("*_split_*.npz"), key=lambda path: (len(path.name), path.name)):
         with Archive(path) as archive:
-            graph.splits += archive.splits(len(ids), options)
+            graph.splits += archive.splits(len(ids))
     return replace(graph, name=folder.resolve().name, x=_geom_gcn_features(table))
 
 
@@ -59,7 +59,7 @@ def musae_features(edges: Path) -> Path | None:
     return next(filter(Path.exists, paths), None)
 
 
-def read_musae(edges: Path, options: TableOptions) -> Dataset:
+def read_musae(edges: Path, options: ReadOptions) -> Dataset:
     """NAME_edges.csv, NAME_target.csv, and a JSON file that lists the features that each node has."""
     # In the Twitch graphs "id" is the account, and "new_id" the number that the edges use.
     id_keys = ("newid", "id")

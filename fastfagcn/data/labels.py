@@ -10,7 +10,7 @@ import numpy as np
 from fastfagcn.data.dataset import UNLABELLED, Dataset, Split
 from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.numeric import NUMBER_LIKE
-from fastfagcn.data.options import TableOptions
+from fastfagcn.data.options import ReadOptions
 from fastfagcn.data.table import MISSING, MISSING_NUMBER, Table, encode, first
 
 PARTS = {
@@ -20,13 +20,15 @@ PARTS = {
     **dict.fromkeys((*MISSING, "na", "none"), -1),
 }
 _UNKNOWN_PART = -2
+# Words that may mean "no label" even in Parquet, which has nulls for that.
+_NO_CLASS = ("unknown", "missing", "unlabelled", "unlabeled")
 _Error = Callable[[str, str], DataError]
 _NUMBER = re.compile(r"[+-]?\d+([.,]\d*)?", re.ASCII)
 # More whole numbers than this are classes only if they count up from 0 or 1.
 _MAX_NUMBERED_CLASSES = 20
 
 
-def add_labels(graph: Dataset, table: Table, column: int, options: TableOptions) -> None:
+def add_labels(graph: Dataset, table: Table, column: int, options: ReadOptions) -> None:
     """Give `graph` each row's class, or -1, and the classes' names in numeric or else alphabetical order."""
     if table.is_list(column):
         raise table.error(0, column, "holds a list, but a node can have only one label")
@@ -36,21 +38,23 @@ def add_labels(graph: Dataset, table: Table, column: int, options: TableOptions)
     def error(name: str, problem: str) -> DataError:
         return table.error(int((codes == names.index(name)).argmax()), column, problem)
 
+    # The classes of a trained model were judged in training.
+    is_judged = options.encoder is None
     if options.unlabelled is None:
-        classes = _without_markers(set(names), bool(table.delimiter), options, error)
+        classes = _without_markers(set(names), bool(table.delimiter), is_judged, error)
     else:
         classes = set(names) - {"", *map(_spelling, options.unlabelled)}
     if markers := sorted(set(names) - classes - {""}):
         count = np.count_nonzero(np.array([name in markers for name in names])[codes])
         graph.notes.append(f'no label: {count:,} rows with {some_of(markers)}; --unlabelled "" keeps them')
     is_insisted = table.names[column].casefold() in map(str.casefold, options.categorical or ())
-    if not is_insisted and not options.format_1:
+    if is_judged and not is_insisted:
         _check_are_classes(classes, table.names[column], error)
 
     numeric = all(map(_NUMBER.fullmatch, classes))
     spellings: dict[str, str] = {}
     for name in (name for name in names if name in classes and len(name) > 1):
-        plain = name if options.format_1 else unicodedata.normalize("NFKC", name).rstrip(".")
+        plain = unicodedata.normalize("NFKC", name).rstrip(".")
         if (other := spellings.setdefault(plain.casefold(), name)) != name:
             raise error(name, f"{shown(name)} and {shown(other)} differ only in letter case, width or a stop")
     ordered = sorted(
@@ -58,7 +62,7 @@ def add_labels(graph: Dataset, table: Table, column: int, options: TableOptions)
     )
     numbers = {name: number for number, name in enumerate(ordered)}
     y = np.array([numbers.get(name, UNLABELLED) for name in names], np.int64)[codes]
-    if len(ordered) > max(100, int(np.count_nonzero(y >= 0)) // 2):
+    if is_judged and len(ordered) > max(100, int(np.count_nonzero(y >= 0)) // 2):
         raise DataError(
             f"{table.path}, column {shown(table.names[column])}: its {len(ordered)} different values "
             f"in {len(y)} rows are not classes; choose another label column, or group the values"
@@ -66,20 +70,20 @@ def add_labels(graph: Dataset, table: Table, column: int, options: TableOptions)
     graph.y, graph.class_names = y if ordered else None, ordered
 
 
-def _without_markers(names: set[str], is_text: bool, options: TableOptions, error: _Error) -> set[str]:
+def _without_markers(names: set[str], is_text: bool, is_judged: bool, error: _Error) -> set[str]:
     """The names that do not stand for a missing label."""
     # Parquet marks a missing label as null, so text such as "N/A" is a class there.
-    markers = set(MISSING if is_text else ("", "nan")) - ({"\\n"} if options.format_1 else set())
-    classes = {name for name in names if name.casefold() not in markers}
+    classes = {name for name in names if name.casefold() not in (MISSING if is_text else ("", "nan"))}
     words = {name for name in classes if not _NUMBER.fullmatch(name) and name not in ("False", "True")}
-    are_markers = words == {"NA"} if options.format_1 else set(map(str.lower, words)) <= set(MISSING_NUMBER)
-    if is_text and are_markers:
+    if is_text and set(map(str.lower, words)) <= set(MISSING_NUMBER):
         classes -= words
-    advice = 'may be a class or a missing label; give --unlabelled={}, or --unlabelled "" for a class'
-    if is_text and "NA" in classes:
-        raise error("NA", f"'NA' {advice.format('NA')}")
-    if classes == {"-1", "0", "1"}:
-        raise error("-1", f"among 0 and 1, -1 {advice.format(-1)}")
+    doubtful = {name for name in classes if name.lower() in (*_NO_CLASS, *MISSING_NUMBER * is_text)}
+    if is_judged and (doubtful := {"-1"} if classes == {"-1", "0", "1"} else doubtful):
+        # The option replaces all the usual markers, so each answer lists those that occur.
+        markers = sorted(names - classes - {""})
+        missing, kept = (",".join(cells) for cells in ([*sorted(doubtful), *markers], markers))
+        advice = f'give --unlabelled="{missing}", or --unlabelled="{kept}" for a class'
+        raise error(min(doubtful), f"{shown(min(doubtful))} may be a class or a missing label; {advice}")
     negative = [name for name in classes if name.startswith("-")]
     if negative == ["-1"] and classes != {"-1", "1"} and all(map(_NUMBER.fullmatch, classes)):
         classes.remove("-1")
@@ -97,7 +101,9 @@ def _check_are_classes(classes: set[str], column: str, error: _Error) -> None:
     parts = {name: {part.strip(" []'\"") for part in re.split("[|;,]", name)} for name in sorted(classes)}
     uses = Counter(part for own in parts.values() for part in own)
     for name, own in parts.items():
-        if len(own) > 1 and all(uses[part] > 1 for part in own):
+        # Spaces and signs are also found in names such as "very good", so there each part must be a label.
+        words = set(re.split(r"\s*[\s/+&]\s*", name))
+        if (len(own) > 1 and all(uses[part] > 1 for part in own)) or (len(words) > 1 and words <= classes):
             raise error(name, f"{shown(name)} is several labels, but a node can have only one; {advice}")
 
 

@@ -11,9 +11,10 @@ from fastfagcn.data import pyg
 from fastfagcn.data.alignment import align_features
 from fastfagcn.data.arrays import checked_dataset
 from fastfagcn.data.dataset import Dataset, Split
+from fastfagcn.data.encoder import Encoder
 from fastfagcn.data.errors import DataError, reading, shown, some_of
 from fastfagcn.data.npz import read_npz
-from fastfagcn.data.options import TableOptions
+from fastfagcn.data.options import ReadOptions
 from fastfagcn.data.prepared import MANIFEST, open_prepared
 from fastfagcn.data.text_file import uncompressed_name
 from fastfagcn.progress import stage
@@ -22,15 +23,20 @@ _PICKLES = (".pt", ".pth", ".pkl", ".pickle", ".gpickle")
 _UNSUPPORTED = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".npy", ".mat", ".json", ".gml", ".graphml", ".gexf")
 
 
-def load_dataset(source: Any, *, skip: Collection[str] = (), **tables: Any) -> Dataset:
+def load_dataset(
+    source: Any, *, encoder: Encoder | None = None, skip: Collection[str] = (), **tables: Any
+) -> Dataset:
     """Read a graph, or raise `DataError` naming the file and the place of the fault.
 
     Args:
         source: An edge list (delimited text, compressed or not; Parquet; Matrix Market), an .npz file,
             a Geom-GCN, MUSAE or prepared folder, the name of one of PyG's public data sets,
             a PyG `Data` object, or a `Dataset` to check.
+        encoder: That of a trained model. The result then has exactly its features, and neither the columns
+            nor the classes are judged again.
         skip: Any of "label" and "split", to leave out. A fault in them is then no reason to refuse a node
-            table, an .npz file or a `Data` object.
+            table, an .npz file or a `Data` object. With "questions", edges that do not seem to fit their
+            table are read as they are; this is for data that a checksum will confirm.
         tables: `nodes`, a table of ids, labels, splits and features; `id`, `label`, `ends` and `weight`,
             which name columns; the lists `features`, `ignore`, `categorical` and `unlabelled`; and
             `partial`. docs/data.md describes them.
@@ -40,15 +46,15 @@ def load_dataset(source: Any, *, skip: Collection[str] = (), **tables: Any) -> D
     >>> load_dataset(Data(x=torch.ones(3, 2), edge_index=torch.tensor([[0, 1], [1, 2]])))
     Dataset('data', nodes=3, edges=2, features=2, classes=0, splits=0)
     """
-    options = TableOptions(**tables)
-    if not set(skip) <= {"label", "split"}:
-        raise ValueError(f"skip must be a list of 'label', 'split' or both, got {skip!r}")
+    options = ReadOptions(**tables, skip=skip, encoder=encoder)
+    if not set(skip) <= {"label", "split", "questions"}:
+        raise ValueError(f"skip must be a list of any of 'label', 'split' and 'questions', got {skip!r}")
     if isinstance(source, str | os.PathLike):
         with stage(f"reading {shown(Path(source).name)}"), reading(source):
-            dataset = _read_path(source, options, skip)
+            dataset = _read_path(source, options)
     else:
         _refuse_options(type(source).__name__, options)
-        dataset = source if isinstance(source, Dataset) else pyg.from_pyg(source, options, skip)
+        dataset = source if isinstance(source, Dataset) else pyg.from_pyg(source, options)
     if not options.reads_weights:
         dataset = replace(dataset, edge_weight=None)
     if "label" in skip:
@@ -57,8 +63,15 @@ def load_dataset(source: Any, *, skip: Collection[str] = (), **tables: Any) -> D
         dataset = replace(dataset, splits=[])
     if isinstance(source, Dataset):
         dataset = checked_dataset(dataset)
-    # A node table has chosen its columns already.
-    return _with_labelled_splits(dataset if options.nodes else align_features(dataset, options.features))
+    if not options.nodes:  # A node table has chosen its columns already.
+        dataset = align_features(dataset, options.features)
+    if encoder is not None:
+        dataset = encoder.apply(dataset, options.nodes or dataset.name, options.ignore or ())
+    if (y := dataset.y) is not None and y.min(initial=0) < 0:
+        # A node without a label can be neither trained on nor scored, whatever its split says.
+        splits = [Split(*(part[y[part] >= 0] for part in split)) for split in dataset.splits]
+        dataset = replace(dataset, splits=splits)
+    return dataset
 
 
 def name_of_file(source: Any) -> str | None:
@@ -67,7 +80,7 @@ def name_of_file(source: Any) -> str | None:
     return uncompressed_name(Path(source)).stem if is_file else None
 
 
-def _read_path(source: Any, options: TableOptions, skip: Collection[str]) -> Dataset:
+def _read_path(source: Any, options: ReadOptions) -> Dataset:
     path = Path(source).expanduser()
     if not path.exists():
         if not isinstance(source, str) or pyg.public_key(source) not in pyg.PUBLIC:
@@ -79,11 +92,11 @@ def _read_path(source: Any, options: TableOptions, skip: Collection[str]) -> Dat
         return _read_folder(path, options)
     if path.is_dir() or path.suffix.lower() == ".npz":
         _refuse_options(path, options)
-        return open_prepared(path) if path.is_dir() else read_npz(path, options, skip)
-    return _read_tables(path, options, skip)
+        return open_prepared(path) if path.is_dir() else read_npz(path, options)
+    return _read_tables(path, options)
 
 
-def _read_folder(folder: Path, options: TableOptions) -> Dataset:
+def _read_folder(folder: Path, options: ReadOptions) -> Dataset:
     from fastfagcn.data import folders
 
     if (folder / folders.GEOM_GCN_EDGES).exists():
@@ -103,18 +116,15 @@ def _read_folder(folder: Path, options: TableOptions) -> Dataset:
     return folders.read_musae(found[0], options)
 
 
-def _read_tables(path: Path, options: TableOptions, skip: Collection[str]) -> Dataset:
+def _read_tables(path: Path, options: ReadOptions) -> Dataset:
     from fastfagcn.data import folders
     from fastfagcn.data.edge_list import read_edge_list
     from fastfagcn.data.matrix_market import read_matrix_market
     from fastfagcn.data.node_table import read_with_nodes
 
     nodes = None if options.nodes is None else Path(options.nodes).expanduser()
-    if nodes and (lists := folders.musae_features(path)):
-        # Runs of format 1 name a MUSAE graph by its targets.
-        named = [lists, folders.musae_targets(path)] if options.format_1 else [lists]
-        if nodes.resolve() in map(Path.resolve, named):
-            return folders.read_musae(path, options)
+    if nodes and (lists := folders.musae_features(path)) and nodes.resolve() == lists.resolve():
+        return folders.read_musae(path, options)
     for file in filter(None, (path, nodes)):
         suffix = uncompressed_name(file).suffix.lower()
         if suffix in _PICKLES:
@@ -125,21 +135,12 @@ def _read_tables(path: Path, options: TableOptions, skip: Collection[str]) -> Da
     if nodes is None:
         _refuse_options(path, options, "ends", "weight", reason="has no node table (--nodes)")
         return reader(path, options, None)
-    return read_with_nodes(nodes, partial(reader, path, options), options, skip)
+    return read_with_nodes(nodes, partial(reader, path, options), options)
 
 
 def _refuse_options(
-    source: object, options: TableOptions, *allowed: str, reason: str = "brings its own nodes and labels"
+    source: object, options: ReadOptions, *allowed: str, reason: str = "brings its own nodes and labels"
 ) -> None:
     for name, value in options.given().items():
-        if name not in (*allowed, "features", "format_1") and (name, value) != ("weight", "none"):
+        if name not in (*allowed, "features") and (name, value) != ("weight", "none"):
             raise DataError(f"{source}: {reason}, and takes no --{name}")
-
-
-def _with_labelled_splits(dataset: Dataset) -> Dataset:
-    """A node without a label can be neither trained on nor scored, whatever its split says."""
-    if (y := dataset.y) is None or y.min(initial=0) >= 0:
-        return dataset
-    return replace(
-        dataset, splits=[Split(*(part[y[part] >= 0] for part in split)) for split in dataset.splits]
-    )

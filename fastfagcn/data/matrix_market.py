@@ -16,12 +16,12 @@ from fastfagcn.data.dataset import Dataset
 from fastfagcn.data.errors import DataError, reading
 from fastfagcn.data.ids import Nodes, look_up, stored_ids
 from fastfagcn.data.npz import graph_of_adjacency
-from fastfagcn.data.options import TableOptions
+from fastfagcn.data.options import ReadOptions
 from fastfagcn.data.table import first
 from fastfagcn.data.text_file import MAX_LINE_BYTES, line_at, read_text_bytes, uncompressed_name
 
 
-def read_matrix_market(path: Path, options: TableOptions, nodes: Nodes | None) -> Dataset:
+def read_matrix_market(path: Path, options: ReadOptions, nodes: Nodes | None) -> Dataset:
     """Entry (i, j) is an edge i→j. A node table may number the rows from 1, like the file, or from 0."""
     # SciPy's parser can run past the end of a last line that has no line break.
     content = read_text_bytes(path, partial(_announced_entries, path)) + b"\n"

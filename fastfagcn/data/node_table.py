@@ -1,8 +1,7 @@
 """Reads a table with one row for each node: its id, label, split and features."""
 
-import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,16 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastfagcn.data import columns as encoding
 from fastfagcn.data.alignment import find_columns
+from fastfagcn.data.columns import ID_NAME, add_features, choose_features
 from fastfagcn.data.dataset import Column, Dataset
 from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, comment_rows, looks_tabular, usual_width
 from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import Nodes, node_ids, stored_ids
 from fastfagcn.data.labels import add_labels, read_split
-from fastfagcn.data.numeric import read_numbers
-from fastfagcn.data.options import TableOptions
-from fastfagcn.data.table import TOTALS, Table, column_name, first, is_parquet, name_key, read_parquet
+from fastfagcn.data.options import ReadOptions
+from fastfagcn.data.table import TOTALS, Table, column_name, is_parquet, name_key, read_parquet
 from fastfagcn.data.text_file import read_text_bytes
 
 ID_KEYS = ("id", "nodeid", "node")
@@ -32,48 +30,53 @@ class Roles(NamedTuple):
     split: int | None
 
 
-def read_with_nodes(
-    path: Path, read_edges: Callable[[Nodes], Dataset], options: TableOptions, skip: Collection[str]
-) -> Dataset:
+def read_with_nodes(path: Path, read_edges: Callable[[Nodes], Dataset], options: ReadOptions) -> Dataset:
     """The graph that `read_edges` makes of the table's ids, with the table's labels, split and features."""
     table = read_node_table(path, ID_KEYS if options.id is None else [name_key(options.id)])
-    ignored = set(find_columns(path, table.names, options.ignore or ()))
+    # New data need not have the columns that training left out.
+    keys = set(map(str.casefold, table.names))
+    ignore = [name for name in options.ignore or () if options.encoder is None or name.casefold() in keys]
+    ignored = set(find_columns(path, table.names, ignore))
     roles = _find_roles(table, options, ignored)
     others = [column for column, name in enumerate(table.names) if name and column not in roles]
     # A column called "label" is never a feature, even beside another label: it would give the answer away.
     usable = [
-        column for column in others if column not in ignored and name_key(table.names[column]) != "label"
+        k
+        for k in others
+        if name_key(table.names[k]) != "label" and (options.knows_columns or k not in ignored)
     ]
-    table, features = _spread_vectors(table, usable, options.features)
+    table, features = choose_features(table, usable, options)
     # Without features, a row says nothing about a node that has no label, so it need not be there.
     is_partial = bool(options.partial) or (not features and roles.label is not None)
     graph = read_edges(Nodes(path, node_ids(table, roles.id), is_partial))
     named = (f"{role} {shown(table.names[k])}" for role, k in roles._asdict().items() if k is not None)
     graph.notes.append(f"nodes: {', '.join(named)}")
-    table = table if options.format_1 else _fit_rows(table, graph)
-    if roles.label is not None and "label" not in skip:
+    table = _fit_rows(table, graph)
+    if roles.label is not None and "label" not in options.skip:
         add_labels(graph, table, roles.label, options)
-    if roles.split is not None and "split" not in skip:
+    if roles.split is not None and "split" not in options.skip:
         graph.splits = read_split(table, roles.split)
-    _add_features(graph, table, features, options)
+    add_features(graph, table, features, options)
     if unused := [table.names[k] for k in sorted({*others} - {*features}) if not table.is_list(k)]:
         graph.notes.append(f"left out: {some_of(unused)}")
         graph.columns += [Column(name, []) for name in unused]
     return graph
 
 
-def _find_roles(table: Table, options: TableOptions, ignored: set[int]) -> Roles:
+def _find_roles(table: Table, options: ReadOptions, ignored: set[int]) -> Roles:
     for name, count in Counter(filter(None, table.names)).items():
         if count > 1:
             raise DataError(f"{table.path}: {count} columns are named {shown(name)}")
     label, split = (table.find([key]) for key in ("label", "split"))
     if options.label is not None:
-        # The data for a trained model, which names the features, need not have labels.
-        is_needed = options.features is None or options.label.casefold() in map(str.casefold, table.names)
+        # The data for a trained model need not have labels.
+        is_needed = options.encoder is None or options.label.casefold() in map(str.casefold, table.names)
         label = find_columns(table.path, table.names, [options.label])[0] if is_needed else None
     id_column = _find_id(table, options)
     # Only the columns before the first name can be a saved row index.
-    for column, name in enumerate(table.names if table.delimiter and options.features is None else ()):
+    for column, name in enumerate(
+        table.names if table.delimiter and options.features is None and not options.knows_columns else ()
+    ):
         if not name and any(table.names[:column]) and len(table.blank_rows([column])) < len(table):
             raise DataError(f"{table.path}: column {column + 1} has values but no name")
     return Roles(
@@ -81,13 +84,13 @@ def _find_roles(table: Table, options: TableOptions, ignored: set[int]) -> Roles
     )
 
 
-def _find_id(table: Table, options: TableOptions) -> int:
+def _find_id(table: Table, options: ReadOptions) -> int:
     if options.id is not None:
         return find_columns(table.path, table.names, [options.id])[0]
     if (column := table.find(ID_KEYS)) is not None:
-        for other, name in enumerate(() if options.format_1 else table.names):
+        for other, name in enumerate(table.names):
             # A database's own key may stand beside the one that the edges use, and both would match them.
-            if (encoding.ID_NAME.search(name) or name_key(name) in ID_KEYS) and not table.is_list(other):
+            if (ID_NAME.search(name) or name_key(name) in ID_KEYS) and not table.is_list(other):
                 ids, cells = table.text(column), table.text(other)
                 if not cells.equals(ids) and pc.all(pc.is_in(ids, cells)).as_py():
                     raise table.error(0, other, "has the ids in another order; name the right ones with --id")
@@ -96,10 +99,10 @@ def _find_id(table: Table, options: TableOptions) -> int:
         raise DataError(f"{table.path}: has no column 'id'; name one with --id: {some_of(table.names)}")
     # The unnamed row index serves, unless a column has an id's name, or the index's values in another order.
     index, top = table.text(table.names.index("")), table.take(np.arange(min(len(table), 100)))
-    for column, name in enumerate(() if options.format_1 else table.names):
+    for column, name in enumerate(table.names):
         cells = index[:100] if table.is_list(column) else top.text(column)
         is_shuffled = not cells.equals(index[:100]) and pc.sum(pc.is_in(index, cells)).as_py() == len(cells)
-        if is_shuffled or encoding.ID_NAME.search(name):
+        if is_shuffled or ID_NAME.search(name):
             raise DataError(
                 f"{table.path}: the edges may refer to {shown(name)} or to the unnamed row index; "
                 f'choose with --id {shown(name)} or --id ""'
@@ -121,35 +124,6 @@ def _fit_rows(table: Table, graph: Dataset) -> Table:
     graph.notes.append(f"only in the edges, and so without a label: {count:,} nodes")
     columns = [pa.chunked_array([*old.chunks, pa.nulls(count, old.type)]) for old in table.columns]
     return replace(table, columns=columns, lines=np.pad(table.lines, (0, count)))
-
-
-def _add_features(graph: Dataset, table: Table, features: list[int], options: TableOptions) -> None:
-    names, asked = table.names, options.categorical or {}
-    wanted = [name for name in asked if name != (options.label or "label")]
-    needed = dict(zip(find_columns(table.path, names, wanted), map(asked.get, wanted), strict=True))
-    # Columns that the user has listed are taken as they are.
-    doubted = set(features) - set(needed) if options.features is None and not options.format_1 else set()
-    coded = {*needed, *(column for column in doubted if encoding.ID_NAME.search(names[column]))}
-    advice = "correct it, or name the column in --categorical or --ignore"
-    numbers = read_numbers(table, [k for k in features if k not in coded], advice, may_be_text=True)
-    used, values, lines = [], [], defaultdict[str, list[str]](list)
-    for place in features:
-        cells = numbers[place] if place in numbers else encoding.read_categories(table, place)
-        if place in doubted and (reason := encoding.why_unfit(cells)):
-            graph.columns.append(Column(names[place], []))
-            lines[f"left out ({reason})"].append(names[place])
-            continue
-        used.append(column := encoding.learn_column(names[place], cells, needed.get(place) or ()))
-        values.append(cells)
-        kind = "numbers with gaps, which get the mean" if column.marks_gaps else "numbers"
-        if not isinstance(cells, np.ndarray):
-            is_cut = len(cells.dictionary) > encoding.MAX_CATEGORIES
-            kind = "categories" + f", of which the {encoding.MAX_CATEGORIES} most frequent" * is_cut
-        lines[kind].append(column.name)
-    graph.notes += [f"{kind}: {some_of(listed)}" for kind, listed in lines.items()]
-    if used:
-        graph.columns[:0], graph.x = used, encoding.encode_columns(table.path, used, values)
-        graph.feature_names = [name for column in used for name in column.feature_names]
 
 
 def read_node_table(path: Path, id_keys: Sequence[str] = ID_KEYS) -> Table:
@@ -191,27 +165,3 @@ def _find_header(rows: list[Row], id_keys: Sequence[str]) -> Row | None:
         row for row in named if len(row.cells) == width or (len(row.cells) > width and not row.is_comment)
     ]
     return next(iter(full or indexed or [row for row in named if not row.is_comment]), None)
-
-
-def _spread_vectors(
-    table: Table, columns: list[int], wanted: Sequence[str] | None
-) -> tuple[Table, list[int]]:
-    """The wanted columns, with one for each position of a Parquet vector, named as in "embedding[0]"."""
-    names, values, spread = list(table.names), list(table.columns), []
-    stems = {re.sub(r"\[\d+\]$", "", name).casefold() for name in wanted or ()}
-    for column in columns:
-        if not table.is_list(column) or (wanted is not None and names[column].casefold() not in stems):
-            spread.append(column)
-            continue
-        lengths = np.asarray(pc.list_value_length(values[column]).fill_null(0))
-        if (row := first(lengths != lengths[0])) is not None:
-            raise table.error(row, column, f"has {lengths[row]} values, but the first row has {lengths[0]}")
-        for position in range(lengths[0]):
-            spread.append(len(names))
-            names.append(f"{names[column]}[{position}]")
-            values.append(pc.list_element(values[column], position))
-        if wanted is not None and names[column] in wanted:
-            wanted = [*(name for name in wanted if name != names[column]), *names[len(names) - lengths[0] :]]
-    if wanted is not None:
-        spread = [spread[k] for k in find_columns(table.path, [names[k] for k in spread], wanted)]
-    return replace(table, names=names, columns=values), spread

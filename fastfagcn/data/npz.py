@@ -1,6 +1,5 @@
 """The three .npz layouts: PyG's key names, Platonov et al.'s and Shchur et al.'s."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from fastfagcn.data import arrays
 from fastfagcn.data.dataset import MAX_COUNT, Dataset, Split
 from fastfagcn.data.edges import both_directions
 from fastfagcn.data.errors import DataError, check_room, reading, some_of
-from fastfagcn.data.options import TableOptions
+from fastfagcn.data.options import ReadOptions
 
 
 class Archive(NpzFile):
@@ -54,14 +53,14 @@ class Archive(NpzFile):
         parts = (self[f"{prefix}_{part}"] for part in ("data", "indices", "indptr", "shape"))
         return arrays.as_csr(self.place(prefix), *parts)
 
-    def splits(self, num_nodes: int, options: TableOptions) -> list[Split]:
-        return arrays.find_splits(str(self.path), self.__getitem__, self.files, num_nodes, options)
+    def splits(self, num_nodes: int) -> list[Split]:
+        return arrays.find_splits(str(self.path), self.__getitem__, self.files, num_nodes)
 
 
-def read_npz(path: Path, options: TableOptions, skip: Collection[str]) -> Dataset:
+def read_npz(path: Path, options: ReadOptions) -> Dataset:
     with Archive(path) as archive:
         x_key = archive.first("x", "node_features", "attr_matrix", "x_data", "attr_data")
-        y_key = None if "label" in skip else archive.first("y", "node_labels", "labels")
+        y_key = None if "label" in options.skip else archive.first("y", "node_labels", "labels")
         x = y = ids = None
         if x_key:
             x = archive.csr(x_key.removesuffix("_data")) if x_key.endswith("_data") else archive[x_key]
@@ -72,7 +71,7 @@ def read_npz(path: Path, options: TableOptions, skip: Collection[str]) -> Datase
         num_nodes = graph.num_nodes
 
         class_names = []
-        if "class_names" in archive and "label" not in skip:
+        if "class_names" in archive and "label" not in options.skip:
             class_names = list(arrays.as_names(archive.place("class_names"), archive["class_names"]))
         if "node_names" in archive:
             ids = arrays.as_names(archive.place("node_names"), archive["node_names"], num_nodes)
@@ -80,7 +79,7 @@ def read_npz(path: Path, options: TableOptions, skip: Collection[str]) -> Datase
             x = arrays.as_features(archive.place(x_key.removesuffix("_data")), x, num_nodes)
         if y_key and y is not None:
             y = arrays.as_labels(archive.place(y_key), y, num_nodes, len(class_names) or arrays.MAX_CLASSES)
-        graph.splits = [] if "split" in skip else archive.splits(num_nodes, options)
+        graph.splits = [] if "split" in options.skip else archive.splits(num_nodes)
         if unread := sorted(set(archive.files) - archive.keys_read):
             graph.notes.append(f"left out: {some_of(unread)}")
         return replace(graph, name=path.stem, x=x, y=y, ids=ids, class_names=class_names)

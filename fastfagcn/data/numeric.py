@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastfagcn.data.errors import shown
-from fastfagcn.data.table import MISSING_NUMBER, Table, encode, first, is_missing, matches
+from fastfagcn.data.table import MISSING_NUMBER, Table, encode, first, is_missing, matches, name_key
 
 _GROUP_SEPARATORS = " '’\u00a0\u202f"
 # 1,234 and 1.234 each mean a little over one in one convention, and over a thousand in the other.
@@ -27,6 +27,37 @@ _OTHER_MARK = {".": ",", ",": "."}
 _GRAMMARS = {mark: _grammar(mark, other) for mark, other in _OTHER_MARK.items()}
 
 
+_PLAIN = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+# Numbers in brackets, or between commas, or fractions between spaces. "555 0123" is none of these.
+_VECTOR = (
+    rf"^[\[(]\s*{_PLAIN}([\s,;]+{_PLAIN})*\s*[\])]$|^{_PLAIN}(, ?{_PLAIN})+$|^{_PLAIN}( -?\d+\.[\de+-]+)+$"
+)
+_VECTOR_NAMES = ("feat", "feats", "features", "embedding", "vector")
+
+
+def as_vectors(table: Table, column: int) -> pa.ChunkedArray | None:
+    """The column as lists, if it holds lists, or text such as "0.5,2,-1" with as many numbers in every cell."""
+    if table.is_list(column):
+        return table.columns[column]
+    top = table.columns[column][:100]
+    if top.type not in (pa.string(), pa.large_string()) or not matches(top.fill_null(""), "[, ]").any():
+        return None
+    texts = table.text(column)
+    texts = pc.if_else(is_missing(texts), None, texts)
+    # "1,5" is a number with a decimal comma, unless the column's name says otherwise.
+    are_numbers = matches(texts.drop_null(), "|".join(_GRAMMARS.values())).all()
+    if not matches(texts.drop_null(), _VECTOR).all() or (
+        are_numbers and name_key(table.names[column]) not in _VECTOR_NAMES
+    ):
+        return None
+    lists = pc.split_pattern_regex(pc.utf8_trim(texts, "[]() \r\n"), r"[\s,;]+")
+    return (
+        lists.cast(pa.list_(pa.float32()))
+        if pc.count_distinct(pc.list_value_length(lists)).as_py() == 1
+        else None
+    )
+
+
 def read_numbers(
     table: Table, columns: Collection[int], advice: str, may_be_text: bool = False
 ) -> dict[int, np.ndarray]:
@@ -38,9 +69,8 @@ def read_numbers(
     marks, found = _decimal_marks(table, columns) if doubtful else set(), {}
     for column in columns:
         numbers = plain[column]
-        if numbers is None or (
-            doubtful and table.delimiter and matches(table.text(column), _AMBIGUOUS).any()
-        ):
+        is_text = table.delimiter and not pa.types.is_primitive(table.columns[column].type)
+        if numbers is None or (doubtful and is_text and matches(table.text(column), _AMBIGUOUS).any()):
             numbers = _localised_numbers(table, column, marks)
         if (row := first(np.isinf(numbers))) is not None:
             raise table.error(row, column, f"{shown(table.text(column)[row])} is not a number; {advice}")

@@ -1,21 +1,18 @@
 """What the user says about a graph's tables, the same for every command and function."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
+
+from fastfagcn.data.encoder import Encoder
 
 _LISTS = ("ends", "features", "ignore", "categorical", "unlabelled")
 
 
 @dataclass(frozen=True)
 class TableOptions:
-    """Which column plays which part; `load_dataset` describes each. None leaves the choice to the reader.
-
-    `categorical` lists columns, or maps each to categories that get a feature even if no row has them.
-    `format_1` reads the data as it was read for a run folder of that format, whose checksum must still
-    match: without edge weights, and without the rules that drop, refuse or ask about a column or a row.
-    """
+    """Which column plays which part; `load_dataset` describes each. None leaves the choice to the reader."""
 
     nodes: str | os.PathLike[str] | None = None
     label: str | None = None
@@ -24,18 +21,16 @@ class TableOptions:
     weight: str | None = None
     features: Sequence[str] | None = None
     ignore: Sequence[str] | None = None
-    categorical: Mapping[str, Sequence[str]] | None = None
+    categorical: Sequence[str] | None = None
     unlabelled: Sequence[str] | None = None
     partial: bool | None = None
-    format_1: bool | None = None
 
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             if name == "nodes":
                 value = os.fspath(value)
-            elif name in _LISTS and not isinstance(value, Mapping):
+            elif name in _LISTS:
                 value = tuple(map(str, [value] if isinstance(value, str | int) else value))
-                value = {column: [] for column in value} if name == "categorical" else value
             elif name in ("label", "id", "weight"):
                 value = str(value)
             object.__setattr__(self, name, value)
@@ -48,8 +43,22 @@ class TableOptions:
         return cls(**{spec.name: arguments.pop(spec.name, None) for spec in fields(cls)})
 
     def given(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
+        values = {spec.name: getattr(self, spec.name) for spec in fields(TableOptions)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True)
+class ReadOptions(TableOptions):
+    """All the arguments of `load_dataset` but the source, as the readers get them."""
+
+    skip: Collection[str] = ()
+    encoder: Encoder | None = None
 
     @property
     def reads_weights(self) -> bool:
-        return self.weight != "none" and not self.format_1
+        return self.weight != "none"
+
+    @property
+    def knows_columns(self) -> bool:
+        """Whether the encoder says which columns are the features. One of unnamed features does not."""
+        return self.encoder is not None and bool(self.encoder.used or not self.encoder.num_features)

@@ -3,7 +3,6 @@
 import os
 import sys
 import tempfile
-from collections.abc import Collection
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +15,7 @@ from fastfagcn.data import arrays
 from fastfagcn.data.dataset import Dataset
 from fastfagcn.data.errors import DataError
 from fastfagcn.data.npz import graph_of_adjacency
-from fastfagcn.data.options import TableOptions
+from fastfagcn.data.options import ReadOptions
 from fastfagcn.data.prepared import MANIFEST, open_prepared, save_dataset
 
 _FAMILIES = {
@@ -48,7 +47,7 @@ def load_public(name: str) -> Dataset:
     """
     folder = _cache_folder() / name
     if not (folder / MANIFEST).exists():
-        dataset = replace(from_pyg(_fetch(name), TableOptions(), ()), name=name)
+        dataset = replace(from_pyg(_fetch(name), ReadOptions()), name=name)
         try:
             save_dataset(dataset, folder)
         except (OSError, DataError) as error:
@@ -60,7 +59,7 @@ def load_public(name: str) -> Dataset:
     return open_prepared(folder)
 
 
-def from_pyg(data: Any, options: TableOptions, skip: Collection[str]) -> Dataset:
+def from_pyg(data: Any, options: ReadOptions) -> Dataset:
     """Convert a `Data` object, or a PyG data set of one graph."""
     import torch_geometric.data as geometric
 
@@ -84,9 +83,13 @@ def from_pyg(data: Any, options: TableOptions, skip: Collection[str]) -> Dataset
     if options.reads_weights and data.edge_weight is not None:
         weights = arrays.as_weights("Data.edge_weight", _array(data.edge_weight), edge_index.shape[1])
     x = None if data.x is None else arrays.as_features("Data.x", _array(data.x), num_nodes)
-    y = None if data.y is None or "label" in skip else arrays.as_labels("Data.y", _array(data.y), num_nodes)
-    keys = () if "split" in skip else data.keys()
-    splits = arrays.find_splits("Data", lambda key: _array(data[key]), keys, num_nodes, options)
+    y = (
+        None
+        if data.y is None or "label" in options.skip
+        else arrays.as_labels("Data.y", _array(data.y), num_nodes)
+    )
+    keys = () if "split" in options.skip else data.keys()
+    splits = arrays.find_splits("Data", lambda key: _array(data[key]), keys, num_nodes)
     notes = ["left out: 'edge_attr'; only 'edge_weight' weighs the edges"] if "edge_attr" in data else []
     return Dataset("data", edge_index, num_nodes, x, y, splits=splits, edge_weight=weights, notes=notes)
 
