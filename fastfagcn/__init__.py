@@ -102,7 +102,14 @@ else:
     def __getattr__(name: str) -> Any:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        try:
+            home = import_module(f"{__name__}.{_HOMES[name]}")
+        except AttributeError as error:
+            # Python would take this error to mean that the package has no such name, and hide its cause.
+            raise ImportError(
+                f"{name} needs a package that fails to import: {error}. `fastfagcn doctor` says which."
+            ) from error
+        value = globals()[name] = getattr(home, name)
         return value
 
     def __dir__() -> list[str]:

@@ -1,4 +1,9 @@
 import json
+import math
+import os
+import subprocess
+import sys
+from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
@@ -6,7 +11,7 @@ import torch
 
 import fastfagcn as ff
 from fastfagcn.cli import main
-from fastfagcn.doctor import cases, checks
+from fastfagcn.doctor import cases, checks, report
 from fastfagcn.kernels import backends
 from fastfagcn.kernels.interface import GATE_KINDS
 from fastfagcn.kernels.native import extension
@@ -24,7 +29,7 @@ def doctor(capsys, *options):
 def failures(monkeypatch, capsys):
     """The names of the checks that fail on the CPU, in one variant, and with the training left out."""
     monkeypatch.setattr(checks, "_OTHERS", ())
-    monkeypatch.setattr(checks, "_check_training", lambda device: None)
+    monkeypatch.setattr(checks, "_MODELS", ())
 
     def run():
         facts = doctor(capsys, "--device=cpu")
@@ -64,6 +69,53 @@ def test_one_gate_that_is_off_by_a_thousandth_fails_alone(monkeypatch, failures)
 
     break_kernel(monkeypatch, "aggregate", spoil)
     assert {name.split(" (")[0].split(", ")[1] for name in failures()} == {"sigmoid"}
+
+
+def test_each_drop_in_layer_is_checked_on_the_kernels(monkeypatch, failures):
+    break_kernel(monkeypatch, "aggregate", lambda call: call.out.mul_(1.001))
+    layers = {name for name in ff.__all__ if hasattr(getattr(ff, name), "pyg_class")}
+    assert len(layers) >= 4 and {f"{name} beside PyG's" for name in layers} <= set(failures())
+
+
+def test_a_fault_in_the_residual_model_fails_the_default_model(monkeypatch):
+    working = ff.ResidualFAGCN.forward
+    monkeypatch.setattr(
+        ff.ResidualFAGCN, "forward", lambda *given, **named: working(*given, **named) * math.nan
+    )
+    monkeypatch.setattr(checks, "CASES", {})
+    (examined,) = report.examine("cpu")["devices"]
+    assert list(examined["backends"][0]["failures"]) == ["training residual", "training auto"]
+
+
+def run_with_broken(package, folder, *arguments):
+    """Runs Python where importing `package` fails as PyG does on torch 2.16."""
+    (folder / f"{package}.py").write_text("import torch\ntorch.jit.gone")
+    paths = {"PYTHONPATH": os.pathsep.join([str(folder), str(Path(ff.__file__).parents[1])])}
+    return subprocess.run(
+        [sys.executable, *arguments], env=os.environ | paths, capture_output=True, text=True
+    )
+
+
+def test_a_name_whose_dependency_is_broken_gives_the_cause(tmp_path):
+    error = run_with_broken("torch_geometric", tmp_path, "-c", "from fastfagcn import FAConv").stderr
+    assert "torch_geometric.py" in error and "cannot import name" not in error
+    assert error.splitlines()[-1].startswith("ImportError") and "attribute 'gone'" in error.splitlines()[-1]
+
+
+@pytest.mark.parametrize("package", ["torch_geometric", "pandas"])
+def test_a_broken_dependency_is_named_with_its_cause(tmp_path, package):
+    done = run_with_broken(package, tmp_path, "-m", "fastfagcn", "doctor", "--device=cpu")
+    cause = "AttributeError: module 'torch.jit' has no attribute 'gone'"
+    assert done.returncode == 1 and f"\n{package} cannot be imported: {cause}" in done.stdout, done.stderr
+    assert done.stdout.splitlines()[-1].startswith("FAILED") and package in done.stdout.splitlines()[-1]
+
+
+def test_a_build_without_openmp_says_so(monkeypatch):
+    monkeypatch.setattr(report, "checks_of", lambda *_: [])
+    monkeypatch.setattr(extension, "LACKS_OPENMP", True, raising=False)
+    assert "no OpenMP" in report.examine("cpu")["devices"][0]["reason"]
+    monkeypatch.delattr(extension, "LACKS_OPENMP")
+    assert "OpenMP" not in report.examine("cpu")["devices"][0]["reason"]
 
 
 def test_one_nan_fails(monkeypatch, failures):

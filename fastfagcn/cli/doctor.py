@@ -25,6 +25,8 @@ def doctor_command(as_json: bool = False, device: str | None = None) -> int:
 
 def _lines(facts: dict[str, Any]) -> Iterator[str]:
     yield ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    for name, message in facts["import_errors"].items():
+        yield f"{name} cannot be imported: {textwrap.shorten(message, _MESSAGE_LENGTH)}"
     yield f"CUDA kernels: {facts['cuda_kernels']}"
     yield f"GPUs that torch finds: {facts['gpus'] or 'none'}"
     for device in facts["devices"]:
@@ -32,9 +34,12 @@ def _lines(facts: dict[str, Any]) -> Iterator[str]:
         yield f"  uses the {device['default']} backend: {device['reason']}"
         for result in device["backends"]:
             yield from _lines_of_backend(**result)
-    verdict = (
-        "ok: everything matches the reference" if facts["ok"] else "FAILED: do not trust those backends here"
-    )
+    if facts["ok"]:
+        verdict = "ok: everything matches the reference"
+    elif facts["import_errors"]:
+        verdict = f"FAILED: mend the installation of {', '.join(facts['import_errors'])} first"
+    else:
+        verdict = "FAILED: do not trust those backends here"
     yield f"\n{verdict} ({facts['seconds']:.0f} s)"
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -139,6 +140,19 @@ def _relu_dropout(given: Inputs) -> Tensor:
     return base + _halved_plainly(x.relu()) if given.backend == "reference" else relu_dropout(x, 0.5, base)
 
 
+def _drop_in(given: Inputs, module: str, name: str, *options: Any) -> Tensor:
+    """The reference is PyG's own layer. PyG is imported only here, so that its failure is a finding."""
+    if given.backend == "reference":
+        layer = getattr(import_module("torch_geometric.nn"), name)(*options)
+    else:
+        layer = getattr(import_module(f"fastfagcn.nn.pyg.{module}"), name)(*options, backend=given.backend)
+    parameters = {
+        key: given.trained(*each.shape, scale=given.width**-0.5) for key, each in layer.named_parameters()
+    }
+    features = [given.features() for _ in range(2 if name == "FAConv" else 1)]
+    return torch.func.functional_call(layer, parameters, (*features, awkward_edges().to(given.device)))
+
+
 CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "fa_aggregate": _layer,
     "fa_aggregate, dropout, trained weights": lambda i: _layer(i, dropout=0.5, graph=i.weighted_graph()),
@@ -175,4 +189,10 @@ CASES: dict[str, Callable[[Inputs], Tensor]] = {
 CPU_CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "feature_dropout": _feature_dropout,
     "relu_dropout": _relu_dropout,
+}
+DROP_IN_CASES: dict[str, Callable[[Inputs], Tensor]] = {
+    "FAConv": lambda i: _drop_in(i, "fa_conv", "FAConv", i.width),
+    "GCNConv": lambda i: _drop_in(i, "gcn_conv", "GCNConv", i.width, i.width),
+    "GATConv": lambda i: _drop_in(i, "gat_conv", "GATConv", i.width, i.width, _HEADS),
+    "APPNP": lambda i: _drop_in(i, "appnp", "APPNP", 3, 0.1),
 }

@@ -1,4 +1,4 @@
-"""Runs the cases, the edge sorter and a short training on one device, and says how each went."""
+"""Runs the cases, the edge sorter and short trainings on one device, and says how each went."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -8,13 +8,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfagcn.doctor.cases import CASES, CPU_CASES, NODES, Inputs, awkward_edges
+from fastfagcn.doctor.cases import CASES, CPU_CASES, DROP_IN_CASES, NODES, Inputs, awkward_edges
 from fastfagcn.kernels.sort_edges import SortedEdges, sort_edges, sort_edges_with_torch
-from fastfagcn.training.train import train
 
 # The largest error allowed, as a share of a result's largest element. Rounding stays several times below it.
 _LIMITS = {torch.float32: 1e-4, torch.float64: 1e-10, torch.bfloat16: 5e-2, torch.float16: 1e-2}
 _EPOCHS = 10
+# The default, "auto", shows only the winner's loss, so its two main candidates are also trained alone.
+_MODELS = ("fagcn", "residual", "auto")
 
 
 class Variant(NamedTuple):
@@ -54,7 +55,10 @@ def checks_of(backend: str, device: torch.device, is_default: bool) -> Iterator[
             yield Check(f"{name} ({variant})", partial(_compare, case, backend, device, variant))
     if is_default:
         yield Check("sorting edges", partial(_check_sorter, device))
-        yield Check("training", partial(_check_training, device))
+        for name, case in DROP_IN_CASES.items():
+            yield Check(f"{name} beside PyG's", partial(_compare, case, backend, device, _USUAL))
+        for model in _MODELS:
+            yield Check(f"training {model}", partial(_check_training, model, device))
 
 
 def _compare(case: Callable[[Inputs], Tensor], backend: str, device: torch.device, variant: Variant) -> None:
@@ -99,9 +103,16 @@ def _as_lists(edges: SortedEdges) -> list[object]:
     return [*traits, *(tensor.tolist() for tensor in tensors)]
 
 
-def _check_training(device: torch.device) -> None:
+def _check_training(model: str, device: torch.device) -> None:
     """On a GPU this also captures an epoch as a CUDA graph, and replays it."""
-    history = train(model="fagcn", device=device, epochs=_EPOCHS, dropout=0.0).runs[0].history
+    # Imported here, so that `doctor` can still report if pandas or pyarrow fails to import.
+    from fastfagcn.training.train import train
+
+    result = train(model=model, device=device, epochs=_EPOCHS, dropout=0.0)
+    # `auto` carries on without a candidate whose loss is not finite.
+    if failed := [name for name, score in (result.as_dict()["candidates"] or {}).items() if score is None]:
+        raise MismatchError(f"the trial of {', '.join(failed)} gave no score")
+    history = result.runs[0].history
     first, last = history[0].train_loss, history[-1].train_loss
     if not (math.isfinite(last) and last < first):
         raise MismatchError(f"the loss went from {first:.3g} to {last:.3g} in {_EPOCHS} epochs")

@@ -2,7 +2,9 @@
 
 import platform
 import time
-from importlib import metadata
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module, metadata
 from typing import Any
 
 import torch
@@ -15,18 +17,25 @@ from fastfagcn.progress import counted
 from fastfagcn.training.ranks import choose_device
 
 _PACKAGES = ("torch-geometric", "triton", "numpy", "scipy", "pandas", "pyarrow")
+# The dependencies that load on first use. Triton is left to the checks of its backend.
+_IMPORTED_LATE = ("torch_geometric", "scipy", "pandas", "pyarrow", "matplotlib", "safetensors", "filelock")
 
 
 def examine(device: str | None = None) -> dict[str, Any]:
     """The facts that `fastfagcn doctor --json` prints, for one device or for all of them."""
     started = time.perf_counter()
+    import_errors = {
+        name: error for name in _IMPORTED_LATE if (error := _error_of(partial(import_module, name)))
+    }
     gpus = (
         [f"cuda:{index}" for index in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     )
     devices = [_examine_device(choose_device(name)) for name in ([device] if device else ["cpu", *gpus])]
     return {
-        "ok": not any(result["failures"] for each in devices for result in each["backends"]),
+        "ok": not import_errors
+        and not any(result["failures"] for each in devices for result in each["backends"]),
         "versions": _versions(),
+        "import_errors": import_errors,
         "cuda_kernels": (
             f"built with {extension.CUDA_BUILD}"
             if "cuda" in backends.DEVICE_TYPES
@@ -58,9 +67,10 @@ def _examine_device(device: torch.device) -> dict[str, Any]:
     if device.type == "cpu":
         hardware = f"{platform.machine()}, {torch.get_num_threads()} threads"
         best = backends.INSTRUCTION_SETS[0] == backends.INSTRUCTION_SET
-        reason = f"{backends.INSTRUCTION_SET} code, " + (
-            "the best that it has" if best else "as FASTFAGCN_CPU asks"
-        )
+        code = "NEON" if platform.machine() in ("aarch64", "arm64") else backends.INSTRUCTION_SET
+        reason = f"{code} code, " + ("the best that it has" if best else "as FASTFAGCN_CPU asks")
+        if hasattr(extension, "LACKS_OPENMP"):
+            reason += "; on one thread, as its compiler had no OpenMP"
     else:
         card: Any = torch.cuda.get_device_properties(device)
         architecture = card.gcnArchName if torch.version.hip else f"sm_{card.major}{card.minor}"
@@ -80,8 +90,15 @@ def _examine_device(device: torch.device) -> dict[str, Any]:
 def _examine_backend(backend: str, device: torch.device, is_default: bool) -> dict[str, Any]:
     checks, failures = list(checks_of(backend, device, is_default)), {}
     for check in counted(checks, f"checking {backend} on {device}", "checks"):
-        try:
-            check.run()
-        except Exception as error:  # A kernel that cannot be compiled or launched is a finding too.
-            failures[check.name] = f"{type(error).__name__}: {error}"
+        if error := _error_of(check.run):
+            failures[check.name] = error
     return {"backend": backend, "checks": len(checks), "failures": failures}
+
+
+def _error_of(run: Callable[[], object]) -> str:
+    """Any error is a finding, such as that of a kernel that cannot be compiled or launched."""
+    try:
+        run()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
