@@ -7,6 +7,9 @@ PYBIND11_MODULE(_native, module) {
   fastfagcn::bind_sort_edges(module);
   fastfagcn::bind_memory(module);
   fastfagcn::bind_sampler(module);
+#ifndef _OPENMP
+  module.attr("LACKS_OPENMP") = true;
+#endif
   // CMakeLists.txt words these two: why an nvcc that it found went unused, and what the one it used built.
   module.attr("NVCC_PROBLEM") = FF_NVCC_PROBLEM;
 #ifdef FF_CUDA_BUILD

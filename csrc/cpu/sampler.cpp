@@ -2,11 +2,11 @@
 // ahead.
 #include "cpu/sampler.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <utility>
 #include <vector>
+
+#include "cpu/openmp.h"
 
 namespace fastfagcn::cpu {
 namespace {

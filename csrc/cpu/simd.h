@@ -4,6 +4,8 @@
 
 #ifdef __SSE2__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define FF_INLINED __attribute__((always_inline))  // for lambdas
@@ -17,7 +19,7 @@ constexpr int kVectorBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;
 #else
-constexpr int kVectorBytes = 16;
+constexpr int kVectorBytes = 16;  // SSE2 or NEON, which every 64-bit x86 or Arm processor has
 #endif
 
 template <class E, int kBytes = kVectorBytes>
@@ -104,6 +106,8 @@ FF_INLINE Floats widen(HalfWords stored, Float16) {
   return _mm512_cvtph_ps(__m256i(stored));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(__m128i(stored));
+#elif defined(__aarch64__)
+  return Floats(vcvt_f32_f16(float16x4_t(stored)));
 #else
   // Moved into a float's fields, the number is right but for the exponent's bias, subnormals included.
   const Words bits = zero_extend(stored), magnitude = (bits & 0x7FFFu) << 13;
@@ -117,6 +121,8 @@ FF_INLINE HalfWords narrow(Floats value, Float16) {
   return HalfWords(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
   return HalfWords(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+  return HalfWords(vcvt_f16_f32(float32x4_t(value)));
 #else
   const Words bits = Words(value), magnitude = bits & 0x7FFFFFFFu;
   const Words normal = (magnitude - (112u << 23) + 0xFFFu + ((magnitude >> 13) & 1u)) >> 13;

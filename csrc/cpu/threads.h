@@ -1,8 +1,7 @@
 // How a call's rows are shared among threads.
 #pragma once
-#include <omp.h>
-
 #include "common.h"
+#include "cpu/openmp.h"
 
 namespace fastfagcn {
 namespace {
