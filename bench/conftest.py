@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import time
 import traceback
 from argparse import Namespace
@@ -247,5 +248,7 @@ def _save(item: Any, result: results.Result) -> None:
 
 def _release_memory() -> None:
     gc.collect()
-    ff.release_memory()
+    # gpu_check.sh compiles peers while the extension is being built. Until it is loaded, we hold no graph.
+    if "fastfagcn._native" in sys.modules:
+        ff.release_memory()
     torch.cuda.empty_cache()

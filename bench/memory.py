@@ -11,7 +11,6 @@ import psutil
 import torch
 
 from fastfagcn.host_memory import machine_memory
-from fastfagcn.training import memory
 
 _CLEAR_REFS = Path("/proc/self/clear_refs")
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
@@ -60,8 +59,8 @@ def settle_host_allocator() -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Peers also fail inside the compiler, DGL and the vendors' libraries, which have their own words."""
-    return memory.is_out_of_memory(error) or bool(
+    """torch, the compiler, DGL and the vendors' libraries each have their own words for it."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(
         re.search(r"allocate memory|out of memory|bad_alloc|ALLOC_FAILED", str(error))
     )
 
