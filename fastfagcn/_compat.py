@@ -24,9 +24,12 @@ def in_transform() -> bool:
     )
 
 
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # up to torch 2.15
+
+
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting()`, which up to torch 2.11 is also true under `torch.compile`."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def outside_transforms() -> AbstractContextManager[Any]:

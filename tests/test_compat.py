@@ -20,6 +20,7 @@ from torch_geometric.explain import GNNExplainer
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 from fastfagcn import _compat
+from tests.torchscript import jit_trace, needs_torchscript
 
 PACKAGE = Path(_compat.__file__).parent
 EDGES = torch.tensor([[0, 1], [1, 2]])
@@ -53,7 +54,7 @@ def in_dual_level(function, x):
         (lambda probe, x: grad(probe)(x), True),
         (lambda probe, x: vmap(probe)(x), True),
         (in_dual_level, True),
-        (lambda probe, x: torch.jit.trace(probe, x, check_trace=False), True),
+        pytest.param(lambda probe, x: jit_trace(probe, x, check_trace=False), True, marks=needs_torchscript),
         (lambda probe, x: torch.onnx.export(probe.eval(), (x,), dynamo=True, verbose=False), True),
     ],
     ids=["eager", "export", "grad", "vmap", "forward AD", "jit.trace", "ONNX"],

@@ -14,6 +14,7 @@ from fastfagcn.graph.structure import MAX_SIZE
 from fastfagcn.kernels.sort_edges import sort_edges, sort_edges_with_torch
 from tests.graphs import AWKWARD, both_ways, edge_lists, random_edges, with_hubs
 from tests.tolerance import assert_matches
+from tests.torchscript import jit_trace, needs_torchscript
 from tests.wrapped import Wrapped
 
 EDGES = torch.tensor([[0, 1, 2], [1, 2, 0]])
@@ -221,7 +222,7 @@ def test_edges_that_cannot_be_read_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("trace", [torch.export.export, torch.jit.trace])
+@pytest.mark.parametrize("trace", [torch.export.export, pytest.param(jit_trace, marks=needs_torchscript)])
 @pytest.mark.parametrize("model", [ff.FAGCN, ff.SATA])
 def test_tracing_a_model_asks_for_a_prepared_graph(model, trace):
     with pytest.raises(TypeError, match="prepare the Graph beforehand"):

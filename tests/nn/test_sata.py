@@ -12,6 +12,7 @@ from fastfagcn.nn.sata import SATA
 from fastfagcn.reference import sata as reference
 from tests.pairwise_cases import LargestTensor
 from tests.tolerance import assert_matches
+from tests.torchscript import needs_torchscript
 
 NODES = 45
 VARIANTS = {
@@ -250,6 +251,7 @@ def test_bad_inputs():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@needs_torchscript
 def test_jit_trace_records_one_program_with_and_without_gradients():
     model, x = SATA(4, 8, 3).eval().requires_grad_(False), torch.randn(9, 4, requires_grad=True)
     graph = model.prepare(torch.randint(9, (2, 30)), 9)
