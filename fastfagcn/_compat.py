@@ -24,9 +24,12 @@ def in_transform() -> bool:
     )
 
 
+_HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # up to torch 2.15
+
+
 def is_exporting() -> bool:
     """`torch.compiler.is_exporting()`, which up to torch 2.11 is also true under `torch.compile`."""
-    return torch.compiler._is_exporting_flag
+    return torch.compiler._is_exporting_flag if _HAS_EXPORTING_FLAG else torch.compiler.is_exporting()
 
 
 def outside_transforms() -> AbstractContextManager[Any]:
@@ -67,6 +70,19 @@ def constant_while_compiling(function: Function) -> Function:
 def raw_stream(device_index: int) -> int:
     """The address of a GPU's current stream. The public call would add a tenth to a small graph's time."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+class UncheckedAdam(torch.optim.Adam):
+    """Adam, without the check in each step of whether a CUDA graph is being captured.
+
+    That check asks for the GPU's current stream even if the weights are on the CPU. Doing so opens a CUDA
+    context, which takes GPU memory, and fails if the card is full.
+    """
+
+    def _accelerator_graph_capture_health_check(self) -> None:
+        """Check nothing."""
+
+    _cuda_graph_capture_health_check = _accelerator_graph_capture_health_check  # its name in older versions
 
 
 def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ from torch_geometric.explain import GNNExplainer
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 from fastfagcn import _compat
+from tests.torchscript import jit_trace, needs_torchscript
 
 PACKAGE = Path(_compat.__file__).parent
 EDGES = torch.tensor([[0, 1], [1, 2]])
@@ -53,7 +54,7 @@ def in_dual_level(function, x):
         (lambda probe, x: grad(probe)(x), True),
         (lambda probe, x: vmap(probe)(x), True),
         (in_dual_level, True),
-        (lambda probe, x: torch.jit.trace(probe, x, check_trace=False), True),
+        pytest.param(lambda probe, x: jit_trace(probe, x, check_trace=False), True, marks=needs_torchscript),
         (lambda probe, x: torch.onnx.export(probe.eval(), (x,), dynamo=True, verbose=False), True),
     ],
     ids=["eager", "export", "grad", "vmap", "forward AD", "jit.trace", "ONNX"],
@@ -126,6 +127,16 @@ def test_raw_stream():
     assert _compat.raw_stream(stream.device_index) == 0
     with torch.cuda.stream(stream):
         assert _compat.raw_stream(stream.device_index) == stream.cuda_stream
+
+
+def test_unchecked_adam_does_not_ask_for_a_gpu(monkeypatch):
+    weight = torch.nn.Parameter(torch.ones(()))
+    adam, weight.grad = _compat.UncheckedAdam([weight], lr=0.25, fused=True), torch.ones(())
+    with monkeypatch.context() as patches:
+        patches.setattr(torch.accelerator, "current_accelerator", lambda **_: pytest.fail("asked for a GPU"))
+        patches.setattr(torch.backends.cuda, "is_built", lambda: pytest.fail("asked for CUDA"))
+        adam.step()
+    assert weight.item() == pytest.approx(0.75)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
