@@ -38,10 +38,10 @@ from fastfagcn.data import Dataset, Split, load_dataset, save_dataset
 from fastfagcn.data.generate import skewed_edges
 from fastfagcn.host_memory import format_bytes
 from fastfagcn.sampling.model_input import as_tensor
-from fastfagcn.training.full_graph import FullGraphEngine
-from fastfagcn.training.metrics import mean_loss
+from fastfagcn.training.epochs import Run
+from fastfagcn.training.metrics import node_losses
 from fastfagcn.training.optimizer import Optimizer
-from fastfagcn.training.task import split_of_run
+from fastfagcn.training.splits import split_of_run
 
 from .agreement import assert_same
 from .bare_gather import bare_gather
@@ -84,7 +84,7 @@ def prepared(parent: Path, scale: float) -> Path:
 
 
 def measure_full_graph(folder: Path) -> dict[str, float]:
-    steps, history, step = [], [], FullGraphEngine.train_epoch
+    steps, history, step = [], [], Run.train_epoch
 
     def timed_step(*arguments):
         steps.append(time.perf_counter())
@@ -93,7 +93,7 @@ def measure_full_graph(folder: Path) -> dict[str, float]:
         return loss
 
     def train() -> None:
-        with mock.patch.object(FullGraphEngine, "train_epoch", timed_step):
+        with mock.patch.object(Run, "train_epoch", timed_step):
             result = ff.train(folder, model="fagcn", device="cpu", hidden=WIDTH, epochs=STEPS)
         history.extend(result.runs[0].history)
 
@@ -201,7 +201,7 @@ def billion(options: argparse.Namespace) -> None:
     optimizer = Optimizer(model, ff.Settings(), device)
 
     def step() -> None:
-        loss = mean_loss(model(x, graph), y)
+        loss = node_losses(model(x, graph), y).mean()
         optimizer.backward(loss)
         optimizer.step()
         losses.append(loss.item())

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 from fastfagcn.data import Dataset, save_dataset
 from fastfagcn.data.generate import community_edges
-from fastfagcn.training.loop import Run
+from fastfagcn.training.epochs import Run
 from fastfagcn.training.results import Progress
 from fastfagcn.training.train import train
 

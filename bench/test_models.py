@@ -15,12 +15,13 @@ from torch.nn import functional
 
 from fastfagcn.data import Dataset
 from fastfagcn.training.captured_epoch import EAGER_CALLS, Captured
-from fastfagcn.training.features import FeatureScaling
-from fastfagcn.training.full_graph import FullGraphEngine
+from fastfagcn.training.engines.full_graph import FullGraphEngine
+from fastfagcn.training.metrics import node_losses
 from fastfagcn.training.models import build_model
 from fastfagcn.training.optimizer import Optimizer
+from fastfagcn.training.scaling import FeatureScaling
 from fastfagcn.training.settings import make_settings
-from fastfagcn.training.task import split_of_run
+from fastfagcn.training.splits import split_of_run
 
 from .agreement import WrongAnswer, assert_same
 from .baseline_peers import PygAPPNP, pyg_gat, pyg_gcn
@@ -116,7 +117,6 @@ class Contest:
         sizes = dataset.num_nodes, dataset.num_features, dataset.num_classes
         self.model = build_model(self.settings, *sizes).to(device)
         self.engine = FullGraphEngine(dataset, self.settings, FeatureScaling(), self.device)
-        self.engine.start(self.model, self.split, "accuracy")
         # The trainer keeps sparse features sparse, which the peers do not.
         self.stored_features, self.engine.x = self.engine.x, self.dense_features()
 
@@ -134,14 +134,16 @@ class Contest:
         return model
 
     def our_step(self):
-        optimizer = Optimizer(self.model, self.settings, self.device)
-        return lambda: self.engine.train_epoch(optimizer)
+        model, graph = self.model, self.engine.graph_for(self.model)
+        return self._step(model, self.engine.x, lambda _, x, *rest: _our_loss(model(x, graph), *rest))
 
     def peer_step(self, model, peer):
-        x, nodes = self.dense_features(), torch.tensor(self.split.train, device=self.device)
+        return self._step(model, self.dense_features(), as_named(_loss, peer, self.device.type))
+
+    def _step(self, model, x, loss_of):
+        nodes = torch.tensor(self.split.train, device=self.device)
         labels = torch.tensor(self.dataset.y[self.split.train], device=self.device)
         optimizer = Optimizer(model.train(), self.settings, self.device)
-        loss_of = as_named(_loss, peer, self.device.type)
 
         def step():
             loss = loss_of(model, x, nodes, labels)
@@ -162,6 +164,10 @@ def _model_options(case):
 
 def _loss(model, x, nodes, labels):
     return functional.cross_entropy(model(x).index_select(0, nodes), labels)
+
+
+def _our_loss(logits, nodes, labels):
+    return node_losses(logits.index_select(0, nodes), labels).mean()
 
 
 def _logits(model, x):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastfagcn.training.plots import BLUE
+from fastfagcn.training.results.plots import BLUE
 
 from .jobs import Runner
 from .pictures import plot_mean, save, styled

@@ -8,7 +8,7 @@ import pandas as pd
 
 import fastfagcn as ff
 from fastfagcn.data import Dataset
-from fastfagcn.training.explain import split_by_class
+from fastfagcn.training.results.explain import split_by_class
 
 BINS = 20
 KINDS = ("within", "between")

@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from fastfagcn.training.plots import BLUE, GREY, ORANGE
+from fastfagcn.training.results.plots import BLUE, GREY, ORANGE
 
 from .edge_figures import BINS, KINDS
 from .jobs import Runner

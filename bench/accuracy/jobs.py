@@ -23,7 +23,7 @@ from fastfagcn.data.generate import two_class_dataset
 from fastfagcn.training.errors import DivergedError
 from fastfagcn.training.results import Progress
 from fastfagcn.training.settings import Settings
-from fastfagcn.training.task import split_of_run
+from fastfagcn.training.splits import split_of_run
 
 from ..machine import describe_machine
 from .edge_figures import measure_edges

@@ -9,7 +9,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from fastfagcn.training.plots import STYLE
+from fastfagcn.training.results.plots import STYLE
 
 
 def styled() -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fastfagcn.training.plots import BLUE, GREY, ORANGE
+from fastfagcn.training.results.plots import BLUE, GREY, ORANGE
 from fastfagcn.training.settings import Settings
 
 from .jobs import TWO_CLASS, Job, Runner

@@ -49,7 +49,6 @@ def predict_command(out: str, **arguments: Any) -> None:
     table = predict(**arguments)
     if ranks.is_main() and (remark := write_table(table, out)):
         note(remark)
-    _mention_if_unfinished(arguments["folder"])
     _show(f"wrote {len(table):,} predictions to {printable(out)}")
 
 
@@ -77,7 +76,6 @@ def explain_command(
             with replacing(folder / f"{name}.png") as draft:
                 figure.savefig(draft, format="png")
             written.append(str(folder / f"{name}.png"))
-    _mention_if_unfinished(arguments["folder"])
     if explanation.classes_are_predicted:
         note("no edge joins two labelled nodes: the classes are the predicted ones")
     summary = explanation.summary()
@@ -124,11 +122,6 @@ def run_command(name: str, arguments: dict[str, Any]) -> None:
 def _show(text: str) -> None:
     if ranks.is_main():
         tqdm.write(text)
-
-
-def _mention_if_unfinished(folder: str) -> None:
-    if ranks.is_main() and not RunFolder(folder).is_finished():
-        note(f"{folder} has not finished training: these are its best weights so far")
 
 
 def _protect_inputs(outputs: list[Path], arguments: dict[str, Any]) -> None:

@@ -79,7 +79,7 @@ class LayeredModel(nn.Module, ABC):
         return run_layers(propagate, h0, [self._own_graph(graph, h0.shape[0])] * self.num_layers)
 
     def _read_layers(
-        self, x: Tensor | SparseFeatures, graph: Graph | Tensor, read: LayerReader, *inputs: Tensor | None
+        self, x: Tensor | SparseFeatures, graph: Any, read: LayerReader, *inputs: Tensor | None
     ) -> Tensor:
         """What `read(layer, h, graph)` makes of each layer's input, stacked. `inputs` are `forward`'s."""
         found: list[Tensor] = []

@@ -1,15 +1,15 @@
 """How training reads the edges: whether they have a direction, and what each one weighs."""
 
-import warnings
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
 
-from fastfagcn.data import Dataset, DataWarning
+from fastfagcn.data import Dataset
 from fastfagcn.data.arrays import row_blocks
 from fastfagcn.data.edges import edge_keys
+from fastfagcn.data.errors import warn
 from fastfagcn.data.options import TableOptions
 from fastfagcn.training.memory import can_sort_edges, has_room
 from fastfagcn.training.settings import Settings
@@ -39,9 +39,9 @@ def weighed(dataset: Dataset, weighting: str) -> Dataset:
     """The data with weights if and only if the model trains with them. Models add up an edge's repeats."""
     weights = dataset.edge_weight
     if weighting == "none" and weights is not None:
-        _warn(f"{dataset.name}: the model was trained without edge weights, and does not use these")
+        warn(f"{dataset.name}: the model was trained without edge weights, and does not use these")
     if weighting == "given" and weights is None:
-        _warn(f"{dataset.name}: the model was trained with edge weights, and all of these edges weigh 1")
+        warn(f"{dataset.name}: the model was trained with edge weights, and all of these edges weigh 1")
     if weighting == "none":
         return replace(dataset, edge_weight=None)
     return replace(
@@ -70,7 +70,3 @@ def describe_edges(settings: Settings, weighting: str) -> str:
             f"the edges are read {direction}; {settings.model} cannot use {lost}, and counts all edges alike"
         )
     return f"the edges are read {direction}, {WEIGHTINGS[weighting]}"
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)

@@ -55,7 +55,9 @@ def _graph_bytes(dataset: Dataset, settings: Settings, symmetric: bool) -> int:
     held, edges = settings.kind.footprint(settings), dataset.num_edges
     preparing, per_edge = _EDGE_BYTES[symmetric] if held.graphs else (0, 0)
     # A directed model's graph is prepared as one with weights is.
-    if (dataset.edge_weight is not None and not settings.kind.ignores_weights) or settings.directed:
+    if (dataset.edge_weight is not None and not settings.kind.ignores_weights) or settings.as_dict().get(
+        "directed"
+    ):
         preparing, per_edge = (
             plain + more for plain, more in zip((preparing, per_edge), _WEIGHT_BYTES, strict=True)
         )

@@ -13,7 +13,7 @@ from fastfagcn.data import Split
 from fastfagcn.training import candidates, memory
 from fastfagcn.training.candidates import Candidate, best_of, plan_choice
 from fastfagcn.training.errors import DivergedError, RunFolderError
-from fastfagcn.training.full_graph import FullGraphEngine
+from fastfagcn.training.engines.full_graph import FullGraphEngine
 from fastfagcn.training.results import Progress
 from fastfagcn.training.settings import named_model
 

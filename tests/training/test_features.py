@@ -5,7 +5,7 @@ from scipy import sparse
 
 import fastfagcn as ff
 from fastfagcn.sampling.model_input import model_input
-from fastfagcn.training.features import fit_scaling
+from fastfagcn.training.scaling import fit_scaling
 
 CPU = torch.device("cpu")
 

@@ -156,7 +156,7 @@ def test_explain_gives_the_gates_and_the_errors(trained, tmp_path, capsys):
 
 
 def test_explain_says_when_the_gates_are_saturated(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("fastfagcn.training.plots.plot_explanation", lambda explanation: {})
+    monkeypatch.setattr("fastfagcn.training.results.plots.plot_explanation", lambda explanation: {})
     data = communities(0)
     save_dataset(replace(data, x=1000 * data.x), tmp_path / "data")
     for scaling in ("none", "columns"):

@@ -12,7 +12,7 @@ import fastfagcn as ff
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.training import memory, request
 from fastfagcn.training.models import BUILT_IN
-from fastfagcn.training.tensor_files import load_tensors, save_tensors
+from fastfagcn.training.runs.tensor_files import load_tensors, save_tensors
 from tests.data.test_atomic import files_of_at_most
 
 

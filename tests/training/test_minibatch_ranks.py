@@ -17,7 +17,7 @@ from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.splits import stratified_split
 from fastfagcn.sampling import layerwise
 from fastfagcn.training.engines import open_engine
-from fastfagcn.training.features import FeatureScaling
+from fastfagcn.training.scaling import FeatureScaling
 from fastfagcn.training.optimizer import Optimizer
 from tests.ranks import PATIENCE_SECONDS
 from tests.training.test_torchrun import torchrun

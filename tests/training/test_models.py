@@ -95,7 +95,7 @@ def test_one_unlimited_batch_trains_it_as_the_full_graph_does(small, tmp_path, d
 NEW_ROW = """
 import sys
 from fastfagcn.training import models
-from fastfagcn.training.setting import setting
+from fastfagcn.training.models import setting
 
 models.MODELS["scaled"] = models.ModelKind(
     "scaled:Scaled", lambda s: models.Footprint(4), {"epochs": 2}, {"gain": setting(1.0, "on the logits")}

@@ -17,11 +17,11 @@ from fastfagcn.data import Dataset, Split
 from fastfagcn.data.generate import heterophilous_dataset, uniform_edges
 from fastfagcn.training import request
 from fastfagcn.training.errors import SettingsError
-from fastfagcn.training.features import FeatureScaling
-from fastfagcn.training.full_graph import FullGraphEngine
+from fastfagcn.training.scaling import FeatureScaling
+from fastfagcn.training.engines.full_graph import FullGraphEngine
 from fastfagcn.training.models import build_model
 from fastfagcn.training.optimizer import Optimizer
-from fastfagcn.training.partitioned import PartitionedEngine
+from fastfagcn.training.engines.partitioned import PartitionedEngine
 from fastfagcn.training.results import Progress
 from fastfagcn.training.settings import Settings
 from tests.tolerance import assert_matches

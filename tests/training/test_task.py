@@ -8,7 +8,7 @@ from scipy import sparse
 import fastfagcn as ff
 from fastfagcn.data import DataError, Split
 from fastfagcn.training.errors import SettingsError
-from fastfagcn.training.task import choose_metric, open_data, split_of_run
+from fastfagcn.training.splits import choose_metric, open_data, split_of_run
 
 NONE = np.empty(0, np.int64)
 

@@ -157,6 +157,7 @@ def explain(
     check_count("added", added)
     options, device = TableOptions(**tables), ranks.choose_device(device)
     own_folder, manifest, run, saved = RunFolder(folder).best_model(run)
+    own_folder.warn_if_unfinished()
     settings, class_names = manifest.settings, manifest.class_names
     confusion = _confusion_matrix(own_folder.read_confusion(run, len(class_names)), class_names)
     history, is_given = saved.history_table(), data is not None or bool(options.given())

@@ -1,6 +1,5 @@
 """A trained model on a graph: reading the graph as in training, and which labels the model may see there."""
 
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -9,8 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from fastfagcn.data import DataError, Dataset, DataWarning
-from fastfagcn.data.errors import shown
+from fastfagcn.data import DataError, Dataset
+from fastfagcn.data.errors import shown, warn
 from fastfagcn.data.options import TableOptions
 from fastfagcn.nn.node_inputs import HIDDEN
 from fastfagcn.training.calibration import Calibration
@@ -125,7 +124,7 @@ def _labels_to_show(
     manifest = trained.manifest
     if not manifest.settings.reads_labels:
         if known_labels:
-            _warn(f"this {manifest.settings.model} model reads no labels, so the known ones change nothing")
+            warn(f"this {manifest.settings.model} model reads no labels, so the known ones change nothing")
         return None
     if known_labels:
         if dataset.y is None or not (dataset.y >= 0).any():
@@ -141,7 +140,7 @@ def _labels_to_show(
         )
     if known is not None and (known.labels != HIDDEN).any():
         return known.labels
-    _warn(
+    warn(
         f"{dataset.name} is not the training graph, so the model works without its neighbours' labels, and "
         "may score far lower than in training; give any that are known with --known-labels, or add "
         "--same-graph if its ids are those of the training nodes"
@@ -158,7 +157,3 @@ def classes_by_name(dataset: Dataset, class_names: list[str]) -> np.ndarray:
 
 def node_ids(dataset: Dataset) -> np.ndarray:
     return np.arange(dataset.num_nodes) if dataset.ids is None else dataset.ids
-
-
-def _warn(text: str) -> None:
-    warnings.warn(text, DataWarning, stacklevel=2)

@@ -70,6 +70,7 @@ def predict(
     device = ranks.choose_device(device)
     with ranks.working_on(device), ranks.process_group(device):
         trained = load_run(folder, run=run, device=device, model=model)
+        trained.folder.warn_if_unfinished()
         manifest, settings = trained.manifest, trained.manifest.settings
         if batch_size is not None:
             settings = make_settings({**settings.as_dict(), "batch_size": batch_size})

@@ -9,6 +9,7 @@ from typing import Any
 
 from fastfagcn import __version__
 from fastfagcn.data import Dataset
+from fastfagcn.data.errors import warn
 from fastfagcn.training.errors import RunFolderError
 from fastfagcn.training.runs import migration
 from fastfagcn.training.runs.known_graph import KnownNodes, Sketch, places_in_training
@@ -54,8 +55,9 @@ class RunFolder:
         """All candidates share it."""
         return self.path / f"run-{run}" / "nodes.safetensors"
 
-    def is_finished(self) -> bool:
-        return self.results_path.exists()
+    def warn_if_unfinished(self) -> None:
+        if not self.results_path.exists():
+            warn(f"{self.path} has not finished training: these are its best weights so far")
 
     def read_manifest(self) -> Manifest:
         if not self.manifest_path.exists():

@@ -31,7 +31,7 @@ def manifest_values(values: dict[str, Any], has_model: bool) -> dict[str, Any]:
     if values["format_version"] == 1:
         values = _from_format_1(values)
     encoding, choice, tables = values["encoding"], values.get("choice"), dict(values["source"]["tables"])
-    if tables.pop("format_1", None):  # It read no weights.
+    if tables.pop("format_1", None) and values["source"]["kind"] != "generated":  # It read no weights.
         tables["weight"] = "none"
     encoder = {"columns": encoding["columns"], "num_features": values["num_features"], "sparse": False}
     return {

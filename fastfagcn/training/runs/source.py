@@ -23,7 +23,7 @@ def open_data(data: Any, tables: TableOptions, **how: Any) -> Dataset:
     """Read the data, or generate a small heterophilous graph if there is none."""
     if data is not None:
         return load_dataset(data, **tables.given(), **how)
-    if names := [name for name, value in tables.given().items() if (name, value) != ("weight", "none")]:
+    if names := list(tables.given()):
         raise SettingsError(f"{names[0]} describes the tables of an edge list: name that file too")
     return heterophilous_dataset()
 
