@@ -5,6 +5,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests import pretended_gpu
+from tests.pretended_gpu.left_out import reason_to_leave_out
+
 if not torch.cuda.is_available():
     # Triton reads this on import, and then runs its kernels on CPU tensors.
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -15,7 +18,24 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pretend-gpu", action="store_true", help="run only the GPU tests, on a pretended GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--pretend-gpu"):
+        config.add_cleanup(pretended_gpu.install())
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--pretend-gpu"):
+        config.hook.pytest_deselected(items=[item for item in items if not item.get_closest_marker("gpu")])
+        items[:] = [item for item in items if item.get_closest_marker("gpu")]
+
+
 def pytest_runtest_setup(item):
+    if item.config.getoption("--pretend-gpu") and (reason := reason_to_leave_out(item.nodeid)):
+        pytest.skip(f"not on a pretended GPU: {reason}")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastfagcn as ff
+from fastfagcn.nn.node_inputs import embed_labels
 from tests.graphs import AWKWARD
 from tests.tolerance import assert_matches
 
@@ -60,6 +62,32 @@ def test_it_follows_its_formula(device, training, gate, label_input):
     gradients = [torch.autograd.grad(out.square().sum(), list(model.parameters())) for out in outs]
     for got, wanted in zip(*gradients, strict=True):
         assert_matches(got, wanted, torch.float32)
+
+
+class LargestResult(TorchDispatchMode):
+    """The most values that the result of one op has had."""
+
+    size = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        out = op(*args, **kwargs or {})
+        self.size = max(self.size, out.numel() if isinstance(out, torch.Tensor) else 0)
+        return out
+
+
+@pytest.mark.parametrize("nodes, classes", [(0, 3), (256, 3), (5000, 3), (5000, 2000)])
+def test_the_labels_rows_have_a_repeatable_gradient_in_linear_memory(device, nodes, classes):
+    labels = torch.randint(classes, (nodes,), device=device)
+    labels[::3] = -1
+    rows, upstream = (torch.randn(count, 8, device=device) for count in (classes, nodes))
+    exact = rows.double().requires_grad_()
+    wanted = exact[labels] * (labels >= 0)[:, None]
+    with LargestResult() as largest:
+        outs = [embed_labels(labels, rows.requires_grad_()) for _ in range(2)]
+        first, second = (torch.autograd.grad(out, rows, upstream)[0] for out in outs)
+    assert outs[0].equal(wanted.float()) and first.equal(second)
+    assert_matches(first, torch.autograd.grad(wanted, exact, upstream.double())[0])
+    assert largest.size <= (nodes + classes + 1) * 8
 
 
 def test_steps_with_and_without_labels_keep_their_own_statistics():
