@@ -29,12 +29,15 @@ FF_INLINE void apply_gate(V (&z)[kCount], V (&slope)[kCount], const V (&peak)[kC
     }
   } else if constexpr (kGate == GateKind::kRelu) {
     FF_UNROLLED(i, kCount) slope[i] = z[i] > 0 ? one : zero, z[i] = z[i] < 0 ? zero : z[i];
+  } else if constexpr (kGate == GateKind::kIdentity) {
+    FF_UNROLLED(i, kCount) slope[i] = one;
   } else {
     FF_UNROLLED(i, kCount) {
       const V leaked = leaky_relu(z[i], negative_slope);
       slope[i] = z[i] > 0 ? one : one * negative_slope;
       // A fused multiply-add would keep the product's rounding error, which is large for a huge score.
-      z[i] = leaked == peak[i] ? zero : leaked - peak[i];
+      // The peak less itself is not always 0: a score of infinity must give NaN, as in torch.softmax.
+      z[i] = leaked == peak[i] ? peak[i] - peak[i] : leaked - peak[i];
     }
     Math::exp_each(z);
     FF_UNROLLED(i, kCount) slope[i] *= z[i];
@@ -55,17 +58,20 @@ FF_INLINE V inverse_or_zero(V sum) {
 }  // namespace fastfagcn
 
 // Calls `function<gate>(...)` with a gate that is known only at run time.
-#define FF_WITH_GATE(gate, function, ...)        \
-  switch (gate) {                                \
-    case GateKind::kSigmoid:                     \
-      function<GateKind::kSigmoid>(__VA_ARGS__); \
-      break;                                     \
-    case GateKind::kRelu:                        \
-      function<GateKind::kRelu>(__VA_ARGS__);    \
-      break;                                     \
-    case GateKind::kSoftmax:                     \
-      function<GateKind::kSoftmax>(__VA_ARGS__); \
-      break;                                     \
-    default:                                     \
-      function<GateKind::kTanh>(__VA_ARGS__);    \
+#define FF_WITH_GATE(gate, function, ...)         \
+  switch (gate) {                                 \
+    case GateKind::kSigmoid:                      \
+      function<GateKind::kSigmoid>(__VA_ARGS__);  \
+      break;                                      \
+    case GateKind::kRelu:                         \
+      function<GateKind::kRelu>(__VA_ARGS__);     \
+      break;                                      \
+    case GateKind::kSoftmax:                      \
+      function<GateKind::kSoftmax>(__VA_ARGS__);  \
+      break;                                      \
+    case GateKind::kIdentity:                     \
+      function<GateKind::kIdentity>(__VA_ARGS__); \
+      break;                                      \
+    default:                                      \
+      function<GateKind::kTanh>(__VA_ARGS__);     \
   }

@@ -10,7 +10,7 @@ namespace fastfagcn {
 enum class Dtype : int { kFloat32, kFloat64, kBFloat16, kFloat16 };
 
 // The function of an edge's score that weighs it. csrc/gates.h defines them.
-enum class GateKind : int { kNone, kTanh, kSigmoid, kRelu, kSoftmax };
+enum class GateKind : int { kNone, kTanh, kSigmoid, kRelu, kSoftmax, kIdentity };
 
 // A run of one row's edges or, in `Adjacency::hubs`, the run of chunks that make up a row.
 struct alignas(16) Item {
@@ -60,11 +60,12 @@ struct Walk {
   const void* gathered;  // a matrix of the columns
   GateKind gate_kind;
   double negative_slope;
-  void* row_terms;  // NodeTerm for each row and column; null where there is no gate and no scale
+  void* row_terms;  // NodeTerm for each row and column; null where no node has a score or a scale
   void* column_terms;
   void* softmax_terms;      // for each target, under the softmax only
   const void* edge_scores;  // (edge id, heads), or null
   const void* weights;      // by edge id, or null
+  bool weights_are_listed;  // they are then in the order of `adjacency.neighbors` instead
   const int64_t* seed;      // null without dropout
   double dropout;
   uint32_t first_id = 0;  // Dropout numbers (slice, edge id, head) in order. This is the first slice's start.
@@ -80,7 +81,7 @@ struct Walk {
 // docs/kernels.md derives the gradients from these.
 struct Aggregate : Walk {
   void* out;      // backward: the gradient of x
-  void* slopes;   // in float for float16 features; forward: null when no gradient will be needed
+  void* slopes;   // in float for float16 features; null if the targets' scores need no gradient
   const void* x;  // backward: what the forward pass gathered
 
   // Scores that are products of the features with a gate. The forward pass fills the node terms with them.
@@ -94,11 +95,14 @@ struct Aggregate : Walk {
   const void* earlier_grad_x0;  // or null
   bool x0_is_x;                 // x0's gradient is then added to `out`
 
-  // Scores that are given instead, as (nodes, heads). Both passes fill the terms with them.
+  // Scores that are given instead, as (nodes, heads). Both passes fill the terms with them. Null is 0.
   const void *row_scores, *column_scores;
   void *grad_row_scores, *grad_column_scores;
-  void* grad_edge_scores;                       // or null; it is the result of an EdgeDot of slopes
-  const void *saved_out, *saved_softmax_terms;  // of the softmax's forward pass
+  void* grad_edge_scores;  // or null; it is the result of an EdgeDot of slopes
+  // The softmax's backward pass subtracts D = G.out from numbers of about its size, so it needs `out`
+  // unrounded.
+  void* unrounded_out;                          // forward, for 16-bit features: a copy in float; or null
+  const void *saved_out, *saved_softmax_terms;  // of the forward pass, both in the type of the sums
 
   // A side with no nodes has null tables, so the pointers cannot tell.
   bool has_given_scores;

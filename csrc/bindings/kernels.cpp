@@ -18,7 +18,7 @@ void read_walk(py::handle from, Executor executor, Walk& to) {
   FF_COPY(row_scale), FF_COPY(column_scale), FF_COPY(row_terms), FF_COPY(column_terms);
   FF_COPY(backward), FF_COPY(dtype), FF_COPY(batch), FF_COPY(heads), FF_COPY(width), FF_COPY(gathered);
   FF_COPY(gate_kind), FF_COPY(negative_slope), FF_COPY(softmax_terms), FF_COPY(edge_scores);
-  FF_COPY(weights), FF_COPY(seed), FF_COPY(dropout);
+  FF_COPY(weights), FF_COPY(weights_are_listed), FF_COPY(seed), FF_COPY(dropout);
   FF_COPY(tile_bytes), FF_COPY(core_cache_bytes), FF_COPY(streamed);
   to.executor = executor;
 }
@@ -31,8 +31,9 @@ void aggregate(const Kernels& kernels, py::handle executor, py::handle from) {
   FF_COPY(x0), FF_COPY(eps_tensor), FF_COPY(eps);
   FF_COPY(x), FF_COPY(grad_x0), FF_COPY(grad_parameters), FF_COPY(earlier_grad_x0), FF_COPY(x0_is_x);
   FF_COPY(row_scores), FF_COPY(column_scores), FF_COPY(grad_row_scores), FF_COPY(grad_column_scores);
-  FF_COPY(grad_edge_scores), FF_COPY(saved_out), FF_COPY(saved_softmax_terms);
-  to.has_given_scores = !FF_FIELD(from, row_scores).is_none();
+  FF_COPY(grad_edge_scores), FF_COPY(unrounded_out), FF_COPY(saved_out), FF_COPY(saved_softmax_terms);
+  to.has_given_scores =
+      to.gate_kind != GateKind::kNone && !to.gate && !FF_FIELD(FF_FIELD(from, walk), row_terms).is_none();
   call_unlocked(kernels.aggregate, to, host);
 }
 
@@ -40,8 +41,7 @@ void edge_dot(const Kernels& kernels, py::handle executor, py::handle from) {
   Host host(executor);
   EdgeDot to;
   read_walk(FF_FIELD(from, walk), host.executor, to);
-  FF_COPY(left), FF_COPY(out);
-  to.of_slopes = false;
+  FF_COPY(left), FF_COPY(out), FF_COPY(of_slopes);
   call_unlocked(kernels.edge_dot, to, host);
 }
 

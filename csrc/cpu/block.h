@@ -1,6 +1,8 @@
 // A block of rows whose edges are laid out flat, so that dropout and gates are computed in whole vectors
 // however short the rows are.
 #pragma once
+#include <initializer_list>
+
 #include "cpu/cache.h"
 #include "cpu/lanes.h"
 
@@ -29,18 +31,20 @@ class Block {
   int32_t rows[kBlockRows + kRowsAhead];
   int32_t starts[kBlockRows + 1];  // of each row's edges, and then their end
   const int32_t *columns, *ids;
+  const int32_t* weight_ids;  // each edge's index into the weights: its id, or its place in the graph's lists
 
   static int64_t most_edges(const Walk& walk) {
     return smaller<int64_t>(walk.adjacency.edges, int64_t{walk.adjacency.longest} + block_edges(walk));
   }
-  static size_t bytes(const Walk& walk) { return capacity(walk) * 10; }
+  static size_t bytes(const Walk& walk) { return capacity(walk) * 14; }
 
   // `walk` outlives the block, and `memory` holds `bytes`. With `drops`, dropped edges are left out.
   Block(const Walk& walk, bool needs_ids, bool drops, char* memory)
       : walk_(walk), needs_ids_(needs_ids), drops_(drops), full_(block_edges(walk)) {
     own_columns_ = reinterpret_cast<int32_t*>(memory);
     own_ids_ = own_columns_ + capacity(walk);
-    survivors_ = reinterpret_cast<Survivors*>(own_ids_ + capacity(walk));
+    places_ = own_ids_ + capacity(walk);
+    survivors_ = reinterpret_cast<Survivors*>(places_ + capacity(walk));
     starts[0] = 0;
   }
 
@@ -53,6 +57,7 @@ class Block {
                                                                            : point_at_rows(first, last);
     for (int r = 0; r < kRowsAhead; ++r) rows[num_rows + r] = num_rows ? rows[num_rows - 1] + 1 + r : 0;
     if (drops_) drop_edges();
+    weight_ids = walk_.weights_are_listed ? places_ : ids;
     fetched_bytes_ = 0;
     return next;
   }
@@ -86,13 +91,20 @@ class Block {
 
   const bool needs_ids_, drops_;
   const int full_;
-  int32_t *own_columns_, *own_ids_;
+  int32_t *own_columns_, *own_ids_, *places_;
   Survivors* survivors_;
   int fetched_bytes_;
   int listed_edges_, listed_end_;  // where the block lies in a large graph's edge lists
 
   static size_t capacity(const Walk& walk) {
     return size_t(ceil_div(most_edges(walk) + kLookAhead, 64) + 1) * 64;
+  }
+
+  // Notes that `count` edges, from the block's edge `first` on, lie in the graph's lists from `place` on.
+  void note_places(int first, int32_t place, int count) const {
+    if (!walk_.weights_are_listed) return;
+    for (int e = 0; e < count; e += kEdgeLanes)
+      write(places_ + first + e, Words(lane_numbers<Words>()) + uint32_t(place + e));
   }
 
   // Rows in their own order have their edges side by side already. A hub ends the block.
@@ -114,6 +126,7 @@ class Block {
     if (base + count > adjacency.edges - kLookAhead) return copy_items(first, last);
     num_rows = taken, num_edges = count;
     columns = adjacency.neighbors + base, ids = adjacency.edge_ids + base;
+    note_places(0, base, count + kLookAhead);
     if (adjacency.edges > walk_.core_cache_bytes / 2) listed_edges_ = count, listed_end_ = base + count;
     return first + larger(taken, 1);
   }
@@ -143,6 +156,7 @@ class Block {
       };
       if (length) copy(to_columns + count, adjacency.neighbors + item.begin);
       if (length && with_ids) copy(to_ids + count, adjacency.edge_ids + item.begin);
+      note_places(count, item.begin, length);
       rows[taken] = item.row;
       starts[++taken] = count += length;
     }
@@ -155,13 +169,14 @@ class Block {
     num_edges = count;
     columns = own_columns_, ids = own_ids_;
     for (int e = 0; e < kLookAhead; e += kEdgeLanes)
-      write(own_columns_ + count + e, Words{}), write(own_ids_ + count + e, Words{});
+      for (int32_t* list : {own_columns_, own_ids_, places_}) write(list + count + e, Words{});
   }
 
   void drop_edges() {
     const Dropout dropout(walk_);
     const int32_t *const from_columns = columns, *const from_ids = ids;
     int32_t *const to_columns = own_columns_, *const to_ids = needs_ids_ ? own_ids_ : nullptr;
+    int32_t* const places = walk_.weights_are_listed ? places_ : nullptr;
     Survivors* const survivors = survivors_;
     const int count = num_edges;
     uint32_t kept = 0;
@@ -170,6 +185,7 @@ class Block {
       const uint32_t lanes = bits_of(dropout.keeps(edge_ids));
       write(to_columns + kept, compress(read<Words>(from_columns + e), lanes));
       if (to_ids) write(to_ids + kept, compress(edge_ids, lanes));
+      if (places) write(places + kept, compress(read<Words>(places + e), lanes));
       survivors[e / kEdgeLanes] = {lanes, kept};
       kept += __builtin_popcount(lanes);
     }

@@ -117,7 +117,7 @@ void edge_dot(const EdgeDot& call, Allocator& allocator) {
     EdgeDot slice = call;
     WeighedBlock<Acc<T>> block(slice, true, memory + blocks + omp_get_thread_num() * block_bytes);
     const int ahead = edges_ahead(call, row_bytes<T>(call));
-    const bool is_narrow = call.width <= 2 && call.batch == 1 && !call.row_terms && !call.seed;
+    const bool is_narrow = call.width <= 2 && call.batch * call.heads == 1 && !call.row_terms && !call.seed;
     // One thread takes all the slices of an edge, so that they are added in order.
     const auto dot_items = [&](int64_t start, int64_t last) {
       for (int index = 0; index < call.batch; ++index) {

@@ -345,6 +345,9 @@ class Gather {
           if (x0)
             FF_UNROLLED(k, K) values[k] += eps * tile.get(x0 + at, k);
           tile.put(out + at, values, streamed);
+          if constexpr (sizeof(T) < sizeof(A))
+            if (call_.unrounded_out)
+              tile.put_unrounded(tile.template within<A>(call_.unrounded_out) + at, values);
           FF_UNROLLED(k, K) slopes[k] *= scale;
           if (kSlopes) tile.put(saved + at, slopes, streamed);
         }

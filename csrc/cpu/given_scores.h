@@ -11,7 +11,8 @@ namespace {
 template <class T, class AnyTile>
 FF_NOINLINE void dot_targets(const AnyTile tile, const Aggregate& call, int64_t first, int count,
                              Vec<T>* with_slopes, Vec<T>* with_out) {
-  const T *grads = tile.within(call.gathered), *outs = tile.within(call.saved_out);
+  const T* grads = tile.within(call.gathered);
+  const Acc<T>* outs = tile.template within<Acc<T>>(call.saved_out);
   const Kept<T>* slopes = tile.template within<Kept<T>>(call.slopes);
   for (int node = 0; node < count; ++node) {
     const int64_t at = tile.offset(first + node);
@@ -21,7 +22,7 @@ FF_NOINLINE void dot_targets(const AnyTile tile, const Aggregate& call, int64_t 
       const Vec<T> dot = tile.dot(lanes_of(grad), [&](int k) FF_INLINED { return tile.get(matrix + at, k); });
       lanes = tile.slot() ? lanes + dot : dot;
     };
-    add(with_slopes[node], slopes);
+    if (slopes) add(with_slopes[node], slopes);
     if (outs) add(with_out[node], outs);
   }
 }
@@ -63,7 +64,8 @@ void pair_with_scales(const void* all_scores, const double* scales, int64_t node
 #pragma omp for schedule(static) nowait
   for (int64_t node = 0; node < nodes; ++node) {
     const A scale = scales ? A(scales[node]) : 1;
-    for (int64_t at = node * heads; at < (node + 1) * heads; ++at) terms[at] = {scores[at], scale};
+    for (int64_t at = node * heads; at < (node + 1) * heads; ++at)
+      terms[at] = {scores ? scores[at] : 0, scale};
   }
 }
 
@@ -87,10 +89,11 @@ void find_peaks(const Aggregate& call) {
         const A* from = scores + index * heads + head;
         return head + W <= heads ? load(from) : tail.load(from, scores + count * heads);
       };
-      const V own = of(row_scores, row, adjacency.rows);
+      const V own = row_scores ? of(row_scores, row, adjacency.rows) : V{};
       V peak = splat(kLowestPeak<A>);
       for (int e = adjacency.offsets[row], end = adjacency.offsets[row + 1]; e < end; ++e) {
-        V z = own + of(column_scores, adjacency.neighbors[e], adjacency.columns);
+        V z = own;
+        if (column_scores) z += of(column_scores, adjacency.neighbors[e], adjacency.columns);
         if (edge_scores) z += of(edge_scores, adjacency.edge_ids[e], adjacency.edges);
         z = leaky_relu(z, negative_slope);
         peak = z > peak ? z : peak;

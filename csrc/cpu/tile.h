@@ -85,6 +85,13 @@ class Tile {
     }
   }
 
+  // Writes the sums as they are, to a matrix of their own type.
+  FF_INLINE void put_unrounded(Acc<T>* row, const V* vectors) const {
+    if constexpr (kFit == RowFit::kNarrow) narrow_.store(row, *vectors);
+    else
+      FF_UNROLLED(k, K) store(row + channel(k), in_order(vectors, k));
+  }
+
   // Vector `k` with its channels in their own order.
   FF_INLINE V in_order(const V* vectors, int k) const {
     if constexpr (!kPaired) return vectors[k];

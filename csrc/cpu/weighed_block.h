@@ -22,8 +22,7 @@ class WeighedBlock : public Block {
 
   // `walk` outlives the block, and `memory` holds `bytes`.
   WeighedBlock(const Walk& walk, bool needs_ids, char* memory)
-      : Block(walk, needs_ids || walk.weights || walk.edge_scores || masks_edges(walk),
-              walk.seed && !masks_edges(walk), memory),
+      : Block(walk, needs_ids || reads_ids(walk), walk.seed && !masks_edges(walk), memory),
         heads_(walk.heads) {
     const size_t size = slot_capacity(walk);
     values = reinterpret_cast<A*>(memory + Block::bytes(walk));
@@ -40,11 +39,11 @@ class WeighedBlock : public Block {
     weighed_ = 0;
     if (walk_.gate_kind == GateKind::kNone) return next;
     if (heads_ > 1) {
-      number_slots(columns, heads_, slot_columns_);
+      if (walk_.column_terms) number_slots(columns, heads_, slot_columns_);
       if (walk_.edge_scores || walk_.seed) number_slots(ids, heads_, slot_ids_);
-      if (walk_.weights) number_slots(ids, 1, slot_edges_);
+      if (walk_.weights) number_slots(weight_ids, 1, slot_edges_);
     }
-    spread(static_cast<const NodeTerm<A>*>(walk_.row_terms), values);
+    if (walk_.row_terms) spread(static_cast<const NodeTerm<A>*>(walk_.row_terms), values);
     if (walk_.softmax_terms && !walk_.backward)
       spread(static_cast<const SoftmaxTerm<A>*>(walk_.softmax_terms), bare_values);
     return next;
@@ -78,6 +77,10 @@ class WeighedBlock : public Block {
 
   // A dropped edge must stay, with weight 0, where another head may keep it or a denominator counts it.
   static bool masks_edges(const Walk& walk) { return walk.seed && (walk.heads > 1 || walk.softmax_terms); }
+
+  static bool reads_ids(const Walk& walk) {
+    return (walk.weights && !walk.weights_are_listed) || walk.edge_scores || masks_edges(walk);
+  }
 
   static size_t head_capacity(const Walk& walk) {
     return walk.heads > 1 ? ceil_div(most_edges(walk), 64) * 64 : 0;
@@ -165,7 +168,7 @@ class WeighedBlock : public Block {
       V weight = splat(A{1});
       if (terms)
         weight = alternate_lanes<1>(pick<V>(terms, columns + e), pick<V>(terms, columns + e + W / 2));
-      if (weights) weight *= pick<V>(weights, ids + e);
+      if (weights) weight *= pick<V>(weights, weight_ids + e);
       store(values + e, weight);
     }
     weighed_ = e;
@@ -181,20 +184,24 @@ class WeighedBlock : public Block {
                *edge_scores = static_cast<const A*>(walk_.edge_scores);
     const bool has_heads = heads_ > 1, masks = masks_edges(walk_), backward = walk_.backward;
     const int32_t *of_column = has_heads ? slot_columns_ : columns, *of_id = has_heads ? slot_ids_ : ids,
-                  *of_edge = has_heads ? slot_edges_ : ids;
+                  *of_edge = has_heads ? slot_edges_ : weight_ids;
     A *const to_values = values, *const to_slopes = slopes;
     const Dropout dropout(walk_);
     const A negative_slope = A(walk_.negative_slope);
     const int64_t heads = heads_, last = num_edges;
     const bool fetches_terms =
-        has_heads && walk_.adjacency.columns * heads * int64_t{sizeof *terms} > walk_.core_cache_bytes;
+        terms && has_heads &&
+        walk_.adjacency.columns * heads * int64_t{sizeof *terms} > walk_.core_cache_bytes;
     int64_t first = weighed_, fetched = has_heads ? first / heads : first;
     for (; first < end; first += kWeighed * W) {
       V t[kWeighed], slope[kWeighed], weight[kWeighed], peak[kWeighed] = {}, dot[kWeighed];
-      FF_UNROLLED(i, kWeighed) {
-        pick_pairs(terms, of_column + first + i * W, t[i], weight[i]);
-        t[i] += load(to_values + first + i * W);
-      }
+      if (terms)
+        FF_UNROLLED(i, kWeighed) {
+          pick_pairs(terms, of_column + first + i * W, t[i], weight[i]);
+          t[i] += load(to_values + first + i * W);
+        }
+      else
+        FF_UNROLLED(i, kWeighed) t[i] = V{}, weight[i] = splat(A{1});
       if (edge_scores)
         FF_UNROLLED(i, kWeighed) t[i] += pick_slots(edge_scores, of_id + first + i * W);
       if (edge_scores || fetches_terms)  // In one direction the ids are scattered, and columns always are.

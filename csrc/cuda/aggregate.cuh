@@ -12,7 +12,7 @@ Gather plan_gather(const Aggregate& call, Allocator& allocator) {
   const Adjacency& adjacency = call.adjacency;
   const RowLayout layout(call.width, kPerLane<T>, call.tile_bytes / 16,
                          {call.gathered, call.gate, call.x0, call.out, call.slopes, call.x, call.grad_x0,
-                          call.earlier_grad_x0, call.saved_out});
+                          call.earlier_grad_x0, call.unrounded_out, call.saved_out});
   const size_t planes = size_t(call.batch) * call.heads, chunks = adjacency.num_chunks * planes;
   const size_t rows = adjacency.rows * planes, columns = adjacency.columns * planes;
   const bool has_gate = call.grad_parameters, is_tiled = call.backward && layout.tiles > 1;

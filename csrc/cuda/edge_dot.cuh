@@ -43,7 +43,7 @@ __device__ __forceinline__ void dot_item(const EdgeDot& call, const RowLayout& l
     product *= survivor * own.scale * gate.other.scale;
     A* const out = static_cast<A*>(call.out);
     if (kGeneral && call.of_slopes) {
-      if (call.weights) product *= static_cast<const A*>(call.weights)[edge.id];
+      product *= reader.weight_of<A>(edge);
       out[int64_t{edge.id} * call.heads + plane.head] =
           gate.slope * (call.softmax_terms ? product - gate.dot : product);
     } else if (is_live) {

@@ -53,6 +53,11 @@ struct Edge {
   int column, id;
 };
 
+// Whether a walk must read the edges' ids to find their weights.
+__device__ __forceinline__ bool weighs_by_id(const Walk& walk) {
+  return walk.weights && !walk.weights_are_listed;
+}
+
 // Reads an item's edges one round ahead, so that a round waits for its rows alone.
 class EdgeReader {
  public:
@@ -72,6 +77,14 @@ class EdgeReader {
     position_ += step_;
     fetch();
     return edge;
+  }
+
+  // The weight of the edge that `next` has just given, which must exist.
+  template <class A>
+  __device__ __forceinline__ A weight_of(Edge edge) const {
+    if (!walk_.weights) return 1;
+    return __ldg(static_cast<const A*>(walk_.weights) +
+                 (walk_.weights_are_listed ? position_ - step_ : edge.id));
   }
 
  private:

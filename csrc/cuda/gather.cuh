@@ -75,6 +75,8 @@ __device__ __forceinline__ void finish_row(const Gather& gather, Plane<kGeneral>
     if (call.x0) out.add(eps, layout.load<T>(call.x0, row, vector));
     if (is_softmax && writes_scalars && blockIdx.y == 0)
       static_cast<SoftmaxTerm<A>*>(call.softmax_terms)[row].factor = factor;
+    if (kGeneral && sizeof(T) == 2 && call.unrounded_out)
+      layout.store_sums(call.unrounded_out, row, vector, out);
     if (kPass == Pass::kValuesAndSlopes) {
       Channels<T> slopes = sums.slopes.times(scale);
       // Before rounding, as da = G.(S - out sum t') is a small difference.
@@ -113,14 +115,13 @@ __global__ void __launch_bounds__(kThreads, (kResidentBlocks<T, kPass, kGeneral>
   const RowLoader load_row(call.streamed);
   Sums<T> sums = {};
   const Dropout dropout(call);
-  for (EdgeReader reader(call, layout, item, call.weights || (kGeneral && call.edge_scores));
+  for (EdgeReader reader(call, layout, item, weighs_by_id(call) || (kGeneral && call.edge_scores));
        reader.warp_has_more();) {
     Edge edge = reader.next();
     const bool is_kept = plane.keeps(call, dropout, edge);
     if (!is_kept && !is_softmax) edge.column = -1;  // only a denominator counts a dropped edge
     EdgeGate<A, kGeneral> gate(call, plane, own_row, edge);
-    const A weight =
-        call.weights && edge.column >= 0 ? __ldg(static_cast<const A*>(call.weights) + edge.id) : A{1};
+    const A weight = edge.column >= 0 ? reader.weight_of<A>(edge) : A{1};
     A value = 0, slope = 0;
     bool weighed = false;
     const auto weigh = [&] {

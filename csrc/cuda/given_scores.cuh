@@ -52,8 +52,8 @@ __global__ void __launch_bounds__(kThreads) differentiate_targets(const Gather g
   A with_slopes = 0, with_out = 0;
   for (int vector = layout.lane(); vector < layout.vectors; vector += layout.group) {
     const Channels<T> grad = layout.load<T, false>(call.gathered, row, vector);
-    with_slopes += grad.dot(layout.load_kept<T>(call.slopes, row, vector));
-    if (call.saved_out) with_out += grad.dot(layout.load<T>(call.saved_out, row, vector));
+    if (call.slopes) with_slopes += grad.dot(layout.load_kept<T>(call.slopes, row, vector));
+    if (call.saved_out) with_out += grad.dot(layout.load_sums<T>(call.saved_out, row, vector));
   }
   with_slopes = layout.sum_within_group(with_slopes), with_out = layout.sum_within_group(with_out);
   if (row < 0 || layout.lane() != 0) return;

@@ -173,7 +173,12 @@ struct RowLayout {
   template <class T>
   __device__ __forceinline__ void store_kept(void* matrix, int64_t row, int vector,
                                              const Channels<T>& channels) const {
-    if (kKeptAsIs<T>) return store(matrix, row, vector, channels);
+    kKeptAsIs<T> ? store(matrix, row, vector, channels) : store_sums(matrix, row, vector, channels);
+  }
+
+  template <class T>
+  __device__ __forceinline__ void store_sums(void* matrix, int64_t row, int vector,
+                                             const Channels<T>& channels) const {
     if (row < 0 || vector >= vectors) return;
     Acc<T>* to = static_cast<Acc<T>*>(matrix) + row * width;
     if (aligned) return store_wide(to + vector * kPerLane<T>, channels);

@@ -89,8 +89,8 @@ __global__ void __launch_bounds__(kThreads, kGeneral         ? 6
   A source = scoring ? sum_four(layout, as_source) : 0;
   if (call.bias) target += *static_cast<const A*>(call.bias);
   if (kGeneral && call.has_given_scores) {
-    if (is_row) target = static_cast<const A*>(call.row_scores)[node];
-    if (is_column) source = static_cast<const A*>(call.column_scores)[node];
+    if (is_row && call.row_scores) target = static_cast<const A*>(call.row_scores)[node];
+    if (is_column && call.column_scores) source = static_cast<const A*>(call.column_scores)[node];
   }
   if (is_row)
     static_cast<NodeTerm<A>*>(call.row_terms)[row_plane.row(call, row, adjacency.rows)] = {target,

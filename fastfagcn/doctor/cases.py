@@ -107,6 +107,15 @@ def _gated_with_everything(given: Inputs, gate: str) -> Tensor:
     return given.call(gated_aggregate, values, given.weighted_graph(), gate=gate, dropout=0.5, **scores)
 
 
+def _dot_product_attention(given: Inputs) -> Tensor:
+    queries, keys, values = (
+        given.trained(NODES, _HEADS, given.width, scale=given.width**-0.25) for _ in range(3)
+    )
+    scores = given.call(edge_dot, queries, keys, given.graph)
+    options = {"gate": "softmax", "edge_score": scores, "negative_slope": 1.0}
+    return given.call(gated_aggregate, values, given.graph, None, None, **options)
+
+
 def _coefficients(given: Inputs, gate: str) -> Tensor:
     return gate_coefficients(given.graph, gate=gate, **given.scores(_HEADS, with_edges=True))
 
@@ -171,6 +180,7 @@ CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "spmm, bipartite": _bipartite,
     "frequency_filter": lambda i: i.call(frequency_filter, i.features(), i.graph, 0.25, "high", order=2),
     "edge_dot": lambda i: i.call(edge_dot, i.features(), i.features(), i.graph),
+    "edge_dot, heads, into gated_aggregate": _dot_product_attention,
     "row_sums": lambda i: i.call(row_sums, i.weighted_graph(), dtype=i.dtype),
     "pairwise_matmul, no link": lambda i: i.call(pairwise_matmul, i.points(), i.points(), i.features(), None),
     "pairwise_matmul, relu": _pairwise_relu,

@@ -8,18 +8,24 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels.cache_use import CPU_CACHES, cache_plan
-from fastfagcn.kernels.layout import Adjacency, Layout
+from fastfagcn.kernels.layout import MAX_SIZE, Adjacency, Layout
 from fastfagcn.kernels.native import Executor, on_huge_pages, run_on
 from fastfagcn.kernels.streams import keep_for_current_stream
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
-GATE_KINDS = (None, "tanh", "sigmoid", "relu", "softmax")  # in the order of csrc/kernels.h
+GATE_KINDS = (None, "tanh", "sigmoid", "relu", "softmax", "identity")  # in the order of csrc/kernels.h
 # The type of sums that are kept for later. They can exceed float16's range where no result does.
 KEPT_DTYPES = {dtype: torch.float32 if dtype is torch.float16 else dtype for dtype in DTYPE_CODES}
 
 
 class Walk(NamedTuple):
-    """Which edges to walk, what each weighs, and the matrix whose rows they gather."""
+    """Which edges to walk, what each weighs, and the matrix whose rows they gather.
+
+    `weights` follow the edges' ids, so each must be looked up at a scattered place. Weights that serve many
+    calls are better put in list order once, as `weights[adjacency.edge_ids]`, and passed with
+    `weights_are_listed`. Each direction has its own order. Constant scales can be multiplied into them, and a
+    plain gather then needs no scales and no terms. Edge scores, dropout and results always go by edge id.
+    """
 
     adjacency: Adjacency
     row_scale: Tensor | None
@@ -42,6 +48,7 @@ class Walk(NamedTuple):
     tile_bytes: int
     core_cache_bytes: int
     streamed: bool
+    weights_are_listed: bool = False
 
 
 class Aggregate(NamedTuple):
@@ -67,6 +74,7 @@ class Aggregate(NamedTuple):
     grad_edge_scores: Tensor | None = None
     saved_out: Tensor | None = None
     saved_softmax_terms: Tensor | None = None
+    unrounded_out: Tensor | None = None
 
 
 class EdgeDot(NamedTuple):
@@ -75,6 +83,7 @@ class EdgeDot(NamedTuple):
     walk: Walk
     left: Tensor
     out: Tensor
+    of_slopes: bool = False  # With the identity gate and no terms, this gives each head's plain product.
 
 
 class Kernels(Protocol):
@@ -105,6 +114,7 @@ def plan_walk(
     source_terms: Tensor | None = None,
     softmax_terms: Tensor | None = None,
     edge_scores: Tensor | None = None,
+    weights_are_listed: bool = False,
 ) -> Walk:
     """A walk that gathers rows of the sources for each target, or `backward` the other way round.
 
@@ -122,6 +132,10 @@ def plan_walk(
     if weights is not None and weights.numel() != adjacency.edges:  # Trained ones can be resized at any time.
         raise ValueError(
             f"edge_weight has {weights.numel()} values, but the graph has {adjacency.edges} edges"
+        )
+    if edge_scores is not None and edge_scores.numel() > MAX_SIZE:
+        raise ValueError(
+            f"edge_score has {edge_scores.numel():,} values, but at most {MAX_SIZE:,} are supported"
         )
     if gathered.is_cuda:
         keep_for_current_stream(graph.transposed() if backward else graph, weights)
@@ -149,6 +163,7 @@ def plan_walk(
         tile_bytes,
         CPU_CACHES.core,
         streamed,
+        weights_are_listed,
     )
 
 

@@ -70,7 +70,7 @@ def _edge(
     neighbors, edge_ids, threshold, walked, step,
     HEADS: tl.constexpr, NEEDS_ID: tl.constexpr, DROPS: tl.constexpr,
 ):  # fmt: skip
-    """Its column in the plane, its id, whether it exists, and whether reference/dropout.py keeps it."""
+    """Its column in the plane, id and place in the lists, whether it exists, and whether dropout keeps it."""
     begin, end, plane, columns, edges, key = walked
     exists = step < end - begin
     column = tl.load(neighbors + begin + step, exists, 0)
@@ -83,15 +83,16 @@ def _edge(
         mixed = (mixed ^ (mixed >> 16) ^ (key >> 32).to(tl.uint32)) * 0x7FEB352D
         mixed = (mixed ^ (mixed >> 15)) * 0x846CA68B
         is_kept &= ((mixed ^ (mixed >> 16)) >> 1).to(tl.int32) > threshold
-    return _row_in(plane, column, columns, HEADS), edge_id, exists, is_kept
+    return _row_in(plane, column, columns, HEADS), edge_id, begin + step, exists, is_kept
 
 
 @triton.jit
 def _scalars(
-    column_terms, column_softmax, edge_scores, weights, edge, own, HEADS: tl.constexpr, GATE: tl.constexpr
-):
+    column_terms, column_softmax, edge_scores, weights, edge, own,
+    HEADS: tl.constexpr, GATE: tl.constexpr, LISTED: tl.constexpr,
+):  # fmt: skip
     """An edge's score, its weight, the softmax's peak and D, and whether its gate counts."""
-    column, edge_id, exists, is_kept = edge
+    column, edge_id, place, exists, is_kept = edge
     head, own_score, own_peak = own
     counts = exists if GATE == "softmax" else is_kept  # Only a denominator counts a dropped edge.
     score, weight = _pair(column_terms, column, counts, own_score.dtype)
@@ -99,7 +100,7 @@ def _scalars(
     if edge_scores is not None:
         score += tl.load(edge_scores + edge_id.to(tl.int64) * HEADS + head, counts, 0)
     if weights is not None:
-        weight *= tl.load(weights + edge_id, counts, 0)
+        weight *= tl.load(weights + (place if LISTED else edge_id), counts, 0)
     peak, dot = _pair(column_softmax, column, counts, own_score.dtype)
     if GATE == "softmax":
         peak, weight = tl.where(counts, own_peak + peak, 0), tl.where(is_kept, weight, 0)
@@ -108,7 +109,7 @@ def _scalars(
 
 @triton.jit
 def _fetch(gathered, edge, channels, STRIDE: tl.constexpr, EVICTION: tl.constexpr):
-    column, _, _, is_kept = edge
+    column, _, _, _, is_kept = edge
     row = gathered + column.to(tl.int64) * STRIDE
     return tl.load(row + channels, is_kept & (channels < STRIDE), 0.0, eviction_policy=EVICTION)
 
@@ -131,12 +132,12 @@ def gather_rows(
     offsets, neighbors, edge_ids, work, row_terms, column_terms, row_softmax, column_softmax, edge_scores,
     seed, batch, rows, columns, edges, num_items, num_listed, num_hubs, num_chunks, longest, threshold,
     survivor: tl.float64, negative_slope: tl.float64,
-    gathered, weights, gate, x0, eps_tensor, eps: tl.float64, out, saved_slopes, x, grad_x0,
+    gathered, weights, gate, x0, eps_tensor, eps: tl.float64, out, unrounded_out, saved_slopes, x, grad_x0,
     earlier_grad_x0, X0_IS_X: tl.constexpr,
     partials, softmax_partials, row_gradients,
     WIDTH: tl.constexpr, STRIDE: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, ACC: tl.constexpr,
     HEADS: tl.constexpr, BATCHED: tl.constexpr, GATE: tl.constexpr,
-    MERGE: tl.constexpr, EVICTION: tl.constexpr,
+    LISTED: tl.constexpr, MERGE: tl.constexpr, EVICTION: tl.constexpr,
 ):  # fmt: skip
     """Sums items or, with MERGE, hubs' partial sums, and writes the results. `x` marks the backward pass."""
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -158,7 +159,7 @@ def gather_rows(
                 chunk = _row_in(plane, (begin + done + step).to(tl.int64), num_chunks, HEADS)
                 partial = partials + chunk * 2 * STRIDE + channels
                 values += tl.load(partial, exists & (channels < STRIDE), 0)
-                if saved_slopes is not None:
+                if saved_slopes is not None or x is not None:
                     slopes += tl.load(partial + STRIDE, exists & (channels < STRIDE), 0)
                 if GATE == "softmax":
                     of_values, of_slopes = _pair(softmax_partials, chunk, exists, ACC)
@@ -167,7 +168,7 @@ def gather_rows(
         own_peak, _ = _pair(row_softmax, row, node >= 0, ACC)
         own, leak = (head, own_score, own_peak), tl.full((), negative_slope, ACC)
         walked = begin, end, plane, columns, edges, tl.zeros((), tl.int64) if seed is None else tl.load(seed)
-        IDS: tl.constexpr = weights is not None or edge_scores is not None
+        IDS: tl.constexpr = (weights is not None and not LISTED) or edge_scores is not None
         DROPS: tl.constexpr = seed is not None
         for done in range(0, tl.max(end - begin), 4):  # in phases, so that four rows are in flight
             edge0 = _edge(neighbors, edge_ids, threshold, walked, done, HEADS, IDS, DROPS)
@@ -178,10 +179,18 @@ def gather_rows(
             row1 = _fetch(gathered, edge1, channels, STRIDE, EVICTION)
             row2 = _fetch(gathered, edge2, channels, STRIDE, EVICTION)
             row3 = _fetch(gathered, edge3, channels, STRIDE, EVICTION)
-            of0 = _scalars(column_terms, column_softmax, edge_scores, weights, edge0, own, HEADS, GATE)
-            of1 = _scalars(column_terms, column_softmax, edge_scores, weights, edge1, own, HEADS, GATE)
-            of2 = _scalars(column_terms, column_softmax, edge_scores, weights, edge2, own, HEADS, GATE)
-            of3 = _scalars(column_terms, column_softmax, edge_scores, weights, edge3, own, HEADS, GATE)
+            of0 = _scalars(
+                column_terms, column_softmax, edge_scores, weights, edge0, own, HEADS, GATE, LISTED
+            )
+            of1 = _scalars(
+                column_terms, column_softmax, edge_scores, weights, edge1, own, HEADS, GATE, LISTED
+            )
+            of2 = _scalars(
+                column_terms, column_softmax, edge_scores, weights, edge2, own, HEADS, GATE, LISTED
+            )
+            of3 = _scalars(
+                column_terms, column_softmax, edge_scores, weights, edge3, own, HEADS, GATE, LISTED
+            )
             sums = _add((values, slopes, bare_values, bare_slopes), row0, of0, leak, GATE)
             sums = _add(sums, row1, of1, leak, GATE)
             sums = _add(sums, row2, of2, leak, GATE)
@@ -189,7 +198,7 @@ def gather_rows(
         chunk, is_chunk = _row_in(plane, index, num_chunks, HEADS), index < num_chunks
         partial = partials + chunk * 2 * STRIDE + channels
         tl.store(partial, values, is_chunk & (channels < STRIDE))
-        if saved_slopes is not None:
+        if saved_slopes is not None or x is not None:
             tl.store(partial + STRIDE, slopes, is_chunk & (channels < STRIDE))
         if GATE == "softmax":
             tl.store(softmax_partials + 2 * chunk, bare_values, is_chunk & is_first_tile)
@@ -213,6 +222,8 @@ def gather_rows(
             values += eps_value * tl.load(x0 + here, inside, 0.0).to(ACC)
         if saved_slopes is not None:
             tl.store(saved_slopes + here, slopes, inside)
+        if unrounded_out is not None:
+            tl.store(unrounded_out + here, values, inside)
     else:  # db = x·Q, less Σ t′ D under the softmax
         products = tl.where(inside, slopes, 0) * tl.load(x + here, inside, 0.0).to(ACC)
         as_source = tl.sum(products, 1, keep_dims=True) - tl.where(is_first_tile, bare_slopes, 0)
@@ -275,7 +286,9 @@ def find_peaks(
             edge = _edge(
                 neighbors, edge_ids, threshold, walked, done + steps, HEADS, edge_scores is not None, False
             )
-            score, _, _, _, exists = _scalars(column_terms, None, edge_scores, None, edge, own, HEADS, GATE)
+            score, _, _, _, exists = _scalars(
+                column_terms, None, edge_scores, None, edge, own, HEADS, GATE, False
+            )
             found = leaky_relu(score, tl.full((), negative_slope, ACC))
             peak = tl.where(exists & (found > peak), found, peak)
     largest = tl.max(peak, 1, keep_dims=True)
@@ -291,7 +304,8 @@ def dot_edges(
     seed, batch, rows, columns, edges, num_items, num_listed, num_hubs, num_chunks, longest, threshold,
     survivor: tl.float64, negative_slope: tl.float64, gathered, weights, left, out,
     WIDTH: tl.constexpr, TILE: tl.constexpr, ROWS: tl.constexpr, ACC: tl.constexpr,
-    HEADS: tl.constexpr, BATCHED: tl.constexpr, GATE: tl.constexpr, OF_SLOPES: tl.constexpr,
+    HEADS: tl.constexpr, BATCHED: tl.constexpr, GATE: tl.constexpr,
+    LISTED: tl.constexpr, OF_SLOPES: tl.constexpr,
 ):  # fmt: skip
     """Each edge goes through the planes in order. A softmax comes only with the backward walk."""
     index = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -306,7 +320,7 @@ def dot_edges(
             own_score, own_scale = _pair(row_terms, row, node >= 0, ACC)
             walked = begin, end, plane, columns, edges, key
             edge = _edge(neighbors, edge_ids, threshold, walked, step, HEADS, True, seed is not None)
-            column, edge_id, exists, is_kept = edge
+            column, edge_id, _place, exists, is_kept = edge
             products = tl.zeros((ROWS, TILE), ACC)
             for first in range(0, WIDTH, TILE):
                 channels = first + tl.arange(0, TILE)[None, :]
@@ -317,7 +331,7 @@ def dot_edges(
                 ).to(ACC)
             own = head, own_score, tl.zeros_like(own_score)
             score, weight, peak, dot, _ = _scalars(
-                column_terms, column_softmax, edge_scores, weights, edge, own, HEADS, GATE
+                column_terms, column_softmax, edge_scores, weights, edge, own, HEADS, GATE, LISTED
             )
             value, slope = apply_gate(score, peak, tl.full((), negative_slope, ACC), GATE)
             product = tl.sum(products, 1, keep_dims=True) * (tl.full((), survivor, ACC) * own_scale * weight)

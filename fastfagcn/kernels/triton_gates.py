@@ -35,10 +35,13 @@ def apply_gate(z, peak, negative_slope, GATE: tl.constexpr):
         value, slope = tl.where(z > 0, upper, small * upper), small * upper * upper
     elif GATE == "relu":
         value, slope = tl.where(z < 0, 0, z), (z > 0).to(z.dtype)
+    elif GATE == "identity":
+        value, slope = z, tl.full(z.shape, 1, z.dtype)
     elif GATE == "softmax":
         leaked = leaky_relu(z, negative_slope)
         # A fused multiply-add would keep the product's rounding error, which is large for a huge score.
-        value = tl.exp(tl.where(leaked == peak, 0, leaked - peak))
+        # The peak less itself is not always 0: a score of infinity must give NaN, as in torch.softmax.
+        value = tl.exp(tl.where(leaked == peak, peak - peak, leaked - peak))
         slope = tl.where(z > 0, value, value * negative_slope)
     else:
         value, slope = tl.full(z.shape, 1, z.dtype), tl.zeros(z.shape, z.dtype)

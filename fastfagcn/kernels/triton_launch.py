@@ -100,7 +100,7 @@ def _prepare(call: Aggregate, shape: _Shape) -> Tensor:
     planes, rows = walk.batch * walk.heads, shape.rows * _NODES_PER_THREAD
     is_aligned = shape.stride == walk.width and x.data_ptr() % 16 == 0
     padded = None if is_aligned else x.new_empty(adjacency.columns * planes, shape.stride)
-    fills_terms = walk.row_terms is not None and (not walk.backward or call.row_scores is not None)
+    fills_terms = walk.row_terms is not None and (not walk.backward or call.gate is None)
     if fills_terms or padded is not None:
         terms = walk.row_scale, walk.column_scale, walk.row_terms, walk.column_terms
         scoring = *terms, call.gate, call.bias, call.row_scores, call.column_scores
@@ -138,7 +138,8 @@ def _gather(call: Aggregate, shape: _Shape, row_gradients: Tensor | None) -> Non
     for count, merge in stages:
         gather_rows[(_ceil_div(count, shape.rows), shape.tiles)](
             **_walk_arguments(walk, shape),
-            gathered=gathered, weights=walk.weights, gate=call.gate,
+            gathered=gathered, weights=walk.weights, LISTED=walk.weights_are_listed, gate=call.gate,
+            unrounded_out=call.unrounded_out,
             x0=call.x0, eps_tensor=call.eps_tensor, eps=call.eps, out=call.out, saved_slopes=call.slopes,
             x=call.x, grad_x0=call.grad_x0, earlier_grad_x0=call.earlier_grad_x0, X0_IS_X=call.x0_is_x,
             partials=partials, softmax_partials=softmax_partials, row_gradients=row_gradients,
@@ -158,7 +159,7 @@ def aggregate(executor: Executor, call: Aggregate) -> None:
         _gather(call, shape, of_tiles)
         torch.sum(of_tiles, 0, out=call.grad_row_scores)
     if call.x is not None and call.grad_edge_scores is not None:
-        edge_dot(executor, EdgeDot(call.walk, call.x, call.grad_edge_scores), of_slopes=True)
+        edge_dot(executor, EdgeDot(call.walk, call.x, call.grad_edge_scores, of_slopes=True))
 
 
 def _differentiate_gate(call: Aggregate, shape: _Shape, grad_parameters: Tensor) -> None:
@@ -180,11 +181,11 @@ def _differentiate_gate(call: Aggregate, shape: _Shape, grad_parameters: Tensor)
     torch.sum(sums, 0, out=grad_parameters)
 
 
-def edge_dot(executor: Executor, call: EdgeDot, of_slopes: bool = False) -> None:
+def edge_dot(executor: Executor, call: EdgeDot) -> None:
     walk = call.walk
     shape = _shape(walk.width, call.left.dtype, walk.tile_bytes)
     dot_edges[(_ceil_div(_num_items(walk), shape.rows),)](
         **_walk_arguments(walk, shape),
-        gathered=walk.gathered, weights=walk.weights, left=call.left, out=call.out, OF_SLOPES=of_slopes,
-        **_options(),
+        gathered=walk.gathered, weights=walk.weights, LISTED=walk.weights_are_listed,
+        left=call.left, out=call.out, OF_SLOPES=call.of_slopes, **_options(),
     )  # fmt: skip

@@ -41,6 +41,7 @@ def prepare_nodes(
             row_score += tl.load(bias)
         if row_scores is not None:
             row_score = tl.load(row_scores + node, is_row, 0)
+        if column_scores is not None:
             column_score = tl.load(column_scores + node, is_column, 0)
         row, of_row, of_column = node, node // HEADS, node // HEADS
         if BATCHED:
@@ -67,7 +68,8 @@ def differentiate_targets(
         channels = first + tl.arange(0, TILE)[None, :]
         here, inside = row * WIDTH + channels, (row < count) & (channels < WIDTH)
         of_row = tl.load(grad + here, inside, 0.0).to(ACC)
-        with_slopes += of_row * tl.load(slopes + here, inside, 0.0).to(ACC)
+        if slopes is not None:
+            with_slopes += of_row * tl.load(slopes + here, inside, 0.0).to(ACC)
         if out is not None:
             with_out += of_row * tl.load(out + here, inside, 0.0).to(ACC)
     present = row < count

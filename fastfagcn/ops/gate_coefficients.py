@@ -11,8 +11,8 @@ from fastfagcn.reference import gates as reference
 
 def gate_coefficients(
     graph: Graph,
-    target_score: Tensor,
-    source_score: Tensor,
+    target_score: Tensor | None,
+    source_score: Tensor | None,
     *,
     gate: str = "tanh",
     edge_score: Tensor | None = None,
@@ -21,7 +21,7 @@ def gate_coefficients(
     """gate(target_score[i] + source_score[j] + edge_score[ji]) for each edge j→i of `graph.edge_index`.
 
     The arguments are those of `gated_aggregate`. The result is (E, H), or (E,) for scores without heads. It
-    has the dtype of `target_score`, is differentiable, and leaves out the edge's weight.
+    has the dtype of the first score that is given, is differentiable, and leaves out the edge's weight.
 
     >>> import torch
     >>> graph = Graph(torch.tensor([[1], [0]]), 2)
@@ -29,24 +29,23 @@ def gate_coefficients(
     [0.5, 0.5, 1.0]
     """
     check_graph(graph)
-    check_dense("target_score", target_score)
-    check_floating("target_score", target_score)
-    if target_score.dim() not in (1, 2):
-        raise ValueError(f"target_score must have shape (m, H) or (m,), got {tuple(target_score.shape)}")
-    check_device("target_score", target_score, graph.device)
-    heads, dtype = target_score.shape[1:], target_score.dtype
+    named = {"target_score": target_score, "source_score": source_score, "edge_score": edge_score}
+    name, first = next((pair for pair in named.items() if pair[1] is not None), ("", None))
+    if first is None:
+        raise ValueError("one of target_score, source_score and edge_score must be given, but all are None")
+    check_dense(name, first)
+    check_floating(name, first)
+    if first.dim() not in (1, 2):
+        raise ValueError(f"{name} must have shape (rows, H) or (rows,), got {tuple(first.shape)}")
+    check_device(name, first, graph.device)
+    heads, dtype = first.shape[1:], first.dtype
     # No values say whether 16 bits are in use, so any score that has them may meet float32 ones.
     given = [score for score in (source_score, edge_score) if isinstance(score, Tensor)]
     narrow = [s for s in given if s.is_floating_point() and s.itemsize == 2 and dtype.itemsize == 4]
-    like = narrow[0] if narrow else target_score
+    like = narrow[0] if narrow else first
     scores = checked_scores(graph, like, heads, target_score, source_score, edge_score, gate, negative_slope)
-    targets, sources, edges = scores
+    targets, sources, edges = map(as_columns, scores)
     gates = reference.gate_coefficients(
-        graph.edge_index,
-        as_columns(targets),
-        as_columns(sources),
-        None if edges is None else as_columns(edges),
-        gate,
-        negative_slope,
+        graph.edge_index, graph.num_targets, targets, sources, edges, gate, negative_slope
     )
     return (gates if heads else gates.squeeze(1)).to(dtype)

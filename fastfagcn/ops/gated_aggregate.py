@@ -18,7 +18,6 @@ from fastfagcn.kernels.interface import (
     plan_walk,
     run_gather,
 )
-from fastfagcn.kernels.layout import MAX_SIZE
 from fastfagcn.kernels.native import new_tensor
 from fastfagcn.ops.dispatch import (
     Backward,
@@ -45,8 +44,8 @@ from fastfagcn.reference import gates as reference
 def gated_aggregate(
     values: Tensor,
     graph: Graph,
-    target_score: Tensor,
-    source_score: Tensor,
+    target_score: Tensor | None,
+    source_score: Tensor | None,
     *,
     gate: str = "tanh",
     edge_score: Tensor | None = None,
@@ -65,9 +64,10 @@ def gated_aggregate(
         values: (n, H, C) for H heads, or (n, C) for one, in float32, float64, bfloat16 or float16.
         graph: n sources and m targets. For attention alone, make it with `normalize=False`.
         target_score, source_score: (m, H) and (n, H), or for one head (m,) and (n,). Like `edge_score`, they
-            have the dtype of the values or, if that has 16 bits, float32.
-        gate: "tanh", "sigmoid", "relu", or "softmax": of the leaky relu, over each target's edges, and before
-            dropout and w. Like `torch.softmax` it keeps its result, which must not be edited in place.
+            have the dtype of the values or, if that has 16 bits, float32. A score that is None counts as 0.
+        gate: "tanh", "sigmoid", "relu", "identity", or "softmax": of the leaky relu, over each target's
+            edges, and before dropout and w. Like `torch.softmax` it keeps its result, which must not be
+            edited in place.
         edge_score: (E, H) or (E,), aligned with `graph.edge_index`, which lists added loops too.
         negative_slope: of the softmax's leaky relu. At 1 the scores pass unchanged.
         dropout: the probability of dropping an edge from a head. Pass 0 to evaluate.
@@ -119,19 +119,21 @@ def checked_scores(
     graph: Graph,
     like: Tensor,
     heads: tuple[int, ...],
-    target_score: Tensor,
-    source_score: Tensor,
+    target_score: Tensor | None,
+    source_score: Tensor | None,
     edge_score: Tensor | None,
     gate: str,
     negative_slope: float,
-) -> tuple[Tensor, Tensor, Tensor | None]:
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Check the arguments that decide the gates, and return the scores in the dtype of `like`'s sums."""
     if not isinstance(gate, str) or gate not in reference.GATES:
         got = repr(gate) if isinstance(gate, str) else type(gate).__name__
         raise ValueError(f"gate must be one of {reference.GATES}, got {got}")
     check_finite("negative_slope", negative_slope)
-    target_score, source_score = widened_like_sums(target_score, like), widened_like_sums(source_score, like)
-    edge_score = None if edge_score is None else widened_like_sums(edge_score, like)
+    target_score, source_score, edge_score = (
+        None if score is None else widened_like_sums(score, like)
+        for score in (target_score, source_score, edge_score)
+    )
     _check_scores(graph, like, heads, target_score, source_score, edge_score)
     return target_score, source_score, edge_score
 
@@ -140,8 +142,8 @@ def _check_scores(
     graph: Graph | AnyLayout,
     like: Tensor,
     heads: tuple[int, ...],
-    target_score: Tensor,
-    source_score: Tensor,
+    target_score: Tensor | None,
+    source_score: Tensor | None,
     edge_score: Tensor | None,
 ) -> None:
     expected = [("target_score", target_score, graph.num_targets, "target")]
@@ -151,6 +153,8 @@ def _check_scores(
             ("edge_score", edge_score, graph.num_edges, "edge of graph.edge_index, added loops included")
         )
     for name, score, count, per in expected:
+        if score is None:
+            continue
         check_dense(name, score)
         if score.shape != (count, *heads):
             raise ValueError(
@@ -163,15 +167,15 @@ def _count_heads(values: Tensor) -> int:
     return values.shape[1] if values.dim() == 3 else 1
 
 
-def as_columns(score: Tensor) -> Tensor:
+def as_columns(score: Tensor | None) -> Tensor | None:
     """A score with a column for each head, even if there is only one."""
-    return score if score.dim() == 2 else score.unsqueeze(1)
+    return score if score is None or score.dim() == 2 else score.unsqueeze(1)
 
 
 class _Call(NamedTuple):
     values: Tensor
-    target_score: Tensor
-    source_score: Tensor
+    target_score: Tensor | None
+    source_score: Tensor | None
     edge_score: Tensor | None
     weights: Tensor | None
     graph: AnyLayout
@@ -189,6 +193,7 @@ class _Results(NamedTuple):
     out: Tensor
     slopes: Tensor | None
     softmax_terms: Tensor | None
+    unrounded_out: Tensor | None
 
 
 def _check_replay(call: _Call) -> None:
@@ -202,9 +207,12 @@ def _reference(call: _Call) -> Tensor:
     values, has_heads = call.values, call.values.dim() == 3
     edge_index, weights = call.graph.list_weighted_edges(accumulator_dtype(values.dtype))
     weights = weights if call.weights is None else weights * call.weights
-    node_scores = as_columns(call.target_score), as_columns(call.source_score)
-    edge_score = None if call.edge_score is None else as_columns(call.edge_score)
-    gates = reference.gate_coefficients(edge_index, *node_scores, edge_score, call.gate, call.negative_slope)
+    targets, sources, edges = map(as_columns, (call.target_score, call.source_score, call.edge_score))
+    if targets is None and sources is None and edges is None:
+        edges = weights.new_zeros(weights.shape[0], _count_heads(values))
+    gates = reference.gate_coefficients(
+        edge_index, call.graph.num_targets, targets, sources, edges, call.gate, call.negative_slope
+    )
     weights = with_dropout(call, gates * weights.unsqueeze(1))
     out = reference.weigh_heads(
         values if has_heads else values.unsqueeze(1), edge_index, weights, call.graph.num_targets
@@ -215,20 +223,20 @@ def _reference(call: _Call) -> Tensor:
 def _new_results(call: _Call) -> _Results:
     values = call.values
     shape = (call.graph.num_targets, *values.shape[1:])
+    has_slopes = call.for_training and call.target_score is not None  # Only its gradient reads them.
+    is_rounded = call.for_training and call.gate == "softmax" and values.itemsize == 2
     return _Results(
         out=new_tensor(shape, values.dtype, values.device),
-        slopes=new_tensor(shape, KEPT_DTYPES[values.dtype], values.device) if call.for_training else None,
+        slopes=new_tensor(shape, KEPT_DTYPES[values.dtype], values.device) if has_slopes else None,
         softmax_terms=new_terms(values, shape[:-1]) if call.gate == "softmax" else None,
+        unrounded_out=new_tensor(shape, torch.float32, values.device) if is_rounded else None,
     )
 
 
 def _plan_walk(call: _Call, gathered: Tensor, softmax_terms: Tensor | None, backward: bool = False) -> Walk:
-    if call.edge_score is not None and call.edge_score.numel() > MAX_SIZE:
-        raise ValueError(
-            f"edge_score has {call.edge_score.numel():,} values, but at most {MAX_SIZE:,} are supported"
-        )
+    graph, heads = resolved(call.graph), gathered.shape[1:-1]
     return plan_walk(
-        resolved(call.graph),
+        graph,
         gathered,
         call.weights,
         call.seed,
@@ -237,11 +245,15 @@ def _plan_walk(call: _Call, gathered: Tensor, softmax_terms: Tensor | None, back
         heads=_count_heads(gathered),
         gate=call.gate,
         negative_slope=call.negative_slope,
-        target_terms=new_terms(gathered, call.target_score.shape),
-        source_terms=new_terms(gathered, call.source_score.shape),
+        target_terms=new_terms(gathered, (graph.num_targets, *heads)),
+        source_terms=new_terms(gathered, (graph.num_nodes, *heads)),
         softmax_terms=softmax_terms,
         edge_scores=call.edge_score,
     )
+
+
+def _contiguous(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
 
 
 def _forward(call: _Call) -> _Results:
@@ -250,36 +262,37 @@ def _forward(call: _Call) -> _Results:
         _plan_walk(call, call.values, results.softmax_terms),
         out=results.out,
         slopes=results.slopes,
-        row_scores=call.target_score.contiguous(),
-        column_scores=call.source_score.contiguous(),
+        row_scores=_contiguous(call.target_score),
+        column_scores=_contiguous(call.source_score),
+        unrounded_out=results.unrounded_out,
     )
     run_gather(KERNELS[call.backend], gather)
     return results
 
 
 def _unread(call: _Call) -> tuple[str, ...]:
-    return () if call.gate == "softmax" else ("out",)
+    return () if call.gate == "softmax" and call.values.itemsize > 2 else ("out",)
 
 
 def _backward(step: Backward[_Call]) -> Gradients:
     call, results, grad, needs = step
     if torch.is_grad_enabled() or not kernels_can_take(grad):
         return differentiate(_reference, step)
-    if results.slopes is None:
+    if not call.for_training:
         raise RuntimeError(
             "gated_aggregate was traced with no input requiring a gradient, so it cannot be trained"
         )
-    kept = results.out, results.slopes, results.softmax_terms
-    return _gradients_op(
-        _GradientsCall(call, grad, *kept, "edge_score" in needs, "weights" in needs)
-    )._asdict()
+    out = results.out if results.unrounded_out is None else results.unrounded_out
+    kept = out, results.slopes, results.softmax_terms
+    gradients = _gradients_op(_GradientsCall(call, grad, *kept, "edge_score" in needs, "weights" in needs))
+    return {name: getattr(gradients, name) for name in needs}
 
 
 class _GradientsCall(NamedTuple):
     call: _Call
     grad: Tensor
     out: Tensor | None
-    slopes: Tensor
+    slopes: Tensor | None
     softmax_terms: Tensor | None
     for_edge_score: bool
     for_weights: bool
@@ -297,11 +310,13 @@ def _new_gradients(step: _GradientsCall) -> _Gradients:
     def like(tensor: Tensor) -> Tensor:
         return new_tensor(tensor.shape, tensor.dtype, tensor.device)
 
-    call = step.call
+    call, device = step.call, step.call.values.device
+    dtype = accumulator_dtype(call.values.dtype)
     return _Gradients(
         values=like(call.values),
-        target_score=like(call.target_score),
-        source_score=like(call.source_score),
+        # The kernels write these two even for scores that are None.
+        target_score=new_tensor(step.grad.shape[:-1], dtype, device),
+        source_score=new_tensor(call.values.shape[:-1], dtype, device),
         edge_score=like(call.edge_score) if step.for_edge_score and call.edge_score is not None else None,
         weights=like(call.weights) if step.for_weights and call.weights is not None else None,
     )
@@ -310,20 +325,20 @@ def _new_gradients(step: _GradientsCall) -> _Gradients:
 def _gradients(step: _GradientsCall) -> _Gradients:
     call, gradients = step.call, _new_gradients(step)
     kernels, values, saved_terms = KERNELS[call.backend], call.values.contiguous(), step.softmax_terms
-    softmax_terms = None if saved_terms is None else new_terms(values, call.target_score.shape)
+    softmax_terms = None if saved_terms is None else new_terms(values, step.grad.shape[:-1])
     walk = _plan_walk(call, step.grad, softmax_terms, backward=True)
     gather = Aggregate(
         walk,
         out=gradients.values,
-        slopes=step.slopes.contiguous(),
+        slopes=_contiguous(step.slopes),
         x=values,
-        row_scores=call.source_score.contiguous(),
-        column_scores=call.target_score.contiguous(),
+        row_scores=_contiguous(call.source_score),
+        column_scores=_contiguous(call.target_score),
         grad_row_scores=gradients.source_score,
         grad_column_scores=gradients.target_score,
         grad_edge_scores=gradients.edge_score,
-        saved_out=None if step.out is None else step.out.contiguous(),
-        saved_softmax_terms=None if saved_terms is None else saved_terms.contiguous(),
+        saved_out=_contiguous(step.out),
+        saved_softmax_terms=_contiguous(saved_terms),
     )
     if gradients.edge_score is not None and call.seed is not None:  # Dropped edges may be left unwritten.
         gradients.edge_score.zero_()

@@ -13,18 +13,26 @@ GATES = tuple(filter(None, GATE_KINDS))
 
 def gate_coefficients(
     edge_index: Tensor,
-    target_score: Tensor,
-    source_score: Tensor,
+    num_targets: int,
+    target_score: Tensor | None,
+    source_score: Tensor | None,
     edge_score: Tensor | None,
     gate: str,
     negative_slope: float,
 ) -> Tensor:
-    """gate(target_score[i] + source_score[j] + edge_score) for each edge j→i. All have a column a head."""
+    """gate(target_score[i] + source_score[j] + edge_score) for each edge j→i.
+
+    Each score has a column for each head. One that is None counts as 0, and at least one is given.
+    """
     sources, targets = edge_index[0], edge_index[1]
-    scores = gather_rows(target_score, targets) + gather_rows(source_score, sources)
-    scores = scores if edge_score is None else scores + edge_score
+    ends = (target_score, targets), (source_score, sources)
+    terms = [gather_rows(score, nodes) for score, nodes in ends if score is not None]
+    terms += [] if edge_score is None else [edge_score]
+    scores = sum(terms[1:], terms[0])
+    if gate == "identity":
+        return scores.clone() if scores is edge_score else scores
     if gate == "softmax":
-        return _softmax(functional.leaky_relu(scores, negative_slope), targets, target_score.shape[0])
+        return _softmax(functional.leaky_relu(scores, negative_slope), targets, num_targets)
     return getattr(torch, gate)(scores)
 
 

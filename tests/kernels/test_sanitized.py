@@ -21,6 +21,7 @@ SUITES = [
     "tests/ops/test_batches.py",
     "tests/ops/test_sparse_products.py",
     "tests/ops/test_feature_dropout.py",
+    "tests/kernels/test_listed_weights.py",
     "tests/graph/test_graph.py",
 ]
 FLAGS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-strict-aliasing"

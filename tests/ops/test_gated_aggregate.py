@@ -10,6 +10,7 @@ from tests.graphs import AWKWARD, random_edges, star, visit_in_order, with_hubs
 from tests.tolerance import assert_matches
 
 pytestmark = pytest.mark.usefixtures("nan_in_new_tensors")
+SCORES = ("target_score", "source_score", "edge_score")
 EXTRAS = ("edge_score", "weights")
 
 
@@ -26,7 +27,7 @@ def make_inputs(graph, shape, dtype, extras=()):
     return {name: value.to(graph.device) for name, value in inputs.items()}
 
 
-def layer(graph, values, target_score, source_score, edge_score=None, weights=None, **options):
+def layer(graph, values, target_score=None, source_score=None, edge_score=None, weights=None, **options):
     torch.manual_seed(5)  # one dropout mask for all backends
     graph = graph if weights is None else graph.with_weights(weights)
     return ff.gated_aggregate(values, graph, target_score, source_score, edge_score=edge_score, **options)
@@ -75,7 +76,8 @@ def test_reference_and_coefficients_follow_the_formula(gate):
     for node in range(10):
         own = targets == node
         z = gates[own]
-        gates[own] = z.where(z > 0, 0.3 * z).softmax(0) if gate == "softmax" else getattr(z, gate)()
+        special = {"softmax": z.where(z > 0, 0.3 * z).softmax(0), "identity": z}
+        gates[own] = special[gate] if gate in special else getattr(z, gate)()
         expected[node] = torch.einsum(
             "eh,e,ehc->hc", gates[own], graph.weights(z.dtype)[own], values[sources[own]]
         )
@@ -159,6 +161,63 @@ def test_a_very_low_edge_score_masks_the_edge(target, mask):
         found = results(graph, inputs, torch.ones_like(values), gate="softmax", backend=backend)
         assert_matches(found["out"], torch.stack([values[0], values.mean(0) * (mask > -torch.inf)]))
         assert all(value.isfinite().all() for value in found.values())
+
+
+@pytest.mark.parametrize("name", SCORES)
+@pytest.mark.parametrize("negative_slope", [0.2, -1.0])
+def test_an_infinite_exponent_makes_its_row_nan(target, name, negative_slope):
+    edge_index = torch.tensor([[0, 1, 2, 2], [0, 0, 0, 1]], device=target.device)
+    graph = ff.Graph.bipartite(edge_index, 3, 2, normalize=False)
+    inputs = make_inputs(graph, (2, 3), torch.float32, ["edge_score"])
+    inputs[name][0, 1] = torch.inf * negative_slope
+    for backend in (target.backend, "reference"):
+        out = layer(graph, **inputs, gate="softmax", negative_slope=negative_slope, backend=backend)
+        assert out[0, 1].isnan().all() and out.isfinite().sum() == out.numel() - 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [3, 20, 64])
+def test_the_softmax_gradients_do_not_inherit_the_rounding_of_the_output(target, dtype, width):
+    """Values with a large mean, and one source for many targets, magnify any error in G·out."""
+    targets = 4 if target.is_slow else 500
+    edge_index = torch.cartesian_prod(torch.arange(2), torch.arange(targets)).T
+    graph = ff.Graph.bipartite(edge_index, 2, targets, normalize=False).to(target.device)
+    inputs = make_inputs(graph, (2, width), dtype, ["edge_score"])
+    inputs["values"] += 4
+    grad = torch.randn(targets, 2, width).to(target.device, dtype)
+    options = {"gate": "softmax", "dropout": 0.4}
+    actual = results(graph, inputs, grad, backend=target.backend, **options)
+    wide = {name: value.double() for name, value in inputs.items()}
+    expected = results(graph, wide, grad.double(), backend="reference", **options)
+    terms = (grad * expected["out"]).sum(-1).norm().item()
+    for name in ("source_score", "edge_score"):
+        assert_matches(actual[name], expected[name], torch.float32, name, floor=terms)
+
+
+@pytest.mark.parametrize("gate", GATES)
+@pytest.mark.parametrize("absent", [SCORES[:1], SCORES[1:2], SCORES[:2], SCORES], ids="+".join)
+def test_a_score_that_is_none_counts_as_zero(target, gate, absent):
+    if target.is_slow and gate not in ("identity", "softmax"):
+        pytest.skip("too slow without a GPU; the others take the same paths")
+    graph = ff.Graph(*with_hubs(5, 35 if target.is_slow else 600)).to(target.device)
+    inputs, grad = make_inputs(graph, (2, 5), torch.float32, EXTRAS), torch.randn(5, 2, 5).to(target.device)
+    given = {name: value for name, value in inputs.items() if name not in absent}
+    zeroed = {name: value.double() * (name in given) for name, value in inputs.items()}
+    options = {"gate": gate, "dropout": 0.3}
+    expected = results(graph, zeroed, grad.double(), backend="reference", **options)
+    for backend in (target.backend, "reference"):
+        for name, value in results(graph, given, grad, backend=backend, **options).items():
+            assert_matches(value, expected[name], name=name, floor=1)
+    scores = dict.fromkeys(SCORES) | {name: given[name] for name in SCORES if name in given}
+    if absent == SCORES:
+        with pytest.raises(ValueError, match="all are None"):
+            ff.gate_coefficients(graph, **scores, gate=gate)
+    else:
+        gates = ff.gate_coefficients(graph, **scores, gate=gate)
+        assert_matches(
+            gates, ff.gate_coefficients(graph, **{name: zeroed[name] for name in SCORES}, gate=gate)
+        )
+        assert gates.data_ptr() != inputs["edge_score"].data_ptr()
 
 
 @pytest.mark.parametrize("gate", ["tanh", "softmax"])
@@ -284,7 +343,7 @@ def test_no_heads_or_no_channels(shape):
         ({"values": torch.ones(4, 2, 1).expand(4, 2, 2**20)}, ValueError, "values has 2,097,152 channels"),
         ({"graph": torch.ones(2, 3).long()}, TypeError, "graph must be a Graph"),
         ({"target_score": torch.ones(4)}, ValueError, r"target_score must have shape \(4, 2\)"),
-        ({"target_score": None}, TypeError, "target_score must be a tensor"),
+        ({"target_score": 0.0}, TypeError, "target_score must be a tensor"),
         ({"source_score": torch.ones(4, 3)}, ValueError, r"source_score must have shape \(4, 2\)"),
         ({"source_score": torch.ones(4, 2).double()}, TypeError, "source_score must have dtype"),
         ({"source_score": torch.ones(4, 2, device="meta")}, ValueError, "source_score is on meta"),

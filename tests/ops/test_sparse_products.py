@@ -1,10 +1,12 @@
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import fastfagcn as ff
 from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype
 from fastfagcn.reference.dropout import dropout_factors
-from tests.graphs import AWKWARD, random_edges
+from tests.graphs import AWKWARD, random_edges, with_hubs
 from tests.tolerance import assert_matches
 
 
@@ -61,6 +63,79 @@ def test_spmm_and_edge_dot_on_a_rectangle(target, width, dtype):
         dtype,
     )
     assert ff.edge_dot(left, right, graph, **options).dtype == accumulator_dtype(dtype)
+
+
+def check_heads(graph, target, shape, dtype):
+    graph = graph.to(target.device)
+    source, receiver = graph.edge_index
+    check_against(
+        lambda a, b: ff.edge_dot(a, b, graph, backend=target.backend),
+        lambda a, b: (a[receiver] * b[source]).sum(-1),
+        [torch.randn(rows, *shape).to(target.device, dtype) for rows in (graph.num_targets, graph.num_nodes)],
+        dtype,
+    )
+
+
+@pytest.mark.usefixtures("nan_in_new_tensors")
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (3, 2), (8, 8), (4, 16), (2, 32), (19, 5), (2, 263), (0, 4), (2, 0)], ids=str
+)
+def test_edge_dot_with_heads(target, shape):
+    if target.is_slow and shape[0] > 3:
+        pytest.skip("too slow without a GPU; the others take the same paths")
+    check_heads(ff.Graph(*with_hubs(5, 35 if target.is_slow else 600)), target, shape, torch.float32)
+
+
+def test_edge_dot_with_any_heads_on_any_graph(target):
+    @settings(max_examples=3 if target.is_slow or target.backend == "triton" else 40)
+    @given(st.integers(1, 24), st.integers(1, 24), st.integers(0, 12 if target.is_slow else 120), st.data())
+    def agrees(sources, targets, edges, data):
+        graph = ff.Graph.bipartite(random_edges(sources, edges, targets=targets)[0], sources, targets)
+        shape = data.draw(st.integers(1, 9)), data.draw(st.integers(1, 40))
+        check_heads(graph, target, shape, data.draw(st.sampled_from(FEATURE_DTYPES)))
+
+    agrees()
+
+
+@pytest.mark.parametrize("backend", [None, "reference"])
+def test_edge_dot_with_heads_is_differentiable_twice(device, backend):
+    graph = ff.Graph.bipartite(random_edges(5, 9, targets=3)[0], 5, 3).to(device)
+    options = {"dtype": torch.float64, "device": device, "requires_grad": True}
+    inputs = torch.randn(3, 2, 3, **options), torch.randn(5, 2, 3, **options)
+
+    def products(left, right):
+        return ff.edge_dot(left, right, graph, backend=backend)
+
+    assert torch.autograd.gradcheck(products, inputs, fast_mode=True, check_batched_grad=True)
+    assert torch.autograd.gradgradcheck(products, inputs, fast_mode=True)
+
+
+def test_dot_product_attention_compiles_whole(device):
+    graph = ff.Graph(*random_edges(6, 20), normalize=False).to(device)
+
+    def attend(q, k, v):
+        scores = ff.edge_dot(q, k, graph)
+        return ff.gated_aggregate(v, graph, None, None, gate="softmax", edge_score=scores, negative_slope=1)
+
+    inputs = torch.randn(3, 6, 2, 4, device=device).unbind()
+    check_against(torch.compile(attend, fullgraph=True, backend="aot_eager"), attend, inputs, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "error", "message"),
+    [
+        (torch.ones(4, 6), torch.ones(4, 2, 3), ValueError, r"left must have shape \(4, 2, 3\)"),
+        (torch.ones(4, 3, 2), torch.ones(4, 2, 3), ValueError, r"left must have shape \(4, 2, 3\)"),
+        (torch.ones(4, 2, 3), torch.ones(4, 3), ValueError, r"left must have shape \(4, 3\)"),
+        (torch.ones(4, 2, 3), torch.ones(5, 2, 3), ValueError, r"right must have shape \(4, 2, 3\)"),
+        (torch.ones(4, 2, 3).double(), torch.ones(4, 2, 3), TypeError, "left must have dtype"),
+        (torch.ones(4, 2, 3, device="meta"), torch.ones(4, 2, 3), ValueError, "left is on meta"),
+        (None, torch.ones(4, 2, 3), TypeError, "left must be a tensor"),
+    ],
+)
+def test_edge_dot_names_factors_whose_heads_do_not_fit(left, right, error, message):
+    with pytest.raises(error, match=message):
+        ff.edge_dot(left, right, ff.Graph(torch.tensor([[0], [1]]), 4))
 
 
 def test_matrix_with_more_rows_than_columns(target):
