@@ -11,7 +11,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import remove_self_loops, to_undirected
 
 import fastfagcn as ff
-from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.ops.feature_dropout import dropout
 
 from .graphs import Edges
 from .layer_peers import HandWrittenLayer, load_gate
@@ -68,7 +68,7 @@ class _OnSparseProducts(nn.Module):
 class HandWrittenFAGCN(_OnSparseProducts):
     def forward(self, x: Tensor) -> Tensor:
         model, rate = self.model, self.rate
-        h = h0 = feature_dropout(model.encoder(feature_dropout(x, rate)).relu_(), rate)
+        h = h0 = dropout(model.encoder(dropout(x, rate)).relu_(), rate)
         for gate, bias in zip(model.gates, model.biases, strict=True):
             h = HandWrittenLayer.apply(h, h0, gate, bias, model.eps, self.products, rate)
         return model.decoder(h)
@@ -80,12 +80,12 @@ class HandWrittenResidual(_OnSparseProducts):
     def forward(self, x: Tensor) -> Tensor:
         model, degrees = self.model, self.products.edges.offsets.diff()
         z = model.encoder(x) + model.degree_encoder(degrees.float().log1p().unsqueeze(1))
-        z = feature_dropout(z, self.rate)
+        z = dropout(z, self.rate)
         for block in model.blocks:
             gate = block.scaled_gate(), block.gate_bias
             update = HandWrittenLayer.apply(block.values(z), block.root(z), *gate, 1.0, self.products, 0.0)
             norm = block.running_mean[0], block.running_var[0], block.norm_weight, block.norm_bias
-            z = z + feature_dropout(functional.batch_norm(update, *norm, self.training).relu_(), self.rate)
+            z = z + dropout(functional.batch_norm(update, *norm, self.training).relu_(), self.rate)
         return model.decoder(z)
 
 

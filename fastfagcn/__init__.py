@@ -28,6 +28,7 @@ _HOMES = {
     "SparseFeatures": "nn.features",
     "accelerate": "nn.pyg.accelerate",
     "available_backends": "kernels.backends",
+    "dropout": "ops.feature_dropout",
     "edge_dot": "ops.sparse_products",
     "explain": "training.results.explain",
     "fa_aggregate": "ops.fa_aggregate",
@@ -68,6 +69,7 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.nn.sata import SATA as SATA
     from fastfagcn.ops.fa_aggregate import fa_aggregate as fa_aggregate
     from fastfagcn.ops.fa_coefficients import fa_coefficients as fa_coefficients
+    from fastfagcn.ops.feature_dropout import dropout as dropout
     from fastfagcn.ops.frequency_filter import frequency_filter as frequency_filter
     from fastfagcn.ops.gate_coefficients import gate_coefficients as gate_coefficients
     from fastfagcn.ops.gated_aggregate import gated_aggregate as gated_aggregate

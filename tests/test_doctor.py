@@ -59,7 +59,7 @@ def test_this_machine_passes(capsys, device):
 
 def test_every_op_has_a_case():
     ops = {name for name in ff.__all__ if ff._HOMES[name].startswith("ops.")}
-    assert ops <= {name.partition(",")[0] for name in cases.CASES}
+    assert ops <= {name.partition(",")[0] for name in cases.CASES | cases.CPU_CASES}
 
 
 def test_one_gate_that_is_off_by_a_thousandth_fails_alone(monkeypatch, failures):
@@ -134,7 +134,7 @@ def test_a_kernel_that_raises_is_reported_as_text(monkeypatch, failures, capsys)
     monkeypatch.setattr(feature_dropout, "run_on", Mock(side_effect=RuntimeError("no\nluck")))
     assert main(["doctor", "--device=cpu"]) == 1
     text = capsys.readouterr().out
-    assert "feature_dropout (float32, width 32): RuntimeError: no luck" in text and "\nFAILED" in text
+    assert "dropout (float32, width 32): RuntimeError: no luck" in text and "\nFAILED" in text
 
 
 def test_a_bad_device_is_named(capsys):

@@ -14,12 +14,12 @@ from fastfagcn.kernels.interface import GATE_KINDS
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
 from fastfagcn.ops.fa_stack import fa_stack
-from fastfagcn.ops.feature_dropout import feature_dropout, relu_dropout
+from fastfagcn.ops.feature_dropout import dropout, relu_dropout
 from fastfagcn.ops.frequency_filter import frequency_filter
 from fastfagcn.ops.gate_coefficients import gate_coefficients
 from fastfagcn.ops.gated_aggregate import gated_aggregate
 from fastfagcn.ops.gram_residual import gram_residual_loss, gram_residual_matmul
-from fastfagcn.ops.operands import draw_seed
+from fastfagcn.ops.operands import dropout_seed
 from fastfagcn.ops.pairwise_matmul import pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm
 from fastfagcn.ops.unit_rows import unit_rows
@@ -134,14 +134,14 @@ def _pairwise_relu(given: Inputs) -> Tensor:
 
 def _halved_plainly(x: Tensor) -> Tensor:
     """Dropout of half of the elements, with the kernel's mask."""
-    seed = draw_seed(0.5, x.device)
+    seed = dropout_seed(0.5, x.device)
     assert seed is not None
     return x * dropout_factors(x.numel(), seed, 0.5, x.dtype).view_as(x)
 
 
 def _feature_dropout(given: Inputs) -> Tensor:
     x = given.features()
-    return _halved_plainly(x) if given.backend == "reference" else feature_dropout(x, 0.5)
+    return _halved_plainly(x) if given.backend == "reference" else dropout(x, 0.5)
 
 
 def _relu_dropout(given: Inputs) -> Tensor:
@@ -197,7 +197,7 @@ CASES: dict[str, Callable[[Inputs], Tensor]] = {
 }
 # On a GPU, torch's own op does the work of these.
 CPU_CASES: dict[str, Callable[[Inputs], Tensor]] = {
-    "feature_dropout": _feature_dropout,
+    "dropout": _feature_dropout,
     "relu_dropout": _relu_dropout,
 }
 DROP_IN_CASES: dict[str, Callable[[Inputs], Tensor]] = {

@@ -1,16 +1,12 @@
 """What the C++, CUDA and Triton kernels are given. csrc/kernels.h has the same records, and explains them."""
 
-from math import prod
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import accumulator_dtype
-from fastfagcn.kernels.cache_use import CPU_CACHES, cache_plan
-from fastfagcn.kernels.layout import MAX_SIZE, Adjacency, Layout
-from fastfagcn.kernels.native import Executor, on_huge_pages, run_on
-from fastfagcn.kernels.streams import keep_for_current_stream
+from fastfagcn.kernels.layout import Adjacency
+from fastfagcn.kernels.native import Executor
 
 DTYPE_CODES = {torch.float32: 0, torch.float64: 1, torch.bfloat16: 2, torch.float16: 3}
 GATE_KINDS = (None, "tanh", "sigmoid", "relu", "softmax", "identity")  # in the order of csrc/kernels.h
@@ -30,25 +26,26 @@ class Walk(NamedTuple):
     adjacency: Adjacency
     row_scale: Tensor | None
     column_scale: Tensor | None
+    gathered: Tensor
+    weights: Tensor | None
+    weights_are_listed: bool
+    seed: Tensor | None
+    row_terms: Tensor | None
+    column_terms: Tensor | None
+    softmax_terms: Tensor | None
+    edge_scores: Tensor | None
+    # The rest is the same in every call of one plan.
     backward: bool
     dtype: int
     batch: int
     heads: int
     width: int
-    gathered: Tensor
     gate_kind: int
     negative_slope: float
-    row_terms: Tensor | None
-    column_terms: Tensor | None
-    softmax_terms: Tensor | None
-    edge_scores: Tensor | None
-    weights: Tensor | None
-    seed: Tensor | None
     dropout: float
     tile_bytes: int
-    core_cache_bytes: int
     streamed: bool
-    weights_are_listed: bool = False
+    core_cache_bytes: int
 
 
 class Aggregate(NamedTuple):
@@ -92,100 +89,3 @@ class Kernels(Protocol):
     def aggregate(self, executor: Executor, call: Aggregate) -> None: ...
 
     def edge_dot(self, executor: Executor, call: EdgeDot) -> None: ...
-
-
-def new_terms(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """Room for two numbers, such as a score and a scale, for each entry of `shape`, in a gather of `x`."""
-    return on_huge_pages(x.new_empty(*shape, 2, dtype=accumulator_dtype(x.dtype)))
-
-
-def plan_walk(
-    graph: Layout,
-    gathered: Tensor,
-    weights: Tensor | None,
-    seed: Tensor | None,
-    dropout: float,
-    *,
-    backward: bool = False,
-    heads: int | None = None,
-    gate: str | None = None,
-    negative_slope: float = 0.0,
-    target_terms: Tensor | None = None,
-    source_terms: Tensor | None = None,
-    softmax_terms: Tensor | None = None,
-    edge_scores: Tensor | None = None,
-    weights_are_listed: bool = False,
-) -> Walk:
-    """A walk that gathers rows of the sources for each target, or `backward` the other way round.
-
-    `gathered` is (..., nodes, width), or if `heads` is given (nodes, heads, width).
-    """
-    if backward:
-        adjacency, row_scale, column_scale = graph.outgoing, graph.source_scale, graph.target_scale
-        row_terms, column_terms = source_terms, target_terms
-    else:
-        adjacency, row_scale, column_scale = graph.incoming, graph.target_scale, graph.source_scale
-        row_terms, column_terms = target_terms, source_terms
-    *leading, _, width = gathered.shape
-    batch, heads = (prod(leading), 1) if heads is None else (1, heads)
-    dtype = gathered.dtype
-    if weights is not None and weights.numel() != adjacency.edges:  # Trained ones can be resized at any time.
-        raise ValueError(
-            f"edge_weight has {weights.numel()} values, but the graph has {adjacency.edges} edges"
-        )
-    if edge_scores is not None and edge_scores.numel() > MAX_SIZE:
-        raise ValueError(
-            f"edge_score has {edge_scores.numel():,} values, but at most {MAX_SIZE:,} are supported"
-        )
-    if gathered.is_cuda:
-        keep_for_current_stream(graph.transposed() if backward else graph, weights)
-    tile_bytes, streamed = cache_plan(adjacency, width * dtype.itemsize, batch * heads, gathered)
-    # In order and without names: matching so many keywords would take as long as the rest of this function.
-    return Walk(
-        adjacency,
-        row_scale,
-        column_scale,
-        backward,
-        DTYPE_CODES[dtype],
-        batch,
-        heads,
-        width,
-        gathered.contiguous(),
-        GATE_KINDS.index(gate),
-        negative_slope,
-        None if row_terms is None else row_terms.contiguous(),
-        None if column_terms is None else column_terms.contiguous(),
-        softmax_terms,
-        None if edge_scores is None else edge_scores.contiguous(),
-        None if weights is None else weights.contiguous(),
-        seed,
-        dropout,
-        tile_bytes,
-        CPU_CACHES.core,
-        streamed,
-        weights_are_listed,
-    )
-
-
-def run_gather(kernels: Kernels, call: Aggregate) -> None:
-    walk = call.walk
-    if walk.batch and walk.heads and walk.width:
-        run_on(call.out.device, kernels.aggregate, call)
-        return
-    for gradient in (
-        call.grad_parameters,
-        call.grad_row_scores,
-        call.grad_column_scores,
-        call.grad_edge_scores,
-    ):
-        if gradient is not None:
-            gradient.zero_()
-
-
-def dot_each_edge(kernels: Kernels, call: EdgeDot) -> None:
-    walk = call.walk
-    has_terms = walk.batch and walk.heads and walk.width
-    if walk.seed is not None or not has_terms:  # The kernels may leave dropped edges unwritten.
-        call.out.zero_()
-    if has_terms:
-        run_on(call.out.device, kernels.edge_dot, call)

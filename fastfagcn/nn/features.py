@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.movable import Device, Movable
-from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.ops.feature_dropout import dropout
 from fastfagcn.ops.sparse_products import spmm
 
 
@@ -62,7 +62,7 @@ def dropout_linear(x: Tensor | SparseFeatures, linear: nn.Linear, p: float) -> T
     if isinstance(x, Tensor) and x.layout is torch.strided:
         if x.dtype is not linear.weight.dtype and not (autocast and x.is_floating_point()):
             raise TypeError(f"x must have the model's dtype {linear.weight.dtype}, got {x.dtype}")
-        return linear(feature_dropout(x, p))
+        return linear(dropout(x, p))
     features = x if isinstance(x, SparseFeatures) else SparseFeatures(x)
     out = spmm(linear.weight.t(), features.matrix, dropout=p)
     if linear.bias is not None:

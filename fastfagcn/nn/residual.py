@@ -17,7 +17,7 @@ from fastfagcn.nn.node_inputs import check_labels, embed_labels
 from fastfagcn.nn.steps import Propagate, run_layers
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
-from fastfagcn.ops.feature_dropout import feature_dropout, relu_dropout
+from fastfagcn.ops.feature_dropout import dropout, relu_dropout
 from fastfagcn.ops.sparse_products import spmm
 
 # An epoch on the full graph is a single step, so the running statistics must follow quickly.
@@ -116,7 +116,7 @@ class ResidualFAGCN(LayeredModel):
             z = z + embed_labels(labels, self.label_rows).to(z.dtype)
             if self.training:
                 shows_labels *= (labels >= 0).any()
-        return torch.cat([feature_dropout(z, self._dropout_now), shows_labels.expand(len(z), 1)], 1)
+        return torch.cat([dropout(z, self._dropout_now), shows_labels.expand(len(z), 1)], 1)
 
     def propagate(self, layer: int, h: Tensor, h0: Tensor, graph: Graph | Directions) -> Tensor:
         h = self._hidden_rows(layer, h)

@@ -17,7 +17,7 @@ from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.nn.model_graph import check_prepared, prepared_once
 from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, draw_nodes, prepare_graph, strongest_pairs
-from fastfagcn.ops.feature_dropout import feature_dropout
+from fastfagcn.ops.feature_dropout import dropout
 from fastfagcn.ops.pairwise_matmul import pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm
 from fastfagcn.ops.unit_rows import unit_rows
@@ -162,7 +162,7 @@ class SATA(nn.Module):
         graph = self._own_graph(graph, x.shape[0])
         last = self._after_layers(self.num_layers, start, graph, self._draw(graph, self.training))
         hidden = torch.cat([unit_rows(embedding, self.output_scale) for embedding in last], dim=1)
-        return self.classifier(feature_dropout(hidden, self.dropout if self.training else 0.0))
+        return self.classifier(dropout(hidden, self.dropout if self.training else 0.0))
 
     @torch.no_grad()
     def learned_graph(

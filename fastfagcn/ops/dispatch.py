@@ -1,187 +1,118 @@
-"""How a call of an op reaches its kernel. `define_op` makes all three routes from one description.
+"""How a call of an op reaches its kernel. There are three routes.
 
-- Usually the kernel is called directly, inside an `autograd.Function`.
-- While something traces or watches the call, it goes through a registered op, which costs three times as
-  much Python.
+- Usually the kernel is called directly, inside the op's `autograd.Function`.
+- While something traces or watches the call, it goes through a registered op, which costs several times as
+  much Python. That op saves and differentiates with the same Function's methods.
 - Transforms that follow only torch's own operations get the op's reference.
 """
 
-from collections.abc import Callable, Collection
-from itertools import compress, takewhile
-from types import NoneType
-from typing import Any, Generic, NamedTuple, TypeVar, get_type_hints
+from collections.abc import Callable, Sequence
+from inspect import signature
+from typing import Any, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
 
-from fastfagcn._compat import (
-    apply_outside_transforms,
-    count_dispatch_modes,
-    in_transform,
-    is_batch_of_gradients,
-    is_zero_without_memory,
-)
+from fastfagcn import _compat
+from fastfagcn._compat import count_dispatch_modes, in_transform
 from fastfagcn.checks import PLAIN_TYPES
 from fastfagcn.kernels.layout import Layout
+from fastfagcn.kernels.native import Form, new_tensors
+from fastfagcn.kernels.plan import Plan
 from fastfagcn.ops.graph_handle import Handle
-from fastfagcn.ops.records import flatten, is_record, leaves_of, schema_of, unflatten
-from fastfagcn.ops.saving import TENSOR_TYPES, Saving
+from fastfagcn.ops.plans import find_plan
+from fastfagcn.ops.records import flatten, has_handle, leaves_of, schema_of, unflatten
 
 Call = TypeVar("Call", bound=Any)  # a NamedTuple of arguments
-Gradients = dict[str, Tensor | None]  # by the name of the argument
-
-_HARMLESS_TYPES = frozenset((NoneType, torch.nn.Parameter, Layout, float, int, bool, str))
-
-
-class Backward(NamedTuple, Generic[Call]):
-    """What an op's backward function is given."""
-
-    call: Call
-    results: Any  # of the forward pass, if there are several
-    grad: Tensor
-    needs: Collection[str]  # the arguments that want a gradient
+Gradients = tuple[Tensor | None, ...]
 
 
 def define_op(
     name: str,
-    forward: Callable[[Call], Any],
-    *,
-    fake: Callable[[Call], Any],
+    compute: Callable[[Call, Any], Any],
+    forms: Callable[[Call], Sequence[Form | None]],
+    check: Callable[[Call], None] = lambda _: None,
+    make_plan: Callable[[Call], Plan] | None = None,
+    function: Any = None,
     reference: Callable[[Call], Tensor] | None = None,
-    backward: Callable[[Backward[Call]], Gradients] | None = None,
-    unread: Callable[[Call], Collection[str]] = lambda _: (),
-    check: Callable[[Call], None] | None = None,
-) -> Callable[[Call], Any]:
-    """The function that runs an op. The annotations of `forward` give the registered op's schema.
+) -> Callable[..., Any]:
+    """The function that sends a call down its route. A backward pass may hand it the plan too.
 
     Args:
-        forward: from a NamedTuple of checked arguments to a tensor, or to a NamedTuple of tensors. If the op
-            has a `backward`, its caller gets only `out`, the first of these, and the call must begin with the
-            tensors that can take a gradient.
-        fake: the results of `forward`, without their values.
+        compute: from a call and its plan to a tensor, or a NamedTuple of tensors. Its annotations become the
+            registered op's schema.
+        forms: the shape, dtype and device of each result.
+        check: raises an error for a call that the kernel cannot take. It comes first on every route.
+        make_plan: by default the plan is only the `forms`.
+        function: the `autograd.Function` of an op that has gradients. Its `forward` takes the first fields of
+            the call, which are the tensors that can be trained, and then the call and its plan. Its `save`
+            keeps what its `backward` needs. Of several results, the caller gets only the first.
         reference: the op in plain torch. It also serves calls whose `backend` is "reference".
-        unread: the arguments and results that `backward` will not read. They reach it as None.
-        check: raises an error for a call that the kernel cannot take. Only the registered op runs it, as a
-            traced program can be replayed on other tensors than the public function saw.
     """
-    op = _Op(forward, fake, backward, unread, check)
-    registered = op.register(name, Layout)
-    # A replayed CUDA graph would skip a handle's look-up, and go on using the first edges that it saw.
-    by_handle = (
-        op.register(f"{name}_by_handle", Handle, torch.Tag.cudagraph_unsafe) if op.has_graph else registered
-    )
-    with_autograd, has_backend = op.eager_function(name), "backend" in op.call_type._fields
-    num_inputs = len(op.inputs)
+    call_type, _, results_type = get_type_hints(compute).values()
+    planner = make_plan or (lambda call: Plan(forms(call)))
 
-    def run(call: Any) -> Any:
-        if reference is not None and (in_transform() or (has_backend and call.backend == "reference")):
+    def check_and_compute(call: Any) -> Any:
+        """A traced program can be run on other tensors than it was traced with."""
+        if (plan := find_plan(call, check, planner)) is None:
+            check(call)
+        return compute(call, plan or planner(call))
+
+    described = check_and_compute, forms, function, call_type, results_type
+    has_graph = leaves_of(call_type, Layout) != leaves_of(call_type, Handle)
+    registered = _register(name, *described, Layout)
+    by_handle = _register(f"{name}_by_handle", *described, Handle) if has_graph else registered
+    if function is not None:
+        apply = _compat.apply_outside_transforms(function)
+        num_trained = len(signature(function.forward).parameters) - 3
+
+    def run(call: Any, plan: Plan | None = None) -> Any:
+        if reference is not None and (in_transform() or (has_graph and call.backend == "reference")):
+            check(call)
             return reference(call)
-        if torch.compiler.is_compiling() or count_dispatch_modes() or not _is_addressable(call):
-            arguments = flatten(call)
-            results = (by_handle if _has_handle(call) else registered)(*arguments)
-            results = results if isinstance(results, Tensor) else op.results_type(*results)
-            if backward is None:
-                return results
-        elif backward is None:
-            return forward(call)
-        elif torch.is_grad_enabled():
-            return with_autograd(call, *call[:num_inputs])
+        plan = plan or find_plan(call, check, planner)
+        if plan is None:
+            check(call)
+            results = (by_handle if has_handle(call) else registered)(*flatten(call))
+        elif function is not None and torch.is_grad_enabled():
+            return apply(*call[:num_trained], call, plan)
         else:
-            results = forward(call)
-        return results if isinstance(results, Tensor) else results.out
+            results = compute(call, plan)
+        return results if function is None or results_type is Tensor else results[0]
 
     return run
 
 
-class _Op:
-    """An op's functions, adapted to torch's two ways of defining one."""
+def _register(
+    name: str, compute: Any, forms: Any, function: Any, call_type: type, results_type: type, graph_type: type
+) -> Any:
+    """The op for `torch.ops.fastfagcn`, whose graph arrives as the fields of a `graph_type`."""
+    num_arguments = len(leaves_of(call_type, graph_type))
 
-    def __init__(self, forward: Any, fake: Any, backward: Any, unread: Any, check: Any) -> None:
-        self.forward, self.fake, self.backward, self.check = forward, fake, backward, check
-        self.saving = Saving(forward, unread)
-        self.call_type, self.results_type = self.saving.call_type, self.saving.results_type
-        kinds = get_type_hints(self.call_type)
-        self.inputs = list(takewhile(lambda name: kinds[name] in TENSOR_TYPES, kinds))
-        self.has_graph = leaves_of(self.call_type, Layout) != leaves_of(self.call_type, Handle)
+    def kernel(*arguments: Any) -> Any:
+        results = compute(unflatten(call_type, graph_type, iter(arguments), resolve=True))
+        return results if results_type is Tensor else tuple(results)
 
-    def wire_backward(self, names: list[str]) -> Callable[..., tuple[Tensor | None, ...]]:
-        """Torch's form of the backward function, for arguments of these names."""
+    def fake(*arguments: Any) -> Any:
+        results = new_tensors(forms(unflatten(call_type, graph_type, iter(arguments))))
+        return results[0] if results_type is Tensor else tuple(results)
 
-        def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-            call, results = self.saving.join(ctx.saved_tensors, ctx.note)
-            needs = list(compress(names, ctx.needs_input_grad))
-            return tuple(map(self.backward(Backward(call, results, grad, needs)).get, names))
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        if results_type is not Tensor:
+            ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
+        function.save(ctx, unflatten(call_type, graph_type, iter(inputs)), None, output)
 
-        return backward
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Gradients:
+        return (*function.backward(ctx, grad), *[None] * num_arguments)[:num_arguments]
 
-    def eager_function(self, name: str) -> Callable[..., Tensor]:
-        """It takes the call, and then its `inputs` again, as autograd looks into no tuple."""
-
-        def forward(ctx: Any, call: Any, *_: Tensor | None) -> Tensor:
-            results = self.forward(call)
-            tensors, ctx.note = self.saving.part(call, results)
-            ctx.save_for_backward(*tensors)
-            return results if self.results_type is Tensor else results.out
-
-        backward = self.wire_backward(["call", *self.inputs])
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(name, (torch.autograd.Function,), methods)
-        return apply_outside_transforms(function)
-
-    def register(self, name: str, graph_type: type, *tags: torch.Tag) -> Any:
-        """The op for `torch.ops.fastfagcn`, whose graph arrives as the fields of a `graph_type`."""
-
-        def kernel(*arguments: Any) -> Any:
-            call = unflatten(self.call_type, graph_type, iter(arguments))
-            if self.check is not None:
-                self.check(call)
-            return _as_tuple(self.forward(call))
-
-        def fake(*arguments: Any) -> Any:
-            return _as_tuple(self.fake(unflatten(self.call_type, graph_type, iter(arguments))))
-
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-            if not isinstance(output, Tensor):
-                ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
-            call = unflatten(self.call_type, graph_type, iter(inputs))
-            tensors, ctx.note = self.saving.part(call, output)
-            ctx.save_for_backward(*tensors)
-
-        schema = schema_of(self.call_type, graph_type, self.results_type)
-        op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=(), schema=schema, tags=tags)
-        op.register_fake(fake)
-        if self.backward is not None:
-            names = list(leaves_of(self.call_type, graph_type))
-            op.register_autograd(self.wire_backward(names), setup_context=setup_context)
-        return op
-
-
-def _as_tuple(results: Any) -> Any:
-    return results if isinstance(results, Tensor) else tuple(results)
-
-
-def _has_handle(record: Any) -> bool:
-    return isinstance(record, Handle) or any(is_record(field) and _has_handle(field) for field in record)
-
-
-def _is_addressable(record: Any) -> bool:
-    """Whether a kernel may read each tensor at its address. A subclass may only wrap its data."""
-    for field in record:
-        kind = type(field)
-        if kind is Tensor:
-            if is_zero_without_memory(field):
-                return False
-        elif kind not in _HARMLESS_TYPES and (
-            kind is Handle or not (is_record(field) and _is_addressable(field))
-        ):
-            return False
-    return True
-
-
-def takes_direct_route(call: Any) -> bool:
-    """Whether a sparse op would hand this call straight to its kernel."""
-    is_watched = in_transform() or torch.compiler.is_compiling() or count_dispatch_modes()
-    return not is_watched and call.backend != "reference" and _is_addressable(call)
+    # A replayed CUDA graph would skip a handle's look-up, and go on using the first edges that it saw.
+    tags = (torch.Tag.cudagraph_unsafe,) if graph_type is Handle else ()
+    schema = schema_of(call_type, graph_type, results_type)
+    op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=(), schema=schema, tags=tags)
+    op.register_fake(fake)
+    if function is not None:
+        op.register_autograd(backward, setup_context=setup_context)
+    return op
 
 
 def is_traced(x: Tensor) -> bool:
@@ -199,15 +130,23 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
 
 def kernels_can_take(grad: Tensor) -> bool:
     """Whether a backward pass is outside any transform, and `grad` is not a whole batch of gradients."""
-    return not (in_transform() or is_batch_of_gradients(grad))
+    return not (in_transform() or _compat.is_batch_of_gradients(grad))
 
 
-def differentiate(reference: Callable[[Call], Tensor], step: Backward[Call]) -> Gradients:
-    """The gradients by way of the reference. They can be differentiated again, and batched."""
-    create_graph = torch.is_grad_enabled()
+def differentiate(
+    reference: Callable[[Any], Tensor], call: Any, needs: Sequence[bool], grad: Tensor
+) -> Gradients:
+    """The gradients of `reference(call)`, which can be differentiated again, and batched.
+
+    `call` is a NamedTuple or a list, and `needs` says which of its first fields want one.
+    """
+    create_graph, fields = torch.is_grad_enabled(), list(call)
+    places = [place for place, is_needed in enumerate(needs) if is_needed]
     with torch.enable_grad():
-        # Fresh aliases give partial derivatives, even where one argument was computed from another.
-        inputs = {name: (given := getattr(step.call, name)).view_as(given) for name in step.needs}
-        out = reference(step.call._replace(**inputs))
-    gradients = torch.autograd.grad(out, list(inputs.values()), step.grad, create_graph=create_graph)
-    return dict(zip(inputs, gradients, strict=True))
+        for place in places:  # Aliases give partial derivatives, even if one field was made from another.
+            fields[place] = fields[place].view_as(fields[place])
+        out = reference(fields if isinstance(call, list) else call._make(fields))
+    found = iter(
+        torch.autograd.grad(out, [fields[place] for place in places], grad, create_graph=create_graph)
+    )
+    return tuple(next(found) if is_needed else None for is_needed in needs)

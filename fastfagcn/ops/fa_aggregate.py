@@ -1,40 +1,20 @@
 """FAGCN's signed edge weights and their aggregation, in one pass."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import (
-    check_dense,
-    check_matrix,
-    check_number,
-    check_probability,
-    check_scalar,
-)
+from fastfagcn.checks import check_dense, check_matrix, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import KERNELS, choose_backend
-from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate, EdgeDot, dot_each_edge, plan_walk, run_gather
-from fastfagcn.kernels.native import on_huge_pages
-from fastfagcn.ops.dispatch import (
-    Backward,
-    Gradients,
-    define_op,
-    differentiate,
-    kernels_can_take,
-    needs_gradient,
-)
-from fastfagcn.ops.graph_handle import AnyLayout, resolved
-from fastfagcn.ops.operands import (
-    check_features,
-    check_graph,
-    check_like_sums,
-    check_one_kind_of_node,
-    check_replay,
-    draw_seed,
-    explicit_edges,
-    widened_like_sums,
-)
+from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate
+from fastfagcn.kernels.native import Form, contiguous, form_of
+from fastfagcn.kernels.plan import WalkPlan
+from fastfagcn.ops import operands
+from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, kernels_can_take, needs_gradient
+from fastfagcn.ops.graph_handle import AnyLayout
+from fastfagcn.ops.operands import check_like_sums, terms_form, widened_like_sums
+from fastfagcn.ops.plans import find_backward_plan, save_with_plan
 from fastfagcn.reference import sparse as reference
 
 
@@ -72,78 +52,7 @@ def fa_aggregate(
     >>> fa_aggregate(x, graph, gate, x0=x, eps=0.5).tolist()
     [[1.0], [-1.5]]
     """
-    return op(checked_call(x, graph, gate, bias, x0, eps, dropout, backend))
-
-
-def checked_call(
-    x: Tensor,
-    graph: Graph,
-    gate: Tensor,
-    bias: Tensor | None,
-    x0: Tensor | None,
-    eps: float | Tensor,
-    dropout: float,
-    backend: str | None,
-) -> "Call":
-    gate, bias = checked_gate(x, graph, gate, bias)
-    check_probability("dropout", dropout)
-    if isinstance(eps, Tensor):
-        check_scalar("eps", eps, eps.device if eps.dim() == 0 and eps.is_cpu else x.device)
-    else:
-        check_number("eps", eps)
-    if x0 is not None:
-        if isinstance(x0, Tensor) and x0.dtype is not x.dtype and torch.is_autocast_enabled(x.device.type):
-            x0 = x0.to(x.dtype)
-        _check_residual(x, graph, x0)
-    elif isinstance(eps, Tensor) or eps != 0:
-        raise ValueError("x0 is needed unless eps is the number 0")
-    return make_call(x, graph, gate, bias, x0, eps, dropout, backend)
-
-
-def checked_gate(x: Tensor, graph: Graph, gate: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    """Check these arguments, and return the gate and the bias in the dtype of the sums."""
-    check_graph(graph)
-    check_one_kind_of_node(graph)
-    check_features("x", x, graph, batched=True)
-    gate, bias = widened_like_sums(gate, x), None if bias is None else widened_like_sums(bias, x)
-    _check_gate(x, gate, bias)
-    return gate, bias
-
-
-def _check_gate(x: Tensor, gate: Tensor, bias: Tensor | None) -> None:
-    check_dense("gate", gate)
-    if gate.shape != (2, x.shape[-1]):
-        raise ValueError(f"gate must have shape (2, {x.shape[-1]}) to match x, got {tuple(gate.shape)}")
-    check_like_sums("gate", gate, x)
-    if bias is not None:
-        check_scalar("bias", bias, x.device)
-        check_like_sums("bias", bias, x)
-
-
-def _check_residual(x: Tensor, graph: Graph | AnyLayout, x0: Tensor) -> None:
-    check_matrix("x0", x0, graph.num_targets, x.shape[-1], like=x, batched=True)
-
-
-def make_call(
-    x: Tensor,
-    graph: Graph,
-    gate: Tensor,
-    bias: Tensor | None,
-    x0: Tensor | None,
-    eps: float | Tensor,
-    dropout: float,
-    backend: str | None,
-) -> "Call":
-    """The call of `op`, from arguments that are checked, with the gate and the bias already cast."""
-    eps_tensor = None
-    if isinstance(eps, Tensor):
-        eps_tensor, eps = eps.to(x.device, gate.dtype), 0.0
-    elif eps == 0:
-        x0 = None
-    backend, (layout, weights) = choose_backend(backend, x.device), graph.operands(x)
-    trained = x, gate, bias, x0, eps_tensor, weights
-    seed, for_training = draw_seed(dropout, x.device) if dropout else None, needs_gradient(*trained)
-    return Call(*trained, layout, seed, float(dropout), float(eps), for_training, backend)
+    return op(make_call(x, graph, gate, bias, x0, eps, dropout, backend))
 
 
 class Call(NamedTuple):
@@ -161,6 +70,42 @@ class Call(NamedTuple):
     backend: str
 
 
+def make_call(
+    x: Tensor,
+    graph: Graph,
+    gate: Tensor,
+    bias: Tensor | None,
+    x0: Tensor | None,
+    eps: float | Tensor,
+    dropout: float,
+    backend: str | None,
+) -> Call:
+    """The arguments as the kernel takes them. Their sizes are left for `check`."""
+    layout, weights, backend, seed = operands.graph_operands("x", x, graph, dropout, backend)
+    if graph.is_bipartite:
+        operands.check_one_kind_of_node(graph)
+    if not (isinstance(gate, Tensor) and gate.dtype is x.dtype is torch.float32):
+        gate = widened_like_sums("gate", gate, x)
+    bias, eps_tensor = None if bias is None else widened_like_sums("bias", bias, x), None
+    if isinstance(eps, Tensor):
+        check_scalar("eps", eps, eps.device if eps.dim() == 0 and eps.is_cpu else x.device)
+        eps_tensor, eps = eps.to(x.device, gate.dtype), 0.0
+    elif type(eps) is not float:
+        check_number("eps", eps)
+    if x0 is not None:
+        if not isinstance(x0, Tensor) or x0.dtype is not x.dtype:
+            check_dense("x0", x0)
+            x0 = x0.to(x.dtype) if torch.is_autocast_enabled(x.device.type) else x0
+        if eps_tensor is None and eps == 0:  # It will not be read, but a wrong one is still a mistake.
+            operands.check_on_nodes("x", x, layout, batched=True)
+            check_matrix("x0", x0, layout.num_targets, x.shape[-1], like=x, batched=True)
+            x0 = None
+    elif eps_tensor is not None or eps != 0:
+        raise ValueError("x0 is needed unless eps is the number 0")
+    trained = x, gate, bias, x0, eps_tensor, weights
+    return Call(*trained, layout, seed, float(dropout), float(eps), needs_gradient(*trained), backend)
+
+
 class Results(NamedTuple):
     """The output, and what the backward pass needs. docs/kernels.md has the formulas."""
 
@@ -170,97 +115,94 @@ class Results(NamedTuple):
     source_terms: Tensor
 
 
-def _check_replay(call: Call) -> None:
-    check_features("x", call.x, call.graph, batched=True)
-    _check_gate(call.x, call.gate, call.bias)
+class FaAggregate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Any, gate: Any, bias: Any, x0: Any, eps: Any, weights: Any, call: Call, plan: WalkPlan
+    ) -> Tensor:
+        results = gather(call, plan)
+        FaAggregate.save(ctx, call, plan, results)
+        return results.out
+
+    @staticmethod
+    def save(ctx: Any, call: Call, plan: WalkPlan | None, results: Results) -> None:
+        x, gate, bias, x0, eps, weights, ctx.graph, seed, *ctx.options = call
+        out, slopes, target_terms, source_terms = results
+        x0 = x0 if eps is not None and eps.requires_grad else None  # Only the gradient of eps reads it.
+        save_with_plan(
+            ctx, plan, out, x, gate, bias, x0, eps, weights, seed, slopes, target_terms, source_terms
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        x, gate, bias, x0, eps, weights, seed, slopes, target_terms, source_terms = saved = ctx.saved_tensors
+        call, needs = (
+            Call(x, gate, bias, x0, eps, weights, ctx.graph, seed, *ctx.options),
+            ctx.needs_input_grad,
+        )
+        for_x0, for_weights = needs[3], needs[5]
+        if torch.is_grad_enabled() or not kernels_can_take(grad):
+            if for_x0 and x0 is None:  # It was not saved, and its gradient does not depend on it.
+                call = call._replace(x0=x.new_zeros(grad.shape, requires_grad=True))
+            return differentiate(_reference, call, needs, grad)
+        step = GradientsCall(call, grad, slopes, target_terms, source_terms, for_x0, for_weights)
+        plan = find_backward_plan(ctx, grad, saved, step, _plan_gradients)
+        grad_x, grad_x0, parameters, grad_weights = gradients_op(step, plan)
+        grad_gate, grad_bias, grad_eps = split_parameters(parameters, call)
+        return grad_x, grad_gate, grad_bias, grad_x0, grad_eps, grad_weights, None, None
+
+
+def check_gate(x: Tensor, gate: Tensor, bias: Tensor | None) -> None:
+    if gate.shape != (2, x.shape[-1]):
+        raise ValueError(f"gate must have shape (2, {x.shape[-1]}) to match x, got {tuple(gate.shape)}")
+    check_like_sums("gate", gate, x)
+    if bias is not None:
+        check_scalar("bias", bias, x.device)
+        check_like_sums("bias", bias, x)
+
+
+def check(call: Call) -> None:
+    x = call.x
+    operands.check_on_nodes("x", x, call.graph, batched=True)
+    check_gate(x, call.gate, call.bias)
     if call.x0 is not None:
-        _check_residual(call.x, call.graph, call.x0)
+        check_matrix("x0", call.x0, call.graph.num_targets, x.shape[-1], like=x, batched=True)
     if call.eps_tensor is not None:
-        check_like_sums("eps", call.eps_tensor, call.x)
-    check_replay(call, call.x, call.weights)
+        check_scalar("eps", call.eps_tensor, x.device)
+        check_like_sums("eps", call.eps_tensor, x)
+    operands.check_graph_operands(call, x, call.weights)
 
 
 def _reference(call: Call) -> Tensor:
-    edge_index, weights = explicit_edges(call, call.weights, call.x)
+    edge_index, weights = operands.explicit_edges(call, call.weights, call.x)
     eps = call.eps if call.eps_tensor is None else call.eps_tensor
     return reference.fa_aggregate(
         call.x, edge_index, weights, call.graph.num_targets, call.gate, call.bias, call.x0, eps
     )
 
 
-def _new_results(call: Call) -> Results:
-    x, gate, targets = call.x, call.gate, call.graph.num_targets
-    *batch, sources, width = x.shape
-    like_slopes = gate if KEPT_DTYPES[x.dtype] is torch.float32 else x
-    return Results(
-        on_huge_pages(x.new_empty(*batch, targets, width)),
-        on_huge_pages(like_slopes.new_empty(*batch, targets, width)) if call.for_training else None,
-        gate.new_empty(*batch, targets, 2),
-        gate.new_empty(*batch, sources, 2),
-    )
+def _result_forms(call: Call) -> list[Form | None]:
+    x, targets = call.x, call.graph.num_targets
+    (*batch, sources, width), dtype, device = form_of(x)
+    slopes = ((*batch, targets, width), KEPT_DTYPES[dtype], device) if call.for_training else None
+    terms = terms_form(x, *batch, targets), terms_form(x, *batch, sources)
+    return [((*batch, targets, width), dtype, device), slopes, *terms]
 
 
-def forward(call: Call) -> Results:
-    results = _new_results(call)
-    walk = plan_walk(
-        resolved(call.graph),
-        call.x,
-        call.weights,
-        call.seed,
-        call.dropout,
-        gate="tanh",
-        target_terms=results.target_terms,
-        source_terms=results.source_terms,
-    )
-    x0 = None if call.x0 is None else call.x0.contiguous()
-    gate = call.gate.contiguous()
-    gather = Aggregate(walk, results.out, results.slopes, gate, call.bias, x0, call.eps_tensor, call.eps)
-    run_gather(KERNELS[call.backend], gather)
-    return results
+def make_plan(call: Call) -> WalkPlan:
+    return WalkPlan(call, call.x, _result_forms(call), gate="tanh")
 
 
-def unread(call: Call) -> tuple[str, ...]:
-    trains_eps = call.eps_tensor is not None and call.eps_tensor.requires_grad
-    return ("out",) if trains_eps else ("out", "x0")
+def gather(call: Call, plan: WalkPlan) -> Results:
+    x, gate, bias, x0, eps_tensor, weights, graph, seed, _, eps, _, _ = call
+    out, slopes, target_terms, source_terms = plan.new_tensors()
+    walk = plan.walk(graph, x, weights, seed, (target_terms, source_terms, None, None))
+    x0 = None if x0 is None else x0.contiguous()
+    plan.gather(Aggregate(walk, out, slopes, gate.contiguous(), bias, x0, eps_tensor, eps))
+    return Results(out, slopes, target_terms, source_terms)
 
 
-def _backward(step: Backward[Call]) -> Gradients:
-    call, results, grad, needs = step
-    if torch.is_grad_enabled() or not kernels_can_take(grad):
-        if "x0" in needs and call.x0 is None:  # It was not saved, and its gradient does not depend on it.
-            call = call._replace(x0=call.x.new_zeros(grad.shape, requires_grad=True))
-        return differentiate(_reference, step._replace(call=call))
-    return gradients_by_kernels(call, results, grad, "x0" in needs, "weights" in needs)
-
-
-def gradients_by_kernels(
-    call: Call,
-    results: Results,
-    grad: Tensor,
-    for_x0: bool,
-    for_weights: bool = False,
-    earlier_grad_x0: Tensor | None = None,
-    x0_is_x: bool = False,
-) -> Gradients:
-    """The last two arguments are for layers that share x0, as csrc/kernels.h explains."""
-    if results.slopes is None:
-        raise RuntimeError(
-            "fa_aggregate was traced with no input requiring a gradient, so it cannot be trained"
-        )
-    kept = results.slopes, results.target_terms, results.source_terms
-    found = _gradients_op(_GradientsCall(call, grad, *kept, for_x0, for_weights, earlier_grad_x0, x0_is_x))
-    gradients = {"x": found.x, "x0": found.x0, "weights": found.weights}
-    # One strided view each is the cheapest way to cut the parameters' row.
-    width, parameters = grad.shape[-1], found.parameters
-    gradients["gate"] = parameters.as_strided((2, width), (width, 1))
-    if (bias := call.bias) is not None:
-        gradients["bias"] = parameters.as_strided(bias.shape, (1,) * bias.dim(), 2 * width)
-    if (eps := call.eps_tensor) is not None:
-        gradients["eps_tensor"] = parameters.as_strided(eps.shape, (1,) * eps.dim(), 2 * width + 1)
-    return gradients
-
-
-class _GradientsCall(NamedTuple):
+class GradientsCall(NamedTuple):
     call: Call
     grad: Tensor
     slopes: Tensor
@@ -268,8 +210,9 @@ class _GradientsCall(NamedTuple):
     source_terms: Tensor
     for_x0: bool
     for_weights: bool
-    earlier_grad_x0: Tensor | None
-    x0_is_x: bool
+    # These two are for layers that share x0, as csrc/kernels.h explains.
+    earlier_grad_x0: Tensor | None = None
+    x0_is_x: bool = False
 
 
 class _Gradients(NamedTuple):
@@ -279,58 +222,43 @@ class _Gradients(NamedTuple):
     weights: Tensor | None
 
 
-def _new_gradients(step: _GradientsCall) -> _Gradients:
+def split_parameters(row: Tensor, call: Call) -> Gradients:
+    """The gradients of the gate, the bias and eps. Strided views are the cheapest way to cut the row."""
+    width, bias, eps = call.gate.shape[1], call.bias, call.eps_tensor
+    return (
+        row.as_strided((2, width), (width, 1)),
+        None if bias is None else row.as_strided(bias.shape, (1,) * bias.dim(), 2 * width),
+        None if eps is None else row.as_strided(eps.shape, (1,) * eps.dim(), 2 * width + 1),
+    )
+
+
+def _gradient_forms(step: GradientsCall) -> list[Form | None]:
     x, weights = step.call.x, step.call.weights if step.for_weights else None
-    shape = x.shape
-    return _Gradients(
-        on_huge_pages(x.new_empty(*shape)),
-        on_huge_pages(x.new_empty(*step.grad.shape)) if step.for_x0 else None,
-        step.call.gate.new_empty(2 * shape[-1] + 2),
-        None if weights is None else on_huge_pages(weights.new_empty(*weights.shape)),
-    )
+    parameters = (2 * x.shape[-1] + 2,), step.call.gate.dtype, x.device
+    x0 = (step.grad.shape, x.dtype, x.device) if step.for_x0 else None
+    return [form_of(x), x0, parameters, None if weights is None else form_of(weights)]
 
 
-def _gradients(step: _GradientsCall) -> _Gradients:
-    call, gradients = step.call, _new_gradients(step)
-    kernels, x = KERNELS[call.backend], call.x.contiguous()
-    walk = plan_walk(
-        resolved(call.graph),
-        step.grad,
-        call.weights,
-        call.seed,
-        call.dropout,
-        backward=True,
-        gate="tanh",
-        target_terms=step.target_terms,
-        source_terms=step.source_terms,
-    )
-    gather = Aggregate(
-        walk,
-        out=gradients.x,
-        slopes=step.slopes.contiguous(),
-        gate=call.gate.contiguous(),
-        x0=None if call.x0 is None else call.x0.contiguous(),
-        eps_tensor=call.eps_tensor,
-        eps=call.eps,
-        x=x,
-        grad_x0=gradients.x0,
-        grad_parameters=gradients.parameters,
-        earlier_grad_x0=step.earlier_grad_x0,
-        x0_is_x=step.x0_is_x,
-    )
-    run_gather(kernels, gather)
-    if gradients.weights is not None:
-        dot_each_edge(kernels, EdgeDot(walk._replace(weights=None), x, gradients.weights))
-    return gradients
+def _check_gradients(step: GradientsCall) -> None:
+    kept = step.grad, step.slopes, step.target_terms, step.source_terms
+    operands.check_saved(step.call, check, kept, _result_forms)
 
 
-_gradients_op = define_op("fa_aggregate_backward", _gradients, fake=_new_gradients)
-op = define_op(
-    "fa_aggregate",
-    forward,
-    fake=_new_results,
-    reference=_reference,
-    backward=_backward,
-    unread=unread,
-    check=_check_replay,
+def _plan_gradients(step: GradientsCall) -> WalkPlan:
+    return WalkPlan(step.call, step.grad, _gradient_forms(step), backward=True, gate="tanh")
+
+
+def _gather_gradients(step: GradientsCall, plan: WalkPlan) -> _Gradients:
+    call, grad, slopes, target_terms, source_terms, _, _, *shared_x0 = step
+    grad_x, grad_x0, parameters, grad_weights = plan.new_tensors()
+    x, terms = call.x.contiguous(), (source_terms.contiguous(), target_terms.contiguous(), None, None)
+    walk = plan.walk(call.graph, grad, call.weights, call.seed, terms)
+    given = slopes.contiguous(), call.gate.contiguous(), None, contiguous(call.x0), call.eps_tensor, call.eps
+    plan.gather(Aggregate(walk, grad_x, *given, x, grad_x0, parameters, *shared_x0), grad_weights)
+    return _Gradients(grad_x, grad_x0, parameters, grad_weights)
+
+
+gradients_op = define_op(
+    "fa_aggregate_backward", _gather_gradients, _gradient_forms, _check_gradients, _plan_gradients
 )
+op = define_op("fa_aggregate", gather, _result_forms, check, make_plan, FaAggregate, _reference)

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
-from fastfagcn.ops.fa_aggregate import checked_gate
+from fastfagcn.ops.fa_aggregate import check_gate
+from fastfagcn.ops.operands import check_graph, check_on_nodes, check_one_kind_of_node, widened_like_sums
 from fastfagcn.ops.sparse_products import edge_dot
 from fastfagcn.reference import sparse as reference
 
@@ -22,7 +23,12 @@ def fa_coefficients(
     >>> fa_coefficients(torch.ones(2, 1), graph, torch.tensor([[-99.0], [0.0]])).tolist()
     [-1.0]
     """
-    gate, bias = checked_gate(x, graph, gate, bias)
+    check_graph(graph)
+    check_one_kind_of_node(graph)
+    check_on_nodes("x", x, graph, batched=True)
+    gate = widened_like_sums("gate", gate, x)
+    bias = None if bias is None else widened_like_sums("bias", bias, x)
+    check_gate(x, gate, bias)
     backend = choose_backend(backend, x.device)
     if x.dim() > 2:  # `edge_dot` takes no batch.
         return reference.fa_coefficients(x, graph.edge_index, gate, bias).to(x.dtype)

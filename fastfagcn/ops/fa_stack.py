@@ -5,19 +5,19 @@ on. The layers themselves are those of `fa_aggregate`, so the output and the dro
 """
 
 from collections.abc import Sequence
-from typing import Any, cast
+from functools import partial
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fastfagcn._compat import apply_outside_transforms, release_saved_tensors
+from fastfagcn._compat import apply_outside_transforms, in_transform, release_saved_tensors
 from fastfagcn.graph.graph import Graph
 from fastfagcn.ops import fa_aggregate as layer
-from fastfagcn.ops.dispatch import kernels_can_take, takes_direct_route
-from fastfagcn.ops.saving import Saving
-
-_saving = Saving(layer.forward, layer.unread)
+from fastfagcn.ops.dispatch import Gradients, differentiate, kernels_can_take
+from fastfagcn.ops.plans import find_plan
 
 
 def fa_stack(
@@ -38,11 +38,11 @@ def fa_stack(
     if graph.num_targets != graph.num_nodes:
         raise ValueError(f"graph must have all its nodes as targets, got {graph}")
     calls = [
-        layer.checked_call(x, graph, gate, bias, x, eps, dropout, backend)
+        layer.make_call(x, graph, gate, bias, x, eps, dropout, backend)
         for gate, bias in zip(gates, biases, strict=True)
     ]
-    if calls and all(map(_can_join, calls)):
-        return _joined(calls, recompute, x, *[tensor for call in calls for tensor in (call.gate, call.bias)])
+    if calls and not in_transform() and all(map(_can_join, calls)):
+        return _joined(calls, recompute, *_trained_in(calls))
     return _one_by_one(calls, x, recompute and torch.is_grad_enabled())
 
 
@@ -50,7 +50,11 @@ def _can_join(call: layer.Call) -> bool:
     """Whether it is a plain call in training, of which only x, the gate and the bias take gradients."""
     if call.eps_tensor is not None or (call.weights is not None and call.weights.requires_grad):
         return False
-    return call.for_training and call.x0 is not None and takes_direct_route(call)
+    return call.for_training and call.x0 is not None and call.backend != "reference" and bool(_plan_of(call))
+
+
+def _plan_of(call: layer.Call) -> Any:
+    return find_plan(call, layer.check, layer.make_plan)
 
 
 def _one_by_one(calls: Sequence[layer.Call], x: Tensor, recompute: bool = False) -> Tensor:
@@ -66,59 +70,57 @@ def _apply(call: layer.Call, h: Tensor) -> Tensor:
     return layer.op(call._replace(x=h))
 
 
+def _trained_in(calls: Sequence[layer.Call]) -> list[Tensor | None]:
+    return [calls[0].x, *[tensor for call in calls for tensor in (call.gate, call.bias)]]
+
+
 class FaStack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, calls: list[layer.Call], recompute: bool, x: Tensor, *_: Tensor) -> Tensor:
-        h, saved, ctx.notes = x, [], []
+        h, saved, ctx.layers = x, [], []
         for call in calls:
             call = call._replace(x=h, for_training=not recompute)
-            results = layer.forward(call)
-            tensors, note = _saving.part(call, results)
-            saved += tensors
-            ctx.notes.append(note)
-            h = results.out
+            h, *kept = layer.gather(call, _plan_of(call))
+            saved += call.x, call.gate, call.bias, call.weights, call.seed, *kept
+            ctx.layers.append((call.graph, call.dropout, call.eps, call.for_training, call.backend))
         ctx.save_for_backward(*saved)
         return h
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
         layers = _saved_layers(ctx)
         if torch.is_grad_enabled() or not kernels_can_take(grad):
-            return None, None, *_differentiate([call for call, _ in layers], grad, ctx.needs_input_grad[2:])
+            calls = [call for call, _ in layers]
+            apart = partial(_apart, calls)
+            return None, None, *differentiate(apart, _trained_in(calls), ctx.needs_input_grad[2:], grad)
         release_saved_tensors(ctx)  # Each layer's are then freed once it is done, as if it were alone.
         grad_x0, of_parameters = None, list[Tensor | None]()
         while layers:
-            call, results = layers.pop()
+            call, kept = layers.pop()
             if not call.for_training:
-                # The output is not needed again, so another tensor takes its place and it is freed.
-                results = layer.forward(call._replace(for_training=True))._replace(out=call.x)
-            gradients = layer.gradients_by_kernels(
-                call, results, grad, for_x0=bool(layers), earlier_grad_x0=grad_x0, x0_is_x=not layers
-            )
-            grad, grad_x0 = cast(Tensor, gradients["x"]), gradients["x0"]
-            of_parameters[:0] = gradients["gate"], gradients["bias"]
+                layer.check(call := call._replace(for_training=True))
+                kept = layer.gather(call, layer.make_plan(call))[1:]
+            step = layer.GradientsCall._make((call, grad, *kept, bool(layers), False, grad_x0, not layers))
+            grad, grad_x0, parameters, _ = layer.gradients_op(step)
+            del step  # or the next layer would run beside this one's tensors
+            of_parameters[:0] = layer.split_parameters(parameters, call)[:2]
         return None, None, grad, *of_parameters
 
 
-def _saved_layers(ctx: Any) -> list[tuple[layer.Call, layer.Results]]:
-    saved, count = ctx.saved_tensors, len(_saving.names)
-    return [_saving.join(saved[i * count : (i + 1) * count], note) for i, note in enumerate(ctx.notes)]
+def _saved_layers(ctx: Any) -> list[tuple[layer.Call, Any]]:
+    """Each layer's call, without x0, and its results but the first."""
+    saved, layers = iter(ctx.saved_tensors), []
+    for graph, *options in ctx.layers:
+        x, gate, bias, weights, seed, *kept = islice(saved, 8)
+        layers.append((layer.Call(x, gate, bias, None, None, weights, graph, seed, *options), kept))
+    return layers
 
 
-def _differentiate(calls: list[layer.Call], grad: Tensor, needs: Sequence[bool]) -> list[Tensor | None]:
-    """The gradients by way of the separate layers, whose own can be differentiated again, and batched."""
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # Fresh aliases give partial derivatives, even where two layers share a gate.
-        given = [calls[0].x, *[tensor for call in calls for tensor in (call.gate, call.bias)]]
-        x, *parameters = inputs = [tensor.view_as(tensor) for tensor in given if tensor is not None]
-        layers = zip(calls, parameters[::2], parameters[1::2], strict=True)
-        out = _one_by_one(
-            [call._replace(gate=gate, bias=bias, x0=x, for_training=True) for call, gate, bias in layers], x
-        )
-    wanted = [tensor for tensor, is_needed in zip(inputs, needs, strict=True) if is_needed]
-    found = iter(torch.autograd.grad(out, wanted, grad, create_graph=create_graph))
-    return [next(found) if is_needed else None for is_needed in needs]
+def _apart(calls: list[layer.Call], trained: list[Tensor]) -> Tensor:
+    """The stack as separate layers, whose gradients can be differentiated again, and batched."""
+    x, *parameters = trained
+    layers = zip(calls, parameters[::2], parameters[1::2], strict=True)
+    return _one_by_one([call._replace(gate=g, bias=b, x0=x, for_training=True) for call, g, b in layers], x)
 
 
 _joined = apply_outside_transforms(FaStack)

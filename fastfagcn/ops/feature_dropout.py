@@ -1,34 +1,47 @@
-"""Dropout for the models' dense features. On the CPU, torch's own would be a third of a training step."""
+"""Dropout for dense features. On the CPU, torch's own would be a third of a training step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fastfagcn._compat import in_transform
-from fastfagcn.checks import FEATURE_DTYPES
+from fastfagcn.checks import FEATURE_DTYPES, check_probability
 from fastfagcn.kernels.backends import INSTRUCTION_SET
 from fastfagcn.kernels.interface import DTYPE_CODES
-from fastfagcn.kernels.native import extension, new_tensor, run_on
-from fastfagcn.ops.dispatch import Backward, Gradients, define_op, kernels_can_take
-from fastfagcn.ops.operands import draw_seed
+from fastfagcn.kernels.native import contiguous, extension, form_of, run_on
+from fastfagcn.kernels.plan import Plan
+from fastfagcn.ops.dispatch import Gradients, define_op, kernels_can_take
+from fastfagcn.ops.operands import dropout_seed
 from fastfagcn.reference.dropout import dropout_factors
 
 
-def feature_dropout(x: Tensor, p: float) -> Tensor:
-    """Like `torch.nn.functional.dropout(x, p)`, with another mask, which on the CPU is never stored."""
-    return _op(_new_call(x, None, None, p)) if _has_kernel(x, p) else nn.functional.dropout(x, p)
+def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """`torch.nn.functional.dropout` with another mask, which on the CPU is quick to draw and is never stored.
+
+    Each element becomes 0 with probability p, and the others are divided by 1 − p. The mask follows
+    `torch.manual_seed`. On a GPU, and for any x but a dense floating-point tensor, this is torch's function.
+
+    >>> sorted(set(dropout(torch.ones(100), 0.75).tolist()))
+    [0.0, 4.0]
+    """
+    check_probability("p", p)
+    if training and _has_kernel(x, p):
+        return _op(_new_call(x, None, None, p))
+    return nn.functional.dropout(x, p, training)
 
 
 def relu_dropout(x: Tensor, p: float, base: Tensor | None = None) -> Tensor:
-    """base + feature_dropout(relu(x), p), on the CPU in one pass. It may overwrite x."""
+    """base + dropout(relu(x), p), on the CPU in one pass. It may overwrite x."""
     if _has_kernel(x, p) and (base is None or _is_like(base, x)):
         return _op(_new_call(x, base, x.detach(), p))
-    out = feature_dropout(x.relu_(), p)
+    out = dropout(x.relu_(), p)
     return out if base is None else base + out
 
 
 def _has_kernel(x: Tensor, p: float) -> bool:
-    return 0 < p <= 1 and x.is_cpu and x.dtype in FEATURE_DTYPES and not in_transform()
+    is_dense = isinstance(x, Tensor) and x.layout is torch.strided and not x.is_nested
+    return is_dense and 0 < p <= 1 and x.is_cpu and x.dtype in FEATURE_DTYPES and not in_transform()
 
 
 def _is_like(other: Tensor, x: Tensor) -> bool:
@@ -46,44 +59,47 @@ class _Call(NamedTuple):
 
 
 def _new_call(x: Tensor, base: Tensor | None, signs: Tensor | None, p: float) -> _Call:
-    seed = draw_seed(p, x.device)
+    seed = dropout_seed(p, x.device)
     assert seed is not None
     return _Call(x, base, signs, seed, float(p))
 
 
-def _check_replay(call: _Call) -> None:
-    if not (call.x.is_cpu and call.seed.is_cpu):
-        raise ValueError(f"x is on {call.x.device}, but this program was traced for training on the CPU")
-    if not all(other is None or _is_like(other, call.x) for other in (call.base, call.signs)):
-        raise ValueError("this program was traced for terms of one shape, dtype and device")
+def _check(call: _Call) -> None:
+    x, base, signs, seed, _ = call
+    # A traced program can be run on other tensors, and a saved one can be swapped.
+    if not (x.is_cpu and seed.is_cpu):
+        raise ValueError(f"x is on {x.device}, but this program was traced for training on the CPU")
+    if not all(other is None or _is_like(other, x) for other in (base, signs)):
+        raise ValueError("dropout needs terms of one shape, dtype and device")
 
 
-def _new_result(call: _Call) -> Tensor:
-    return new_tensor(call.x.shape, call.x.dtype, call.x.device)
-
-
-def _forward(call: _Call) -> Tensor:
-    x, out, kernel = call.x, _new_result(call), extension.KERNELS[INSTRUCTION_SET].drop_elements
-    operands = [None if tensor is None else tensor.contiguous() for tensor in (x, call.signs, call.base)]
-    run_on(x.device, kernel, DTYPE_CODES[x.dtype], x.numel(), *operands, call.seed, call.dropout, out)
+def _drop(call: _Call, plan: Plan) -> Tensor:
+    x, base, signs, seed, p = call
+    (out,), kernel = plan.new_tensors(), extension.KERNELS[INSTRUCTION_SET].drop_elements
+    run_on(
+        x.device, kernel, DTYPE_CODES[x.dtype], x.numel(), *map(contiguous, (x, signs, base)), seed, p, out
+    )
     return out
 
 
-def _backward(step: Backward[_Call]) -> Gradients:
-    call, grad = step.call, step.grad
-    gradients: Gradients = {"base": grad if "base" in step.needs else None}
-    if kernels_can_take(grad):
-        return gradients | {"x": _op(call._replace(x=grad))}
-    grad = grad if call.signs is None else grad.masked_fill(call.signs <= 0, 0)
-    factors = dropout_factors(grad.numel(), call.seed, call.dropout, grad.dtype)
-    return gradients | {"x": grad * factors.view(grad.shape)}
+class Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, base: Tensor | None, call: _Call, plan: Plan) -> Tensor:
+        Dropout.save(ctx, call)
+        return _drop(call, plan)
+
+    @staticmethod
+    def save(ctx: Any, call: _Call, *_: Any) -> None:
+        ctx.save_for_backward(call.signs, call.seed)
+        ctx.dropout = call.dropout
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (signs, seed), grad_base = ctx.saved_tensors, grad if ctx.needs_input_grad[1] else None
+        if kernels_can_take(grad):
+            return _op(_Call(grad, None, signs, seed, ctx.dropout)), grad_base, None, None
+        factors = dropout_factors(grad.numel(), seed, ctx.dropout, grad.dtype).view(grad.shape)
+        return (grad if signs is None else grad.masked_fill(signs <= 0, 0)) * factors, grad_base, None, None
 
 
-_op = define_op(
-    "feature_dropout",
-    _forward,
-    fake=_new_result,
-    backward=_backward,
-    unread=lambda _: ("x", "base"),
-    check=_check_replay,
-)
+_op = define_op("feature_dropout", _drop, lambda call: [form_of(call.x)], _check, function=Dropout)

@@ -6,7 +6,7 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype, check_count, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
-from fastfagcn.ops.operands import check_features, check_graph, check_one_kind_of_node
+from fastfagcn.ops.operands import check_graph, check_on_nodes, check_one_kind_of_node
 from fastfagcn.ops.sparse_products import Spmm, spmm_op
 
 
@@ -31,7 +31,7 @@ def frequency_filter(
     """
     check_graph(graph)
     check_one_kind_of_node(graph)
-    check_features("x", x, graph, batched=True)
+    check_on_nodes("x", x, graph, batched=True)
     if kind not in ("low", "high"):
         raise ValueError(f"kind must be 'low' or 'high', got {kind!r}")
     check_count("order", order, 1)

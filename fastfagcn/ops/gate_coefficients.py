@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fastfagcn.checks import check_dense, check_device, check_floating
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.gated_aggregate import as_columns, checked_scores
+from fastfagcn.ops.gated_aggregate import as_columns, cast_scores, check_scores
 from fastfagcn.ops.operands import check_graph
 from fastfagcn.reference import gates as reference
 
@@ -43,7 +43,8 @@ def gate_coefficients(
     given = [score for score in (source_score, edge_score) if isinstance(score, Tensor)]
     narrow = [s for s in given if s.is_floating_point() and s.itemsize == 2 and dtype.itemsize == 4]
     like = narrow[0] if narrow else first
-    scores = checked_scores(graph, like, heads, target_score, source_score, edge_score, gate, negative_slope)
+    scores = cast_scores(graph, like, (target_score, source_score, edge_score), gate, negative_slope)
+    check_scores(graph, like, heads, scores)
     targets, sources, edges = map(as_columns, scores)
     gates = reference.gate_coefficients(
         graph.edge_index, graph.num_targets, targets, sources, edges, gate, negative_slope

@@ -1,44 +1,25 @@
 """The gather for FAGCN's whole family: given scores, several heads, other gates, and a term for each edge."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import accumulator_dtype, check_dense, check_finite, check_floating, check_probability
+from fastfagcn.checks import accumulator_dtype, check_finite
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import KERNELS, choose_backend
-from fastfagcn.kernels.interface import (
-    KEPT_DTYPES,
-    Aggregate,
-    EdgeDot,
-    Walk,
-    dot_each_edge,
-    new_terms,
-    plan_walk,
-    run_gather,
-)
-from fastfagcn.kernels.native import new_tensor
-from fastfagcn.ops.dispatch import (
-    Backward,
-    Gradients,
-    define_op,
-    differentiate,
-    kernels_can_take,
-    needs_gradient,
-)
-from fastfagcn.ops.graph_handle import AnyLayout, resolved
-from fastfagcn.ops.operands import (
-    check_graph,
-    check_like_sums,
-    check_placement,
-    check_replay,
-    check_rows,
-    draw_seed,
-    widened_like_sums,
-    with_dropout,
-)
+from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate
+from fastfagcn.kernels.native import Form, contiguous, form_of
+from fastfagcn.kernels.plan import WalkPlan
+from fastfagcn.ops import operands
+from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, kernels_can_take, needs_gradient
+from fastfagcn.ops.graph_handle import AnyLayout
+from fastfagcn.ops.operands import count_heads, terms_form
+from fastfagcn.ops.plans import find_backward_plan, save_with_plan
 from fastfagcn.reference import gates as reference
+
+Scores = Sequence[Tensor | None]  # of the targets, the sources and the edges
+SCORE_NAMES = ("target_score", "source_score", "edge_score")
 
 
 def gated_aggregate(
@@ -80,91 +61,38 @@ def gated_aggregate(
     >>> gated_aggregate(torch.tensor([[2.0], [4.0]]), graph, zeros, zeros, gate="softmax").tolist()
     [[3.0], [4.0]]
     """
-    check_graph(graph)
-    _check_values(values, graph)
-    heads = values.shape[1:-1]
-    scores = checked_scores(
-        graph, values, heads, target_score, source_score, edge_score, gate, negative_slope
+    operands.check_graph(graph)
+    if not isinstance(values, Tensor) or values.dim() < 2:
+        operands.check_heads("values", values, graph.num_nodes, graph)
+    scores = cast_scores(graph, values, (target_score, source_score, edge_score), gate, negative_slope)
+    layout, weights, backend, seed = operands.graph_operands(
+        "values", values, graph, dropout, backend, count_heads(values)
     )
-    check_probability("dropout", dropout)
-    backend, (layout, weights) = (
-        choose_backend(backend, values.device),
-        graph.operands(values, _count_heads(values)),
-    )
-    trained = values, *scores, weights
-    call = _Call(
-        *trained,
-        graph=layout,
-        seed=draw_seed(dropout, values.device),
-        dropout=float(dropout),
-        gate=gate,
-        negative_slope=float(negative_slope),
-        for_training=needs_gradient(*trained),
-        backend=backend,
-    )
-    return _op(call)
+    options = float(dropout), gate, float(negative_slope), needs_gradient(values, *scores, weights), backend
+    return _op(_Call._make((values, *scores, weights, layout, seed, *options)))
 
 
-def _check_values(values: Tensor, graph: Graph | AnyLayout) -> None:
-    check_dense("values", values)
-    if values.dim() not in (2, 3) or values.shape[0] != graph.num_nodes:
-        nodes = graph.num_nodes
-        raise ValueError(f"values must have shape ({nodes}, H, C) or ({nodes}, C), got {tuple(values.shape)}")
-    check_floating("values", values)
-    check_placement("values", values, graph, _count_heads(values))
-    check_rows("values", graph, copies=_count_heads(values))
-
-
-def checked_scores(
-    graph: Graph,
-    like: Tensor,
-    heads: tuple[int, ...],
-    target_score: Tensor | None,
-    source_score: Tensor | None,
-    edge_score: Tensor | None,
-    gate: str,
-    negative_slope: float,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Check the arguments that decide the gates, and return the scores in the dtype of `like`'s sums."""
+def cast_scores(graph: Graph, like: Tensor, scores: Scores, gate: str, negative_slope: float) -> Scores:
+    """Check the gate, and give the scores in the dtype of `like`'s sums."""
     if not isinstance(gate, str) or gate not in reference.GATES:
         got = repr(gate) if isinstance(gate, str) else type(gate).__name__
         raise ValueError(f"gate must be one of {reference.GATES}, got {got}")
     check_finite("negative_slope", negative_slope)
-    target_score, source_score, edge_score = (
-        None if score is None else widened_like_sums(score, like)
-        for score in (target_score, source_score, edge_score)
-    )
-    _check_scores(graph, like, heads, target_score, source_score, edge_score)
-    return target_score, source_score, edge_score
+    if scores[2] is not None:
+        _ = graph.num_edges  # A traced graph counts its edges only when it is asked to.
+    named = zip(SCORE_NAMES, scores, strict=True)
+    return [None if score is None else operands.widened_like_sums(name, score, like) for name, score in named]
 
 
-def _check_scores(
-    graph: Graph | AnyLayout,
-    like: Tensor,
-    heads: tuple[int, ...],
-    target_score: Tensor | None,
-    source_score: Tensor | None,
-    edge_score: Tensor | None,
-) -> None:
-    expected = [("target_score", target_score, graph.num_targets, "target")]
-    expected.append(("source_score", source_score, graph.num_nodes, "source"))
-    if edge_score is not None:
-        expected.append(
-            ("edge_score", edge_score, graph.num_edges, "edge of graph.edge_index, added loops included")
-        )
-    for name, score, count, per in expected:
-        if score is None:
-            continue
-        check_dense(name, score)
-        if score.shape != (count, *heads):
-            raise ValueError(
-                f"{name} must have shape {(count, *heads)}, a row for each {per}, got {tuple(score.shape)}"
-            )
-        check_like_sums(name, score, like)
-
-
-def _count_heads(values: Tensor) -> int:
-    return values.shape[1] if values.dim() == 3 else 1
+def check_scores(graph: Graph | AnyLayout, like: Tensor, heads: Sequence[int], scores: Scores) -> None:
+    targets, sources, edges = scores
+    if targets is not None:
+        operands.check_score("target_score", targets, graph.num_targets, "target", heads, like)
+    if sources is not None:
+        operands.check_score("source_score", sources, graph.num_nodes, "source", heads, like)
+    if edges is not None:
+        per = "edge of graph.edge_index, added loops included"
+        operands.check_score("edge_score", edges, graph.num_edges, per, heads, like)
 
 
 def as_columns(score: Tensor | None) -> Tensor | None:
@@ -196,11 +124,55 @@ class _Results(NamedTuple):
     unrounded_out: Tensor | None
 
 
-def _check_replay(call: _Call) -> None:
-    values, graph = call.values, resolved(call.graph)
-    _check_values(values, graph)
-    _check_scores(graph, values, values.shape[1:-1], call.target_score, call.source_score, call.edge_score)
-    check_replay(call, values, call.weights)
+class GatedAggregate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        values: Any,
+        targets: Any,
+        sources: Any,
+        edges: Any,
+        weights: Any,
+        call: _Call,
+        plan: WalkPlan,
+    ) -> Tensor:
+        results = _gather(call, plan)
+        GatedAggregate.save(ctx, call, plan, results)
+        return results.out
+
+    @staticmethod
+    def save(ctx: Any, call: _Call, plan: WalkPlan | None, results: _Results) -> None:
+        values, targets, sources, edges, weights, ctx.graph, seed, *ctx.options = call
+        out, slopes, softmax_terms, unrounded_out = results
+        kept = None if softmax_terms is None else out if unrounded_out is None else unrounded_out
+        save_with_plan(
+            ctx, plan, out, values, targets, sources, edges, weights, seed, kept, slopes, softmax_terms
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        *trained, seed, out, slopes, softmax_terms = saved = ctx.saved_tensors
+        call, needs = _Call._make((*trained, ctx.graph, seed, *ctx.options)), ctx.needs_input_grad
+        if torch.is_grad_enabled() or not kernels_can_take(grad):
+            return differentiate(_reference, call, needs, grad)
+        step = _GradientsCall(call, grad, out, slopes, softmax_terms, needs[3], needs[4])
+        plan = find_backward_plan(ctx, grad, saved, step, _plan_gradients)
+        values, targets, sources, edges, weights = _gradients_op(step, plan)
+        return (
+            values,
+            targets if needs[1] else None,
+            sources if needs[2] else None,
+            edges,
+            weights,
+            None,
+            None,
+        )
+
+
+def _check(call: _Call) -> None:
+    operands.check_heads("values", call.values, call.graph.num_nodes, call.graph)
+    check_scores(call.graph, call.values, call.values.shape[1:-1], call[1:4])
+    operands.check_graph_operands(call, call.values, call.weights)
 
 
 def _reference(call: _Call) -> Tensor:
@@ -209,83 +181,49 @@ def _reference(call: _Call) -> Tensor:
     weights = weights if call.weights is None else weights * call.weights
     targets, sources, edges = map(as_columns, (call.target_score, call.source_score, call.edge_score))
     if targets is None and sources is None and edges is None:
-        edges = weights.new_zeros(weights.shape[0], _count_heads(values))
+        edges = weights.new_zeros(weights.shape[0], count_heads(values))
     gates = reference.gate_coefficients(
         edge_index, call.graph.num_targets, targets, sources, edges, call.gate, call.negative_slope
     )
-    weights = with_dropout(call, gates * weights.unsqueeze(1))
+    weights = operands.with_dropout(call, gates * weights.unsqueeze(1))
     out = reference.weigh_heads(
         values if has_heads else values.unsqueeze(1), edge_index, weights, call.graph.num_targets
     )
     return (out if has_heads else out.squeeze(1)).to(values.dtype).contiguous()
 
 
-def _new_results(call: _Call) -> _Results:
-    values = call.values
-    shape = (call.graph.num_targets, *values.shape[1:])
+def _result_forms(call: _Call) -> list[Form | None]:
+    values, is_softmax = call.values, call.gate == "softmax"
+    shape, dtype, device = (call.graph.num_targets, *values.shape[1:]), values.dtype, values.device
     has_slopes = call.for_training and call.target_score is not None  # Only its gradient reads them.
-    is_rounded = call.for_training and call.gate == "softmax" and values.itemsize == 2
-    return _Results(
-        out=new_tensor(shape, values.dtype, values.device),
-        slopes=new_tensor(shape, KEPT_DTYPES[values.dtype], values.device) if has_slopes else None,
-        softmax_terms=new_terms(values, shape[:-1]) if call.gate == "softmax" else None,
-        unrounded_out=new_tensor(shape, torch.float32, values.device) if is_rounded else None,
+    return [
+        (shape, dtype, device),
+        (shape, KEPT_DTYPES[dtype], device) if has_slopes else None,
+        terms_form(values, *shape[:-1]) if is_softmax else None,
+        (shape, torch.float32, device) if is_softmax and call.for_training and dtype.itemsize == 2 else None,
+    ]
+
+
+def _plan_walk(call: _Call, results: list[Form | None], backward: bool = False) -> WalkPlan:
+    """After the results, the plan makes room for the terms of the targets and of the sources."""
+    values, counts = call.values, (call.graph.num_targets, call.graph.num_nodes)
+    forms = results + [terms_form(values, count, *values.shape[1:-1]) for count in counts]
+    gating = call.gate, call.negative_slope, call.edge_score is not None
+    return WalkPlan(call, values, forms, backward, count_heads(values), *gating)
+
+
+def _plan(call: _Call) -> WalkPlan:
+    return _plan_walk(call, _result_forms(call))
+
+
+def _gather(call: _Call, plan: WalkPlan) -> _Results:
+    out, slopes, softmax_terms, unrounded_out, *terms = plan.new_tensors()
+    targets, sources, edges = map(contiguous, call[1:4])
+    walk = plan.walk(call.graph, call.values, call.weights, call.seed, (*terms, softmax_terms, edges))
+    plan.gather(
+        Aggregate(walk, out, slopes, row_scores=targets, column_scores=sources, unrounded_out=unrounded_out)
     )
-
-
-def _plan_walk(call: _Call, gathered: Tensor, softmax_terms: Tensor | None, backward: bool = False) -> Walk:
-    graph, heads = resolved(call.graph), gathered.shape[1:-1]
-    return plan_walk(
-        graph,
-        gathered,
-        call.weights,
-        call.seed,
-        call.dropout,
-        backward=backward,
-        heads=_count_heads(gathered),
-        gate=call.gate,
-        negative_slope=call.negative_slope,
-        target_terms=new_terms(gathered, (graph.num_targets, *heads)),
-        source_terms=new_terms(gathered, (graph.num_nodes, *heads)),
-        softmax_terms=softmax_terms,
-        edge_scores=call.edge_score,
-    )
-
-
-def _contiguous(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
-def _forward(call: _Call) -> _Results:
-    results = _new_results(call)
-    gather = Aggregate(
-        _plan_walk(call, call.values, results.softmax_terms),
-        out=results.out,
-        slopes=results.slopes,
-        row_scores=_contiguous(call.target_score),
-        column_scores=_contiguous(call.source_score),
-        unrounded_out=results.unrounded_out,
-    )
-    run_gather(KERNELS[call.backend], gather)
-    return results
-
-
-def _unread(call: _Call) -> tuple[str, ...]:
-    return () if call.gate == "softmax" and call.values.itemsize > 2 else ("out",)
-
-
-def _backward(step: Backward[_Call]) -> Gradients:
-    call, results, grad, needs = step
-    if torch.is_grad_enabled() or not kernels_can_take(grad):
-        return differentiate(_reference, step)
-    if not call.for_training:
-        raise RuntimeError(
-            "gated_aggregate was traced with no input requiring a gradient, so it cannot be trained"
-        )
-    out = results.out if results.unrounded_out is None else results.unrounded_out
-    kept = out, results.slopes, results.softmax_terms
-    gradients = _gradients_op(_GradientsCall(call, grad, *kept, "edge_score" in needs, "weights" in needs))
-    return {name: getattr(gradients, name) for name in needs}
+    return _Results(out, slopes, softmax_terms, unrounded_out)
 
 
 class _GradientsCall(NamedTuple):
@@ -306,55 +244,59 @@ class _Gradients(NamedTuple):
     weights: Tensor | None
 
 
-def _new_gradients(step: _GradientsCall) -> _Gradients:
-    def like(tensor: Tensor) -> Tensor:
-        return new_tensor(tensor.shape, tensor.dtype, tensor.device)
-
-    call, device = step.call, step.call.values.device
-    dtype = accumulator_dtype(call.values.dtype)
-    return _Gradients(
-        values=like(call.values),
+def _gradient_forms(step: _GradientsCall) -> list[Form | None]:
+    values, edges, weights = step.call.values, step.call.edge_score, step.call.weights
+    return [
+        form_of(values),
         # The kernels write these two even for scores that are None.
-        target_score=new_tensor(step.grad.shape[:-1], dtype, device),
-        source_score=new_tensor(call.values.shape[:-1], dtype, device),
-        edge_score=like(call.edge_score) if step.for_edge_score and call.edge_score is not None else None,
-        weights=like(call.weights) if step.for_weights and call.weights is not None else None,
-    )
+        *[(x.shape[:-1], accumulator_dtype(x.dtype), x.device) for x in (step.grad, values)],
+        form_of(edges) if step.for_edge_score and edges is not None else None,
+        form_of(weights) if step.for_weights and weights is not None else None,
+    ]
 
 
-def _gradients(step: _GradientsCall) -> _Gradients:
-    call, gradients = step.call, _new_gradients(step)
-    kernels, values, saved_terms = KERNELS[call.backend], call.values.contiguous(), step.softmax_terms
-    softmax_terms = None if saved_terms is None else new_terms(values, step.grad.shape[:-1])
-    walk = _plan_walk(call, step.grad, softmax_terms, backward=True)
-    gather = Aggregate(
-        walk,
-        out=gradients.values,
-        slopes=_contiguous(step.slopes),
-        x=values,
-        row_scores=_contiguous(call.source_score),
-        column_scores=_contiguous(call.target_score),
-        grad_row_scores=gradients.source_score,
-        grad_column_scores=gradients.target_score,
-        grad_edge_scores=gradients.edge_score,
-        saved_out=_contiguous(step.out),
-        saved_softmax_terms=_contiguous(saved_terms),
+def _kept_forms(call: _Call) -> list[Form | None]:
+    """Those of the output's gradient, and of what `save` keeps of the results."""
+    out, slopes, softmax_terms, unrounded_out = _result_forms(call)
+    return [out, softmax_terms and (unrounded_out or out), slopes, softmax_terms]
+
+
+def _check_gradients(step: _GradientsCall) -> None:
+    operands.check_saved(step.call, _check, step[1:5], _kept_forms)
+
+
+def _plan_gradients(step: _GradientsCall) -> WalkPlan:
+    softmax_terms = None if step.softmax_terms is None else form_of(step.softmax_terms)
+    return _plan_walk(step.call, [*_gradient_forms(step), softmax_terms], backward=True)
+
+
+def _gather_gradients(step: _GradientsCall, plan: WalkPlan) -> _Gradients:
+    call, (*found, softmax_terms, target_terms, source_terms) = step.call, plan.new_tensors()
+    gradients, values = _Gradients(*found), call.values.contiguous()
+    targets, sources, edges = map(contiguous, call[1:4])
+    walk = plan.walk(
+        call.graph, step.grad, call.weights, call.seed, (source_terms, target_terms, softmax_terms, edges)
     )
     if gradients.edge_score is not None and call.seed is not None:  # Dropped edges may be left unwritten.
         gradients.edge_score.zero_()
-    run_gather(kernels, gather)
-    if gradients.weights is not None:
-        dot_each_edge(kernels, EdgeDot(walk._replace(weights=None), values, gradients.weights))
+    work = Aggregate(
+        walk,
+        out=gradients.values,
+        slopes=contiguous(step.slopes),
+        x=values,
+        row_scores=sources,
+        column_scores=targets,
+        grad_row_scores=gradients.source_score,
+        grad_column_scores=gradients.target_score,
+        grad_edge_scores=gradients.edge_score,
+        saved_out=contiguous(step.out),
+        saved_softmax_terms=contiguous(step.softmax_terms),
+    )
+    plan.gather(work, gradients.weights)
     return gradients
 
 
-_gradients_op = define_op("gated_aggregate_backward", _gradients, fake=_new_gradients)
-_op = define_op(
-    "gated_aggregate",
-    _forward,
-    fake=_new_results,
-    reference=_reference,
-    backward=_backward,
-    unread=_unread,
-    check=_check_replay,
+_gradients_op = define_op(
+    "gated_aggregate_backward", _gather_gradients, _gradient_forms, _check_gradients, _plan_gradients
 )
+_op = define_op("gated_aggregate", _gather, _result_forms, _check, _plan, GatedAggregate, _reference)

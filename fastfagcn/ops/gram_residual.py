@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype, check_finite, check_matrix
 from fastfagcn.graph.graph import Graph
-from fastfagcn.ops.operands import check_features, check_graph, check_one_kind_of_node
+from fastfagcn.ops.operands import check_graph, check_on_nodes, check_one_kind_of_node
 from fastfagcn.ops.pairwise_matmul import autocast_matrix, check_link, pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, spmm
 from fastfagcn.ops.unlinked_product import sum_over_rows, unlinked_product
@@ -71,7 +71,7 @@ def _entries(weights: Tensor, graph: Graph) -> Tensor:
 
 def _check_embedding(u: Tensor, graph: Graph) -> None:
     check_graph(graph)
-    check_features("u", u, graph)
+    check_on_nodes("u", u, graph)
     check_one_kind_of_node(graph)
     if graph.num_targets != graph.num_nodes:
         raise ValueError(

@@ -40,11 +40,6 @@ class Handle(NamedTuple):
 AnyLayout = Layout | Handle
 
 
-def resolved(graph: AnyLayout) -> Layout:
-    """The layout itself. For a handle this needs real tensors, so only a kernel's launcher may ask."""
-    return graph if isinstance(graph, Layout) else _layout_of(graph.key, graph.scaled)
-
-
 class TracedGraph(Graph):
     """The graph of an `edge_index` that has no values yet. It is prepared or found as the program runs.
 
@@ -172,7 +167,7 @@ def _(edge_index: Tensor, *_: Any) -> Tensor:
     return edge_index.new_empty(edge_index.shape, dtype=torch.int64)
 
 
-def _layout_of(key: Tensor, scaled: bool) -> Layout:
+def layout_of(key: Tensor, scaled: bool) -> Layout:
     reference = _entries.get(int(key))
     if reference is None or (entry := reference()) is None:
         raise RuntimeError(
@@ -186,7 +181,7 @@ def _layout_of(key: Tensor, scaled: bool) -> Layout:
 def _list_edges(
     key: Tensor, scaled: bool, num_edges: int, dtype: torch.dtype, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    return _layout_of(key, scaled).list_weighted_edges(dtype)
+    return layout_of(key, scaled).list_weighted_edges(dtype)
 
 
 @_list_edges.register_fake

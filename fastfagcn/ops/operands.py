@@ -1,30 +1,39 @@
 """What the sparse ops share: checking features against a graph, and a graph's part in an op's arguments."""
 
 import math
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import MAX_WIDTH, accumulator_dtype, check_device, check_matrix
+from fastfagcn import checks
+from fastfagcn.checks import MAX_WIDTH, accumulator_dtype
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.layout import MAX_SIZE
+from fastfagcn.kernels.native import Form, form_of
 from fastfagcn.ops.graph_handle import AnyLayout
 from fastfagcn.reference.dropout import dropout_factors
 
 
-class SparseCall(Protocol):
-    """The fields that the calls of all sparse ops have."""
+def graph_operands(
+    name: str, x: Tensor, graph: Graph, dropout: float, backend: str | None, heads: int = 1
+) -> tuple[AnyLayout, Tensor | None, str, Tensor | None]:
+    """The layout, weights, backend and dropout seed of a call that gathers `x`. Its plan checks the sizes."""
+    if not (isinstance(graph, Graph) and isinstance(x, Tensor) and x.dim() > 1):
+        check_graph(graph)
+        checks.check_matrix(name, x, graph.num_nodes)
+    backend, seed = choose_backend(backend, x.device), None
+    if type(dropout) is not float or dropout:
+        checks.check_probability("dropout", dropout)
+        seed = dropout_seed(dropout, x.device)
+    return *graph.operands(x, heads), backend, seed
 
-    @property
-    def graph(self) -> AnyLayout: ...
-    @property
-    def seed(self) -> Tensor | None: ...
-    @property
-    def dropout(self) -> float: ...
-    @property
-    def backend(self) -> str: ...
+
+def dropout_seed(dropout: float, device: torch.device) -> Tensor | None:
+    """A tensor from torch's generator, so that seeding, checkpointing and CUDA-graph replay all work."""
+    return torch.randint(2**62, (1,), device=device) if dropout > 0 else None
 
 
 def check_graph(graph: object) -> None:
@@ -42,73 +51,111 @@ def check_one_kind_of_node(graph: Graph) -> None:
         )
 
 
-def check_features(
+def check_on_nodes(
     name: str, x: Tensor, graph: Graph | AnyLayout, *, of_targets: bool = False, batched: bool = False
 ) -> None:
-    """Require one row for each node, or for each target, on the graph's device."""
-    check_matrix(name, x, graph.num_targets if of_targets else graph.num_nodes, batched=batched)
-    check_placement(name, x, graph)
-    if x.dim() > 2:
-        check_rows(name, graph, copies=math.prod(x.shape[:-2]))
+    """Require one row for each node, or for each target, that the kernels can reach."""
+    checks.check_matrix(name, x, graph.num_targets if of_targets else graph.num_nodes, batched=batched)
+    _check_reach(name, x, graph)
 
 
-def check_placement(name: str, x: Tensor, graph: Graph | AnyLayout, heads: int = 1) -> None:
-    """Require features that the kernels can reach: on the graph's device, and not too wide."""
+def check_heads(name: str, x: Tensor, rows: int, graph: Graph | AnyLayout) -> None:
+    """Require (rows, H, C), or (rows, C) for one head, that the kernels can reach."""
+    checks.check_dense(name, x)
+    if x.dim() not in (2, 3) or x.shape[0] != rows:
+        raise ValueError(f"{name} must have shape ({rows}, H, C) or ({rows}, C), got {tuple(x.shape)}")
+    checks.check_floating(name, x)
+    _check_reach(name, x, graph, count_heads(x))
+
+
+def count_heads(x: Tensor) -> int:
+    return x.shape[1] if x.dim() == 3 else 1
+
+
+def _check_reach(name: str, x: Tensor, graph: Graph | AnyLayout, heads: int | None = None) -> None:
+    """Require features on the graph's device, whose channels and rows the kernels can number with 32 bits."""
     if x.device != graph.device:
         raise ValueError(f"{name} is on {x.device}, but graph is on {graph.device}: use graph.to(device)")
-    if (channels := heads * x.shape[-1]) > MAX_WIDTH:
+    if (channels := x.shape[-1] if heads is None else heads * x.shape[-1]) > MAX_WIDTH:
         raise ValueError(f"{name} has {channels:,} channels, but at most {MAX_WIDTH:,} are supported")
+    # Comparing a symbolic size would add a guard to the compiled program, so its op checks as it runs.
+    if x.dim() > 2 and not torch.compiler.is_compiling():
+        copies = math.prod(x.shape[:-2]) if heads is None else heads
+        for rows in (copies * graph.num_nodes, copies * graph.num_targets):
+            if rows > MAX_SIZE:
+                raise ValueError(f"{name} has {rows:,} rows in all, but at most {MAX_SIZE:,} are supported")
 
 
-def check_rows(name: str, graph: Graph | AnyLayout, copies: int) -> None:
-    """The kernels number the rows of all `copies`, a batch's matrices or the heads, with 32 bits."""
-    if (
-        torch.compiler.is_compiling()
-    ):  # A test would bound a dynamic size. The registered op makes it instead.
-        return
-    for rows in (copies * graph.num_nodes, copies * graph.num_targets):
-        if rows > MAX_SIZE:
-            raise ValueError(f"{name} has {rows:,} rows in all, but at most {MAX_SIZE:,} are supported")
-
-
-def widened_like_sums(parameter: Tensor, x: Tensor) -> Tensor:
+def widened_like_sums(name: str, parameter: Tensor, x: Tensor) -> Tensor:
     """A parameter in the dtype of x's sums, if it may be cast to that. If not, `check_like_sums` says so."""
-    dtype = accumulator_dtype(x.dtype)
-    if not isinstance(parameter, Tensor) or parameter.dtype is dtype:
+    if not isinstance(parameter, Tensor):
+        checks.check_dense(name, parameter)
+    if parameter.dtype is (dtype := accumulator_dtype(x.dtype)):
         return parameter
     is_autocast = parameter.is_floating_point() and torch.is_autocast_enabled(x.device.type)
     return parameter.to(dtype) if parameter.dtype is x.dtype or is_autocast else parameter
 
 
 def check_like_sums(name: str, parameter: Tensor, x: Tensor) -> None:
-    check_device(name, parameter, x.device)
+    checks.check_dense(name, parameter)
+    checks.check_device(name, parameter, x.device)
     if parameter.dtype is not (dtype := accumulator_dtype(x.dtype)):
         allowed = dtype if x.dtype is dtype else f"{x.dtype} or {dtype}"
         raise TypeError(f"{name} must have dtype {allowed} to match the features, got {parameter.dtype}")
 
 
-def check_replay(call: SparseCall, x: Tensor, weights: Tensor | None) -> None:
-    """Require what was derived from the features while tracing to suit the features `x` of this run."""
+def check_score(name: str, score: Tensor, rows: int, per: str, heads: Sequence[int], x: Tensor) -> None:
+    """Require a number for each head of each node or edge, in the dtype of x's sums."""
+    check_like_sums(name, score, x)
+    if score.shape != (rows, *heads):
+        raise ValueError(
+            f"{name} must have shape {(rows, *heads)}, a row for each {per}, got {tuple(score.shape)}"
+        )
+
+
+def check_graph_operands(call: Any, x: Tensor, weights: Tensor | None) -> None:
+    """Require what `graph_operands` gave to suit `x`. A traced program can be run on other features."""
     choose_backend(call.backend, x.device)
     if call.seed is not None:
-        check_device("the dropout seed", call.seed, x.device)
+        checks.check_vector("the dropout seed", call.seed, 1, x.device, "call")
     if weights is not None:
         check_like_sums("edge_weight", weights, x)
+        if (count := weights.numel()) != (edges := call.graph.num_edges):  # Trained ones can be resized.
+            raise ValueError(f"edge_weight has {count} values, but the graph has {edges} edges")
 
 
-def draw_seed(dropout: float, device: torch.device) -> Tensor | None:
-    """A tensor from torch's generator, so that seeding, checkpointing and CUDA-graph replay all work."""
-    return torch.randint(2**62, (1,), device=device) if dropout > 0 else None
+def check_saved(
+    call: Any, check: Callable[[Any], None], kept: Sequence[Tensor | None], forms: Callable[[Any], Any]
+) -> None:
+    """Require a saved call to pass `check` again, and the `kept` tensors to have its results' `forms`.
+
+    Assigning to `.data`, as `Module.to` does, escapes autograd's check for edits, and so does a hook.
+    """
+    if not getattr(call, "for_training", True):
+        raise RuntimeError("this op was traced with no input requiring a gradient, so it cannot be trained")
+    message = "a saved tensor has changed its shape, dtype or device since the forward pass"
+    try:
+        check(call)
+    except (TypeError, ValueError) as error:
+        raise RuntimeError(f"{message}: {error}") from None
+    for tensor, form in zip(kept, forms(call), strict=True):
+        if (None if tensor is None else form_of(tensor)) != form:
+            raise RuntimeError(message)
 
 
-def explicit_edges(call: SparseCall, weights: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
+def terms_form(x: Tensor, *shape: int) -> Form:
+    """Room for two numbers, such as a score and a scale, for each entry of `shape`, in a gather of `x`."""
+    return (*shape, 2), accumulator_dtype(x.dtype), x.device
+
+
+def explicit_edges(call: Any, weights: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
     """A call's graph as the reference takes it: `edge_index`, and each edge's whole weight, (..., E)."""
     edge_index, scales = call.graph.list_weighted_edges(accumulator_dtype(x.dtype))
     weights = scales if weights is None else scales * weights
     return edge_index, with_dropout(call, weights.expand(*x.shape[:-2], -1))
 
 
-def with_dropout(call: SparseCall, weights: Tensor) -> Tensor:
+def with_dropout(call: Any, weights: Tensor) -> Tensor:
     """Drops what the kernels do, which number the entries of (..., E) or of (E, heads) in order."""
     if call.seed is None:
         return weights

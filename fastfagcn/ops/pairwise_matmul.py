@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,11 @@ from torch.nn import functional
 from fastfagcn.checks import check_finite, check_matrix
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.backends import DEVICE_TYPES, choose_backend
+from fastfagcn.kernels.native import Form, form_of
 from fastfagcn.kernels.pairwise_tiling import triton_can_run
-from fastfagcn.ops.dispatch import Backward, Gradients, define_op, differentiate, kernels_can_take
+from fastfagcn.kernels.plan import Plan
+from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, kernels_can_take
+from fastfagcn.ops.operands import check_saved
 from fastfagcn.ops.unlinked_product import is_autocast, unlinked_product
 from fastfagcn.reference import pairwise_matmul as reference
 
@@ -45,8 +48,7 @@ def pairwise_matmul(
     q = autocast_matrix("q", q)
     k = q if is_symmetric else autocast_matrix("k", k)
     v = autocast_matrix("v", v)
-    check_matrix("k", k, columns=q.shape[1], like=q)
-    check_matrix("v", v, rows=k.shape[0], like=q)
+    _check_factors(q, k, v)
     check_link(link)
     check_finite("shift", shift)
     choose_backend(backend, q.device)
@@ -71,6 +73,11 @@ def autocast_matrix(name: str, matrix: Tensor) -> Tensor:
 def check_link(link: str | None) -> None:
     if link not in LINKS:
         raise ValueError(f"link must be one of {LINKS}, got {link!r}")
+
+
+def _check_factors(q: Tensor, k: Tensor, v: Tensor) -> None:
+    check_matrix("k", k, columns=q.shape[-1], like=q)
+    check_matrix("v", v, rows=k.shape[0], like=q)
 
 
 class _Call(NamedTuple):
@@ -100,21 +107,38 @@ def _reference(call: _Call) -> Tensor:
     )
 
 
-def _zero_result(call: _Call) -> Tensor:
-    return call.v.new_zeros((call.q.shape[0], call.v.shape[1]))
+def _check(call: _Call) -> None:
+    check_matrix("q", call.q)
+    _check_factors(call.q, call.q if call.k is None else call.k, call.v)
 
 
-def _forward(call: _Call) -> Tensor:
+def _result_forms(call: _Call) -> list[Form]:
+    return [((call.q.shape[0], call.v.shape[1]), call.v.dtype, call.v.device)]
+
+
+def _multiply(call: _Call, plan: Plan) -> Tensor:
     if call.is_empty:
-        return _zero_result(call)
+        return plan.new_tensors()[0].zero_()
     return _kernels(call).forward(call.q, call.k, call.v, call.link, call.shift)
 
 
-def _backward(step: Backward[_Call]) -> Gradients:
-    if torch.is_grad_enabled() or not kernels_can_take(step.grad):
-        return differentiate(_reference, step)
-    wanted = (name in step.needs for name in _Gradients._fields)
-    return _gradients_op(_GradientsCall(step.call, step.grad, *wanted))._asdict()
+class PairwiseMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor | None, v: Tensor, call: _Call, plan: Plan) -> Tensor:
+        PairwiseMatmul.save(ctx, call)
+        return _multiply(call, plan)
+
+    @staticmethod
+    def save(ctx: Any, call: _Call, *_: Any) -> None:
+        q, k, v, *ctx.options = call
+        ctx.save_for_backward(q, k, v)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        call, needs = _Call(*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad
+        if torch.is_grad_enabled() or not kernels_can_take(grad):
+            return differentiate(_reference, call, needs, grad)
+        return *_gradients_op(_GradientsCall(call, grad, *needs[:3])), None, None
 
 
 class _GradientsCall(NamedTuple):
@@ -124,10 +148,6 @@ class _GradientsCall(NamedTuple):
     for_k: bool
     for_v: bool
 
-    @property
-    def wanted(self) -> list[bool]:
-        return [self.for_q, self.for_k, self.for_v]
-
 
 class _Gradients(NamedTuple):
     q: Tensor | None
@@ -135,20 +155,24 @@ class _Gradients(NamedTuple):
     v: Tensor | None
 
 
-def _zero_gradients(step: _GradientsCall) -> _Gradients:
-    inputs = zip((step.call.q, step.call.k, step.call.v), step.wanted, strict=True)
-    return _Gradients(*(x.new_zeros(x.shape) if wanted and x is not None else None for x, wanted in inputs))
+def _gradient_forms(step: _GradientsCall) -> list[Form | None]:
+    inputs: Any = zip(step.call[:3], step[2:], strict=True)
+    return [form_of(x) if is_wanted else None for x, is_wanted in inputs]
 
 
-def _gradients(step: _GradientsCall) -> _Gradients:
-    call = step.call
+def _check_gradients(step: _GradientsCall) -> None:
+    check_saved(step.call, _check, [step.grad], _result_forms)
+
+
+def _gradients(step: _GradientsCall, plan: Plan) -> _Gradients:
+    call, grad, *wanted = step
     if call.is_empty:
-        return _zero_gradients(step)
-    found = iter(
-        _kernels(call).backward(step.grad, call.q, call.k, call.v, call.link, call.shift, step.wanted)
-    )
-    return _Gradients(*(next(found) if wanted else None for wanted in step.wanted))
+        return _Gradients(*(None if x is None else x.zero_() for x in plan.new_tensors()))
+    found = iter(_kernels(call).backward(grad, call.q, call.k, call.v, call.link, call.shift, wanted))
+    return _Gradients(*(next(found) if is_wanted else None for is_wanted in wanted))
 
 
-_gradients_op = define_op("pairwise_matmul_backward", _gradients, fake=_zero_gradients)
-_op = define_op("pairwise_matmul", _forward, fake=_zero_result, reference=_reference, backward=_backward)
+_gradients_op = define_op("pairwise_matmul_backward", _gradients, _gradient_forms, _check_gradients)
+_op = define_op(
+    "pairwise_matmul", _multiply, _result_forms, _check, function=PairwiseMatmul, reference=_reference
+)

@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from fastfagcn.ops.graph_handle import AnyLayout
+from fastfagcn.ops.graph_handle import AnyLayout, Handle, layout_of
 
 _SCHEMA_TYPES: dict[Any, str] = {
     Tensor: "Tensor",
@@ -21,10 +21,6 @@ _SCHEMA_TYPES: dict[Any, str] = {
     str: "str",
     torch.device: "Device",
 }
-
-
-def is_record(value: object) -> bool:
-    return isinstance(value, tuple)
 
 
 @cache
@@ -52,11 +48,16 @@ def schema_of(call_type: type, graph_type: type, results_type: type) -> str:
 
 
 def flatten(record: Any) -> list[Any]:
-    return [leaf for field in record for leaf in (flatten(field) if is_record(field) else (field,))]
+    return [leaf for field in record for leaf in (flatten(field) if isinstance(field, tuple) else (field,))]
 
 
-def unflatten(record_type: type, graph_type: type, leaves: Iterator[Any]) -> Any:
+def unflatten(record_type: type, graph_type: type, leaves: Iterator[Any], resolve: bool = False) -> Any:
+    """With `resolve`, which needs real tensors, a handle is replaced by the graph that it stands for."""
     fields = []
     for kind in _fields_of(record_type, graph_type).values():
-        fields.append(next(leaves) if kind in _SCHEMA_TYPES else unflatten(kind, graph_type, leaves))
-    return record_type(*fields)
+        fields.append(next(leaves) if kind in _SCHEMA_TYPES else unflatten(kind, graph_type, leaves, resolve))
+    return layout_of(*fields[:2]) if resolve and record_type is Handle else record_type(*fields)
+
+
+def has_handle(record: Any) -> bool:
+    return isinstance(record, Handle) or any(isinstance(part, tuple) and has_handle(part) for part in record)

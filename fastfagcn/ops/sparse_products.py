@@ -1,34 +1,20 @@
 """Sparse-times-dense products and per-edge dot products. Each is the other's gradient, to any order."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import (
-    FEATURE_DTYPES,
-    accumulator_dtype,
-    check_dense,
-    check_floating,
-    check_matrix,
-    check_probability,
-)
+from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_dense, check_matrix
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import KERNELS, choose_backend
-from fastfagcn.kernels.interface import Aggregate, EdgeDot, dot_each_edge, new_terms, plan_walk, run_gather
-from fastfagcn.kernels.native import new_tensor, on_huge_pages
-from fastfagcn.ops.dispatch import Backward, Gradients, define_op, kernels_can_take
-from fastfagcn.ops.graph_handle import AnyLayout, resolved
-from fastfagcn.ops.operands import (
-    check_features,
-    check_graph,
-    check_placement,
-    check_replay,
-    check_rows,
-    draw_seed,
-    explicit_edges,
-    with_dropout,
-)
+from fastfagcn.kernels.backends import choose_backend
+from fastfagcn.kernels.interface import Aggregate, EdgeDot
+from fastfagcn.kernels.native import Form
+from fastfagcn.kernels.plan import WalkPlan
+from fastfagcn.ops import operands
+from fastfagcn.ops.dispatch import Gradients, define_op, kernels_can_take
+from fastfagcn.ops.graph_handle import AnyLayout
+from fastfagcn.ops.operands import check_graph, explicit_edges, terms_form, with_dropout
 from fastfagcn.reference import sparse as reference
 from fastfagcn.reference.gates import weigh_heads
 
@@ -45,11 +31,7 @@ def spmm(
     >>> spmm(torch.tensor([[1.0], [10.0]]), graph).tolist()
     [[0.0], [32.0]]
     """
-    check_graph(graph)
-    check_features("x", x, graph, of_targets=transpose, batched=True)
-    check_probability("dropout", dropout)
-    backend, (layout, weights) = choose_backend(backend, x.device), graph.operands(x)
-    seed = draw_seed(dropout, x.device)
+    layout, weights, backend, seed = operands.graph_operands("x", x, graph, dropout, backend)
     return spmm_op(Spmm(x, weights, layout, backend, seed, float(dropout), bool(transpose)))
 
 
@@ -65,11 +47,11 @@ def edge_dot(left: Tensor, right: Tensor, graph: Graph, *, backend: str | None =
     [11.0]
     """
     check_graph(graph)
+    check_dense("left", left)
     check_dense("right", right)
-    has_heads = right.dim() == 3
-    _check_factors(left, right, graph, has_heads)
-    backend = choose_backend(backend, right.device)
-    return _edge_dot_op(_EdgeDot(left, right, graph.pattern(), backend, has_heads=has_heads))
+    if right.dim() > 3:
+        operands.check_heads("right", right, graph.num_nodes, graph)
+    return _edge_dot_op(_Dots(left, right, graph.pattern(), choose_backend(backend, right.device)))
 
 
 def row_sums(graph: Graph, *, dtype: torch.dtype = torch.float32, backend: str | None = None) -> Tensor:
@@ -110,25 +92,41 @@ class Spmm(NamedTuple):
         return self.graph.num_nodes if self.transpose else self.graph.num_targets
 
 
-def _check_heads(name: str, x: Tensor, rows: int, graph: Graph | AnyLayout, like: Tensor) -> None:
-    """Require (rows, H, C), with the heads, channels and dtype of `like`."""
-    check_dense(name, x)
-    if x.dim() != 3 or x.shape != (rows, *like.shape[1:]):
-        raise ValueError(f"{name} must have shape {(rows, *like.shape[1:])}, got {tuple(x.shape)}")
-    check_floating(name, x)
-    if x.dtype is not like.dtype:
-        raise TypeError(f"{name} must have dtype {like.dtype}, got {x.dtype}")
-    check_placement(name, x, graph, x.shape[1])
-    check_rows(name, graph, copies=x.shape[1])
+class SpmmFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor | None, call: Spmm, plan: WalkPlan) -> Tensor:
+        SpmmFunction.save(ctx, call)
+        return _gather(call, plan)
+
+    @staticmethod
+    def save(ctx: Any, call: Spmm, *_: Any) -> None:
+        x, weights, ctx.graph, ctx.backend, seed, *ctx.options = call
+        ctx.save_for_backward(x if weights is not None and weights.requires_grad else None, weights, seed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (x, weights, seed), (dropout, transpose, shift) = ctx.saved_tensors, ctx.options
+        backend = ctx.backend if kernels_can_take(grad) else "reference"
+        grad_x = grad_weights = None
+        if ctx.needs_input_grad[0]:
+            grad_x = spmm_op(Spmm(grad, weights, ctx.graph, backend, seed, dropout, not transpose, shift))
+        if ctx.needs_input_grad[1]:  # Trained weights are final, so the graph has no scales.
+            if x.dim() == 3 and weights.dim() == 1:  # a batch, which must not pass for heads
+                x, grad = x.unsqueeze(0), grad.unsqueeze(0)
+            left, right = (x, grad) if transpose else (grad, x)
+            grad_weights = _edge_dot_op(_Dots(left, right, ctx.graph, backend, seed, dropout))
+        return grad_x, grad_weights, None, None
 
 
 def _check_spmm(call: Spmm) -> None:
-    if call.has_heads:
-        rows = call.graph.num_targets if call.transpose else call.graph.num_nodes
-        _check_heads("x", call.x, rows, call.graph, like=call.x)
+    x, weights, graph = call.x, call.weights, call.graph
+    if weights is not None and call.has_heads:
+        operands.check_heads("x", x, graph.num_targets if call.transpose else graph.num_nodes, graph)
+        operands.check_score("edge_weight", weights, graph.num_edges, "edge", x.shape[1:-1], x)
+        weights = None
     else:
-        check_features("x", call.x, call.graph, of_targets=call.transpose, batched=True)
-    check_replay(call, call.x, call.weights)
+        operands.check_on_nodes("x", x, graph, of_targets=call.transpose, batched=True)
+    operands.check_graph_operands(call, x, weights)
 
 
 def _spmm_reference(call: Spmm) -> Tensor:
@@ -142,65 +140,39 @@ def _spmm_reference(call: Spmm) -> Tensor:
     return (out.add(call.x, alpha=call.shift) if call.shift else out).to(call.x.dtype)
 
 
-def _new_product(call: Spmm) -> Tensor:
-    if call.has_heads:
-        return on_huge_pages(call.x.new_empty(call.num_rows, *call.x.shape[1:]))
-    *batch, _, width = call.x.shape
-    return on_huge_pages(call.x.new_empty(*batch, call.num_rows, width))
+def _product_forms(call: Spmm) -> list[Form | None]:
+    x, shape = call.x, [*call.x.shape]
+    shape[0 if call.has_heads else -2] = call.num_rows
+    return [(tuple(shape), x.dtype, x.device)]
 
 
-def _spmm(call: Spmm) -> Tensor:
-    graph, x, out = resolved(call.graph), call.x, _new_product(call)
-    graph, is_scaled = graph.transposed() if call.transpose else graph, graph.target_scale is not None
-    if call.weights is not None and call.has_heads:  # They are edge scores that pass the identity gate.
-        if call.weights.shape != (shape := (graph.num_edges, x.shape[1])):
-            raise ValueError(f"weights must have shape {shape}, got {tuple(call.weights.shape)}")
-        walk = plan_walk(
-            graph,
-            x,
-            None,
-            call.seed,
-            call.dropout,
-            heads=x.shape[1],
-            gate="identity",
-            edge_scores=call.weights,
+def _plan_spmm(call: Spmm) -> WalkPlan:
+    x, ((shape, *_),) = call.x, (forms := _product_forms(call))
+    is_scaled = call.graph.target_scale is not None
+    forms += [terms_form(x, *shape[:-1]), terms_form(x, *x.shape[:-1])] if is_scaled else [None, None]
+    if call.has_heads:  # The weights are then edge scores that pass the identity gate.
+        return WalkPlan(
+            call, x, forms, heads=x.shape[1], gate="identity", scores_edges=True, transposed=call.transpose
         )
-        run_gather(KERNELS[call.backend], Aggregate(walk, out))
-        return out
-    walk = plan_walk(
-        graph,
-        x,
-        call.weights,
-        call.seed,
-        call.dropout,
-        target_terms=new_terms(x, out.shape[:-1]) if is_scaled else None,
-        source_terms=new_terms(x, x.shape[:-1]) if is_scaled else None,
-    )
-    gather = Aggregate(walk, out, x0=walk.gathered if call.shift else None, eps=call.shift)
-    run_gather(KERNELS[call.backend], gather)
+    return WalkPlan(call, x, forms, transposed=call.transpose)
+
+
+def _gather(call: Spmm, plan: WalkPlan) -> Tensor:
+    x, weights, graph, _, seed, _, _, shift = call
+    (out, row_terms, column_terms), scores = plan.new_tensors(), None
+    if weights is not None and plan.scores_edges:
+        weights, scores = None, weights.contiguous()
+    walk = plan.walk(graph, x, weights, seed, (row_terms, column_terms, None, scores))
+    plan.gather(Aggregate(walk, out, x0=walk.gathered, eps=shift) if shift else Aggregate(walk, out))
     return out
 
 
-def _spmm_unread(call: Spmm) -> tuple[str, ...]:
-    return () if call.weights is not None and call.weights.requires_grad else ("x",)
+class _Dots(NamedTuple):
+    """Each edge's product, times its dropout factor. The graph has no scales.
 
-
-def _spmm_backward(step: Backward[Spmm]) -> Gradients:
-    call, _, grad, needs = step
-    backend = call.backend if kernels_can_take(grad) else "reference"
-    gradients: Gradients = {}
-    if "x" in needs:
-        gradients["x"] = spmm_op(call._replace(x=grad, transpose=not call.transpose, backend=backend))
-    if "weights" in needs:  # Trained weights are final, so the graph has no scales.
-        left, right = (call.x, grad) if call.transpose else (grad, call.x)
-        gradients["weights"] = _edge_dot_op(
-            _EdgeDot(left, right, call.graph, backend, call.seed, call.dropout, call.has_heads)
-        )
-    return gradients
-
-
-class _EdgeDot(NamedTuple):
-    """Each edge's product, times its dropout factor, and summed over any batch. The graph has no scales."""
+    Factors of three dimensions have heads, each with a product of its own. Any more make a batch of matrices,
+    whose products are summed.
+    """
 
     left: Tensor
     right: Tensor
@@ -208,26 +180,44 @@ class _EdgeDot(NamedTuple):
     backend: str
     seed: Tensor | None = None
     dropout: float = 0.0
-    has_heads: bool = False  # The factors are then (nodes, H, C), and each head has a product of its own.
 
 
-def _check_factors(
-    left: Tensor, right: Tensor, graph: Graph | AnyLayout, has_heads: bool, batched: bool = False
-) -> None:
-    if has_heads:
-        _check_heads("right", right, graph.num_nodes, graph, like=right)
-        return _check_heads("left", left, graph.num_targets, graph, like=right)
-    check_features("right", right, graph, batched=batched)
-    check_matrix("left", left, graph.num_targets, right.shape[-1], like=right, batched=batched)
+class EdgeDotFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, call: _Dots, plan: WalkPlan) -> Tensor:
+        EdgeDotFunction.save(ctx, call)
+        return _dot(call, plan)
+
+    @staticmethod
+    def save(ctx: Any, call: _Dots, *_: Any) -> None:
+        left, right, ctx.graph, ctx.backend, seed, ctx.dropout = call
+        ctx.save_for_backward(left, right, seed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (left, right, seed), needs = ctx.saved_tensors, ctx.needs_input_grad
+        rest = grad, ctx.graph, ctx.backend if kernels_can_take(grad) else "reference", seed, ctx.dropout
+        grad_left = spmm_op(Spmm(right, *rest)) if needs[0] else None
+        return grad_left, spmm_op(Spmm(left, *rest, transpose=True)) if needs[1] else None, None, None
 
 
-def _check_edge_dot(call: _EdgeDot) -> None:
-    _check_factors(call.left, call.right, call.graph, call.has_heads, batched=True)
-    check_replay(call, call.right, None)
+def _check_dots(call: _Dots) -> None:
+    left, right, graph = call.left, call.right, call.graph
+    if right.dim() == 3:
+        operands.check_heads("right", right, graph.num_nodes, graph)
+        if left.shape != (shape := (graph.num_targets, *right.shape[1:])):
+            raise ValueError(f"left must have shape {shape}, got {tuple(left.shape)}")
+        operands.check_heads("left", left, graph.num_targets, graph)
+        if left.dtype is not right.dtype:
+            raise TypeError(f"left must have dtype {right.dtype}, got {left.dtype}")
+    else:
+        operands.check_on_nodes("right", right, graph, batched=True)
+        check_matrix("left", left, graph.num_targets, right.shape[-1], like=right, batched=True)
+    operands.check_graph_operands(call, right, None)
 
 
-def _edge_dot_reference(call: _EdgeDot) -> Tensor:
-    if call.has_heads:
+def _dots_reference(call: _Dots) -> Tensor:
+    if call.right.dim() == 3:
         edge_index, _ = call.graph.list_weighted_edges(accumulator_dtype(call.right.dtype))
         products = reference.edge_dot(call.left.transpose(0, 1), call.right.transpose(0, 1), edge_index)
         return with_dropout(call, products.t().contiguous())
@@ -236,41 +226,29 @@ def _edge_dot_reference(call: _EdgeDot) -> Tensor:
     return products.sum_to_size(edge_index.shape[1])
 
 
-def _new_dots(call: _EdgeDot) -> Tensor:
-    shape = (call.graph.num_edges, call.right.shape[1]) if call.has_heads else (call.graph.num_edges,)
-    return new_tensor(shape, accumulator_dtype(call.right.dtype), call.right.device)
+def _dots_forms(call: _Dots) -> list[Form | None]:
+    right, edges = call.right, call.graph.num_edges
+    return [
+        (
+            (edges, right.shape[1]) if right.dim() == 3 else (edges,),
+            accumulator_dtype(right.dtype),
+            right.device,
+        )
+    ]
 
 
-def _edge_dot(call: _EdgeDot) -> Tensor:
-    out, graph = _new_dots(call), resolved(call.graph)
-    heads, gate = (call.right.shape[1], "identity") if call.has_heads else (None, None)
-    walk = plan_walk(graph, call.right, None, call.seed, call.dropout, heads=heads, gate=gate)
-    dot_each_edge(KERNELS[call.backend], EdgeDot(walk, call.left.contiguous(), out, call.has_heads))
+def _plan_dots(call: _Dots) -> WalkPlan:
+    heads, gate = (call.right.shape[1], "identity") if call.right.dim() == 3 else (None, None)
+    return WalkPlan(call, call.right, _dots_forms(call), heads=heads, gate=gate)
+
+
+def _dot(call: _Dots, plan: WalkPlan) -> Tensor:
+    (out,), walk = plan.new_tensors(), plan.walk(call.graph, call.right, None, call.seed, (None,) * 4)
+    plan.dot(EdgeDot(walk, call.left.contiguous(), out, out.dim() == 2))
     return out
 
 
-def _edge_dot_backward(step: Backward[_EdgeDot]) -> Gradients:
-    call, _, grad, needs = step
-    backend = call.backend if kernels_can_take(grad) else "reference"
-    for_left = Spmm(call.right, grad, call.graph, backend, call.seed, call.dropout)
-    products = {"left": for_left, "right": for_left._replace(x=call.left, transpose=True)}
-    return {name: spmm_op(products[name]) for name in needs}
-
-
-spmm_op = define_op(
-    "spmm",
-    _spmm,
-    fake=_new_product,
-    reference=_spmm_reference,
-    backward=_spmm_backward,
-    unread=_spmm_unread,
-    check=_check_spmm,
-)
+spmm_op = define_op("spmm", _gather, _product_forms, _check_spmm, _plan_spmm, SpmmFunction, _spmm_reference)
 _edge_dot_op = define_op(
-    "edge_dot",
-    _edge_dot,
-    fake=_new_dots,
-    reference=_edge_dot_reference,
-    backward=_edge_dot_backward,
-    check=_check_edge_dot,
+    "edge_dot", _dot, _dots_forms, _check_dots, _plan_dots, EdgeDotFunction, _dots_reference
 )

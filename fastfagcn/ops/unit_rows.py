@@ -1,13 +1,14 @@
 """Rows scaled to one length. Left to autograd, this takes twice as many passes over the matrix."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
-from fastfagcn.kernels.native import new_tensor
-from fastfagcn.ops.dispatch import Backward, Gradients, define_op, differentiate, kernels_can_take
+from fastfagcn.kernels.native import form_of
+from fastfagcn.kernels.plan import Plan
+from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, kernels_can_take
 
 _MIN_NORM = 1e-12
 
@@ -32,22 +33,31 @@ def _reference(call: _Call) -> Tensor:
     return (call.x * (call.length * _inverse_norms(call.x))).to(call.x.dtype)
 
 
-def _new_result(call: _Call) -> Tensor:
-    return new_tensor(call.x.shape, call.x.dtype, call.x.device)
+def _scale(call: _Call, plan: Plan) -> Tensor:
+    return torch.mul(call.x, call.length * _inverse_norms(call.x), out=plan.new_tensors()[0])
 
 
-def _forward(call: _Call) -> Tensor:
-    return torch.mul(call.x, call.length * _inverse_norms(call.x), out=_new_result(call))
+class UnitRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, call: _Call, plan: Plan) -> Tensor:
+        UnitRows.save(ctx, call)
+        return _scale(call, plan)
+
+    @staticmethod
+    def save(ctx: Any, call: _Call, *_: Any) -> None:
+        ctx.save_for_backward(call.x)
+        ctx.length = call.length
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (x,), length = ctx.saved_tensors, ctx.length
+        if torch.is_grad_enabled() or not kernels_can_take(grad):
+            return differentiate(_reference, _Call(x, length), ctx.needs_input_grad, grad)
+        # The gradient, scaled like the row, less its part along the row.
+        inverse = _inverse_norms(x)
+        scaled = grad * (length * inverse)
+        along = (scaled * x).sum(1, keepdim=True) * inverse.square()
+        return scaled.addcmul_(x, along, value=-1).to(x.dtype), None, None
 
 
-def _backward(step: Backward[_Call]) -> Gradients:
-    if torch.is_grad_enabled() or not kernels_can_take(step.grad):
-        return differentiate(_reference, step)
-    x, inverse = step.call.x, _inverse_norms(step.call.x)
-    # The gradient, scaled like the row, less its part along the row.
-    scaled = step.grad * (step.call.length * inverse)
-    along = (scaled * x).sum(1, keepdim=True) * inverse.square()
-    return {"x": scaled.addcmul_(x, along, value=-1).to(x.dtype)}
-
-
-_op = define_op("unit_rows", _forward, fake=_new_result, reference=_reference, backward=_backward)
+_op = define_op("unit_rows", _scale, lambda call: [form_of(call.x)], function=UnitRows, reference=_reference)

@@ -5,7 +5,7 @@ two products is the other's gradient, which keeps that true in the backward pass
 """
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +13,9 @@ from torch import Tensor
 from fastfagcn._compat import in_transform
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels import pairwise_tiles
-from fastfagcn.kernels.native import new_tensor
-from fastfagcn.ops.dispatch import Backward, Gradients, define_op, kernels_can_take
+from fastfagcn.kernels.native import Form
+from fastfagcn.kernels.plan import Plan
+from fastfagcn.ops.dispatch import Gradients, define_op, kernels_can_take
 
 
 def unlinked_product(q: Tensor, k: Tensor, v: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> Tensor:
@@ -70,42 +71,58 @@ class _Factors(NamedTuple):
     right: Tensor
 
 
-def _sum_forward(call: _Factors) -> Tensor:
+def _save_factors(ctx: Any, call: _Factors, *_: Any) -> None:
+    ctx.save_for_backward(*call)
+
+
+def _sum(call: _Factors, plan: Plan) -> Tensor:
     return _sum_blocks(call.left, call.right)
 
 
-def _sum_backward(step: Backward[_Factors]) -> Gradients:
-    (left, right), _, grad, needs = step
-    is_plain = not kernels_can_take(grad)
-    return {
-        "left": _times_small(right, grad.T, is_plain) if "left" in needs else None,
-        "right": _times_small(left, grad, is_plain) if "right" in needs else None,
-    }
+class SumOverRows(torch.autograd.Function):
+    save = staticmethod(_save_factors)
+
+    @staticmethod
+    def forward(ctx: Any, left: Tensor, right: Tensor, call: _Factors, plan: Plan) -> Tensor:
+        _save_factors(ctx, call)
+        return _sum(call, plan)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (left, right), needs, is_plain = ctx.saved_tensors, ctx.needs_input_grad, not kernels_can_take(grad)
+        grad_left = _times_small(right, grad.T, is_plain) if needs[0] else None
+        return grad_left, _times_small(left, grad, is_plain) if needs[1] else None, None, None
 
 
-def _new_product(call: _Factors) -> Tensor:
-    return new_tensor((call.left.shape[0], call.right.shape[1]), call.left.dtype, call.left.device)
+def _product_form(left: Tensor, right: Tensor) -> Form:
+    return (left.shape[0], right.shape[1]), left.dtype, left.device
 
 
-def _times_small_forward(call: _Factors) -> Tensor:
-    return torch.mm(call.left, call.right, out=_new_product(call))
+def _multiply(call: _Factors, plan: Plan) -> Tensor:
+    return torch.mm(*call, out=plan.new_tensors()[0])
 
 
-def _times_small_backward(step: Backward[_Factors]) -> Gradients:
-    (tall, small), _, grad, needs = step
-    is_plain = not kernels_can_take(grad)
-    return {
-        "left": _times_small(grad, small.T, is_plain) if "left" in needs else None,
-        "right": sum_over_rows(tall, grad, is_plain) if "right" in needs else None,
-    }
+class TimesSmall(torch.autograd.Function):
+    save = staticmethod(_save_factors)
+
+    @staticmethod
+    def forward(ctx: Any, tall: Tensor, small: Tensor, call: _Factors, plan: Plan) -> Tensor:
+        _save_factors(ctx, call)
+        return _multiply(call, plan)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Gradients:
+        (tall, small), needs, is_plain = ctx.saved_tensors, ctx.needs_input_grad, not kernels_can_take(grad)
+        grad_tall = _times_small(grad, small.T, is_plain) if needs[0] else None
+        return grad_tall, sum_over_rows(tall, grad, is_plain) if needs[1] else None, None, None
 
 
 _sum_over_rows_op = define_op(
     "pairwise_sum_over_rows",
-    _sum_forward,
-    fake=lambda call: call.left.new_empty(call.left.shape[1], call.right.shape[1]),
-    backward=_sum_backward,
+    _sum,
+    lambda call: [_product_form(call.left.T, call.right)],
+    function=SumOverRows,
 )
 _times_small_op = define_op(
-    "pairwise_times_small", _times_small_forward, fake=_new_product, backward=_times_small_backward
+    "pairwise_times_small", _multiply, lambda call: [_product_form(*call)], function=TimesSmall
 )

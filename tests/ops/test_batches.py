@@ -102,14 +102,14 @@ def test_the_layer_makes_one_call(node_dim):
     x = torch.randn(4, 3, 4, 8, requires_grad=True)
     with torch.profiler.profile() as recording:
         ff.FAConv(8, node_dim=node_dim)(x, x, random_edges(4, 9)[0])
-    assert [event.name for event in recording.events()].count("fa_aggregate") == 1
+    assert [event.name for event in recording.events()].count("FaAggregate") == 1
 
 
 def test_batches_that_do_not_match_or_fit_are_refused():
     graph, x = ff.Graph(*random_edges(4, 9)), torch.ones(3, 4, 2)
     with pytest.raises(ValueError, match=r"x0 must have shape \(3, 4, 2\)"):
         ff.fa_aggregate(x, graph, x[0, :2], x0=x[0], eps=1.0)
-    with pytest.raises(ValueError, match=r"right must have shape \(4, F\)"):
+    with pytest.raises(ValueError, match=r"right must have shape \(4, H, C\) or \(4, C\)"):
         ff.edge_dot(x, x, graph)
     with pytest.raises(ValueError, match="x has 2,147,483,648 rows"):
         ff.spmm(x[0].expand(2**29, 4, 2), graph)

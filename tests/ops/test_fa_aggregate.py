@@ -124,6 +124,7 @@ def test_results_written_around_the_cache(target, width, dtype, monkeypatch):
     if target.is_slow or target.device != "cpu":
         pytest.skip("only the CPU kernels do this")
     monkeypatch.setattr("fastfagcn.kernels.cache_use._STREAMED_BYTES", 0)
+    monkeypatch.setattr("fastfagcn.ops.plans.PLANS", {})
     check(ff.Graph(*with_hubs(300, 400)), target, width, dtype, dropout=0.3)
 
 

@@ -3,7 +3,7 @@ import torch
 
 from fastfagcn.checks import FEATURE_DTYPES
 from fastfagcn.kernels.backends import INSTRUCTION_SETS
-from fastfagcn.ops.feature_dropout import feature_dropout, relu_dropout
+from fastfagcn.ops.feature_dropout import dropout, relu_dropout
 from fastfagcn.reference.dropout import dropout_factors
 from tests.tolerance import assert_matches
 
@@ -13,11 +13,11 @@ from tests.tolerance import assert_matches
 def test_follows_the_reference_mask(monkeypatch, instructions, dtype):
     monkeypatch.setattr("fastfagcn.ops.feature_dropout.INSTRUCTION_SET", instructions)
     seed = torch.tensor([2**50 + 12345])
-    monkeypatch.setattr("fastfagcn.ops.feature_dropout.draw_seed", lambda *_: seed)
+    monkeypatch.setattr("fastfagcn.ops.feature_dropout.dropout_seed", lambda *_: seed)
     for shape in ((0, 3), (1, 1), (7, 5), (1001, 67)):
         x = torch.randn(shape).to(dtype).t()
         expected = x * dropout_factors(x.numel(), seed, 0.3, torch.float64).view(x.shape)
-        assert_matches(feature_dropout(x, 0.3), expected)
+        assert_matches(dropout(x, 0.3), expected)
         base = torch.randn(x.shape).to(dtype)
         assert_matches(relu_dropout(x, 0.3), expected.relu())
         assert_matches(relu_dropout(x, 0.3, base), base + expected.relu())
@@ -26,12 +26,12 @@ def test_follows_the_reference_mask(monkeypatch, instructions, dtype):
 def test_gradients_use_the_same_mask():
     def dropped(x):
         torch.manual_seed(2)
-        return feature_dropout(x, 0.5)
+        return dropout(x, 0.5)
 
     x = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(dropped, x, check_batched_grad=True)
     assert torch.autograd.gradgradcheck(dropped, x)
-    assert feature_dropout(x, 0.0) is x and not feature_dropout(x, 1.0).any()
+    assert dropout(x, 0.0) is x and not dropout(x, 1.0).any()
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.5])

@@ -6,7 +6,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastfagcn as ff
-from fastfagcn.ops.feature_dropout import feature_dropout
 from fastfagcn.ops.graph_handle import TracedGraph, checked_edges
 from fastfagcn.ops.unit_rows import unit_rows
 from tests.graphs import with_hubs
@@ -48,7 +47,7 @@ def record_calls(device, everything):
     prepared = ff.Graph(edge_index, nodes, self_loops=not everything)
     dropout = 0.5 * everything
     with Recorder() as recorder:
-        outs = [feature_dropout(x.cpu(), 0.5).to(device), unit_rows(x, 2.0)]
+        outs = [ff.dropout(x.cpu(), 0.5).to(device), unit_rows(x, 2.0)]
         outs.append(checked_edges(edge_index, nodes, nodes))
         for graph in (prepared, TracedGraph(edge_index, nodes, not everything, True, False)):
             graph = graph.with_weights(weights) if everything else graph

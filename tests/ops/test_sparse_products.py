@@ -127,7 +127,7 @@ def test_dot_product_attention_compiles_whole(device):
         (torch.ones(4, 6), torch.ones(4, 2, 3), ValueError, r"left must have shape \(4, 2, 3\)"),
         (torch.ones(4, 3, 2), torch.ones(4, 2, 3), ValueError, r"left must have shape \(4, 2, 3\)"),
         (torch.ones(4, 2, 3), torch.ones(4, 3), ValueError, r"left must have shape \(4, 3\)"),
-        (torch.ones(4, 2, 3), torch.ones(5, 2, 3), ValueError, r"right must have shape \(4, 2, 3\)"),
+        (torch.ones(4, 2, 3), torch.ones(5, 2, 3), ValueError, r"right must have shape \(4, H, C\)"),
         (torch.ones(4, 2, 3).double(), torch.ones(4, 2, 3), TypeError, "left must have dtype"),
         (torch.ones(4, 2, 3, device="meta"), torch.ones(4, 2, 3), ValueError, "left is on meta"),
         (None, torch.ones(4, 2, 3), TypeError, "left must be a tensor"),

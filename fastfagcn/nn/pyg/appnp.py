@@ -86,7 +86,7 @@ class APPNP(WeightedSum, PyGAPPNP):
         return out
 
     def _fused(self, x: Tensor, graph: Graph, dropout: float) -> Tensor:
-        operands.check_features("x", x, graph, batched=True)
+        operands.check_on_nodes("x", x, graph, batched=True)
         (layout, weights), alpha = graph.operands(x), self.alpha
         damping: Any = 1 - alpha
         # Where the graph can carry the factor, each step saves a pass over the features in both directions.
@@ -96,7 +96,7 @@ class APPNP(WeightedSum, PyGAPPNP):
                 layout, damping = Layout(layout.incoming, layout.outgoing, *scales), None
             elif weights is not None:
                 weights, damping = weights * damping, None
-        backend, seed = choose_backend(self.backend, x.device), operands.draw_seed(dropout, x.device)
+        backend, seed = choose_backend(self.backend, x.device), operands.dropout_seed(dropout, x.device)
         h, teleport = x, alpha * x
         for step in range(1, self.K + 1):
             # With one seed and a rising probability, an edge that is dropped stays dropped.

@@ -1,6 +1,5 @@
 """PyG's FAConv on the fused kernels."""
 
-import math
 from functools import partial
 from typing import Any
 
@@ -19,9 +18,8 @@ from fastfagcn.nn.pyg.features import broadcasts, check_features, check_fits, ov
 from fastfagcn.nn.pyg.fusing import first_changed_module, obstacle_to_fusing
 from fastfagcn.nn.pyg.kept_graph import keep, kept_or_offered
 from fastfagcn.nn.pyg.reading import is_matrix, read_edges
-from fastfagcn.ops import fa_aggregate
+from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
-from fastfagcn.ops.operands import check_rows
 
 _SCORERS = ("att_l", "att_r")  # of the source and of the target
 
@@ -131,11 +129,7 @@ class FAConv(DropIn, PyGFAConv):
         moves_nodes = self.node_dim not in (-2, x.dim() - 2)
         if moves_nodes:  # The ops take them next to last.
             x, x_0 = x.movedim(self.node_dim, -2), None if x_0 is None else x_0.movedim(self.node_dim, -2)
-        if x.dim() > 2:
-            check_rows("x", graph, copies=math.prod(x.shape[:-2]))
-        out = fa_aggregate.op(
-            fa_aggregate.make_call(x, graph, gate, None, x_0, self.eps, dropout, self.backend)
-        )
+        out = fa_aggregate(x, graph, gate, None, x_0, self.eps, dropout, backend=self.backend)
         out = out.movedim(-2, self.node_dim) if moves_nodes else out
         if not with_alpha:
             return out, None
