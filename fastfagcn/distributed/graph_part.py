@@ -19,10 +19,10 @@ from fastfagcn.checks import (
 from fastfagcn.distributed.collectives import Peers, served_devices
 from fastfagcn.distributed.exchange import Boundary
 from fastfagcn.distributed.partition import EdgeList, Partition
+from fastfagcn.graph.conventions import Conventions, Normalization, inverse_roots, weighted_degrees
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import MAX_SIZE, ordinary_tensors
-from fastfagcn.graph.weighting import Normalization, checked_normalization, inverse_sqrt, weighted_degrees
-from fastfagcn.nn.steps import Conventions, check_constant_weights
+from fastfagcn.nn.steps import check_constant_weights
 from fastfagcn.progress import stage
 
 Device = torch.device | str | None
@@ -46,7 +46,7 @@ class GraphPart:
         nodes: int64 (m,), on the CPU: the ids of this rank's nodes, in the order of its rows.
         graph: a `Graph` with those m targets, followed by the boundary: their sources on other ranks.
         num_nodes: the number of nodes in the whole graph.
-        conventions: its `self_loops` and `normalize`.
+        conventions: has the attributes `self_loops` and `normalize`.
 
     >>> dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     >>> part = GraphPart(torch.tensor([[0, 1], [1, 2]]), 3)
@@ -72,7 +72,7 @@ class GraphPart:
         check_count("num_nodes", num_nodes)
         if num_nodes > MAX_SIZE:
             raise ValueError(f"num_nodes must be at most {MAX_SIZE:,}, got {num_nodes:,}")
-        self.conventions = Conventions(bool(self_loops), checked_normalization(normalize))
+        self.conventions = Conventions.checked(self_loops, normalize, self._is_undirected)
         if edge_weight is not None:
             check_constant_weights(edge_weight, edge_index, normalize)
         if not dist.is_initialized():
@@ -133,7 +133,7 @@ class GraphPart:
         self.nodes = partition.order.tensor_split(partition.bounds[1:-1])[peers.rank].long()
         local, own = edges.local_edges(partition, peers.rank), len(self.nodes)
         self._boundary = Boundary(peers, partition.bounds, local.wanted)
-        self_loops, normalize = self.conventions
+        self_loops, normalize = self.conventions.self_loops, self.conventions.normalize
         return Graph(
             local.edge_index.to(peers.device),
             own + len(local.wanted),
@@ -147,11 +147,12 @@ class GraphPart:
         """A node's owner has all the edges into it, and so its true degree, which it tells the others."""
 
         def scaled_by(degrees: Tensor) -> Graph:
-            scale = inverse_sqrt(degrees)
-            return graph.with_scales(scale, self._boundary(scale.unsqueeze(1)).squeeze(1))
+            roots = inverse_roots(degrees)
+            of_sources = self._boundary(roots.unsqueeze(1)).squeeze(1)
+            return graph.with_scales(*self.conventions.scales(roots, of_sources))
 
         if edge_weight is None:
-            return scaled_by(graph.incoming.offsets.diff().double())
+            return scaled_by(graph.incoming.offsets.diff())
         weights = graph.weights(torch.float64)
         factors = scaled_by(weighted_degrees(graph.edge_index[1], weights, graph.num_targets))
         return graph.with_weights(

@@ -16,14 +16,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastfagcn.graph.conventions import Conventions
 from fastfagcn.graph.graph import Graph
-from fastfagcn.graph.weighting import append_loops, replace_loops
 from fastfagcn.kernels.native import extension
-from fastfagcn.kernels.sort_edges import check_range
 
 # A graph up to this size outlives its tensors until the next miss, so that a caller who passes a
 # fresh copy of the same edges every time still hits.
 _MAX_ORPHAN_BYTES = 256 * 2**20
+
+Key = tuple[int, Hashable]  # an address, and all but the contents that decides which graph is built
 
 
 class CacheInfo(NamedTuple):
@@ -58,9 +59,8 @@ def same_contents(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype or first.device != second.device:
         return False
     if type(first) is Tensor and first.is_cpu and first.is_contiguous() and second.is_contiguous():
-        return extension.same_bytes(
-            first.data_ptr(), second.data_ptr(), first.nbytes, torch.get_num_threads()
-        )
+        threads = torch.get_num_threads()
+        return extension.same_bytes(first.data_ptr(), second.data_ptr(), first.nbytes, threads)
     return torch.equal(first, second)
 
 
@@ -82,7 +82,7 @@ class GraphCache:
     def __init__(self, max_entries: int = 16, max_bytes: int = 8 * 2**30) -> None:
         self.max_entries = max_entries
         self.max_bytes = max_bytes
-        self._entries: dict[tuple[int, Hashable], CacheEntry] = {}  # least recently used first
+        self._entries: dict[Key, CacheEntry] = {}  # least recently used first
         self._hits = self._misses = 0
         self.renew_lock()
 
@@ -90,16 +90,23 @@ class GraphCache:
         self._lock = threading.RLock()
 
     def find(
-        self, tensors: tuple[Tensor, ...], build: Callable[..., Graph], *options: Hashable
+        self,
+        tensors: tuple[Tensor, ...],
+        build: Callable[..., Graph],
+        *options: Hashable,
+        kind: Hashable = None,
     ) -> CacheEntry:
-        """The entry for `build(*tensors, *options)`, which is called on copies if there is none."""
+        """The entry for `build(*tensors, *options)`, which is called on copies if there is none.
+
+        A `build` that is made anew for each call needs a `kind`, which says all that its result depends on.
+        """
         last = tensors[-1]
         if last.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "edge_index cannot be read while a CUDA graph is being captured: pass a fastfagcn.Graph, "
                 "or use cached=True and call the layer once before the capture"
             )
-        kind = (last.numel(), last.dtype, last.device, build, options)
+        kind = (last.numel(), last.dtype, last.device, kind or build, options)
         key = (last.data_ptr(), kind)
         with self._lock:
             found_key = key if key in self._entries else self._latest_key(kind)
@@ -132,24 +139,19 @@ class GraphCache:
             self._entries.clear()
             self._hits = self._misses = 0
 
-    def _latest_key(self, kind: Hashable) -> tuple[int, Hashable]:
+    def _latest_key(self, kind: Hashable) -> Key:
         """Only one candidate is tried, because each comparison on a GPU costs a synchronisation."""
         for key in reversed(list(self._entries)):
             if key[1] == kind:
                 return key
         return (0, None)
 
-    def _add(
-        self,
-        key: tuple[int, Hashable],
-        tensors: tuple[Tensor, ...],
-        build: Callable[..., Graph],
-        options: tuple,
-    ) -> CacheEntry:
+    def _add(self, key: Key, tensors: tuple[Tensor, ...], build: Callable, options: tuple) -> CacheEntry:
         with self._lock:
             self._misses += 1
             self._entries.pop(key, None)
-            self._release_orphans()
+            for orphan in [other for other, entry in self._entries.copy().items() if entry.source() is None]:
+                self._entries.pop(orphan, None)
         copies = tuple(tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
         entry = CacheEntry(copies, build(*copies, *options))
         self._watch(tensors[-1], entry, key)
@@ -159,16 +161,11 @@ class GraphCache:
                 self._trim()
         return entry
 
-    def _watch(self, tensor: Tensor, entry: CacheEntry, key: tuple[int, Hashable]) -> None:
+    def _watch(self, tensor: Tensor, entry: CacheEntry, key: Key) -> None:
         # The callback is not a Python function, in which a Ctrl-C could arrive and be discarded.
         forget = partial(self._entries.pop, key) if entry.nbytes > _MAX_ORPHAN_BYTES else None
         # The storage, because a view such as `edges.t()` is gone as soon as the call returns.
         entry.source = weakref.ref(tensor.untyped_storage(), forget)
-
-    def _release_orphans(self) -> None:
-        for key, entry in self._entries.copy().items():
-            if entry.source() is None:
-                self._entries.pop(key, None)
 
     def _trim(self) -> None:
         count = nbytes = 0
@@ -184,44 +181,7 @@ os.register_at_fork(after_in_child=graph_cache.renew_lock)
 
 
 def find_edge_index(
-    edge_index: Tensor,
-    num_nodes: int,
-    self_loops: bool = False,
-    normalize: bool = False,
-    reverse: bool = False,
-    num_targets: int | None = None,
-    extra_loops: bool = False,
+    edge_index: Tensor, conventions: Conventions, num_nodes: int, num_targets: int | None = None
 ) -> CacheEntry:
-    """The shared entry for an `edge_index`. With `reverse`, row 1 holds the sources.
-
-    There may be more targets than the `num_nodes` sources. Loops then join the numbers that both have.
-    `self_loops` replaces the given loops, whereas `extra_loops` keeps them and appends one for each node.
-    """
-    return graph_cache.find(
-        (edge_index,), _build_graph, num_nodes, self_loops, normalize, reverse, num_targets, extra_loops
-    )
-
-
-def _build_graph(
-    given: Tensor,
-    num_nodes: int,
-    self_loops: bool,
-    normalize: bool,
-    reverse: bool,
-    num_targets: int | None,
-    extra_loops: bool,
-) -> Graph:
-    num_targets = num_nodes if num_targets is None else num_targets
-    edge_index = given.flip(0) if reverse else given
-    edge_index = append_loops(edge_index, num_nodes) if extra_loops else edge_index
-    try:
-        if num_targets <= num_nodes:
-            return Graph(edge_index, num_nodes, None, self_loops, normalize, num_targets=num_targets)
-        if self_loops:
-            check_range(edge_index, num_nodes, num_targets)  # before a bad loop is dropped
-            edge_index = replace_loops(edge_index, num_nodes)
-        return Graph.bipartite(edge_index, num_nodes, num_targets, None, normalize)
-    except IndexError:
-        if reverse:  # so that the error names the caller's row
-            check_range(given, num_targets, num_nodes)
-        raise
+    """The shared entry for an `edge_index` without weights."""
+    return graph_cache.find((edge_index,), Graph.by_conventions, conventions, num_nodes, num_targets)

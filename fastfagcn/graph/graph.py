@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.functional import pad
 
 from fastfagcn._compat import count_dispatch_modes
 from fastfagcn.checks import (
@@ -18,16 +19,19 @@ from fastfagcn.checks import (
     checked_edge_index,
     scale_dtype,
 )
-from fastfagcn.graph.movable import Device, Movable, move
-from fastfagcn.graph.scales import normalizing_scales
-from fastfagcn.graph.structure import Structure, ordinary_tensors
-from fastfagcn.graph.undirected import merge_directions
-from fastfagcn.graph.weighting import (
+from fastfagcn.graph.conventions import (
+    Conventions,
     Normalization,
-    checked_normalization,
-    positions_with_loops,
+    inverse_roots,
+    last_loops,
+    non_loops,
+    weighted_degrees,
 )
+from fastfagcn.graph.movable import Device, Movable, move
+from fastfagcn.graph.sparse_matrices import matrix_entries
+from fastfagcn.graph.structure import Structure, ordinary_tensors
 from fastfagcn.kernels.layout import Adjacency, Layout
+from fastfagcn.kernels.sort_edges import check_range
 from fastfagcn.kernels.streams import keep_for_current_stream, share_between_streams
 
 
@@ -76,58 +80,29 @@ class Graph(Movable):
         num_targets: int | None = None,
         degrees: Tensor | None = None,
     ) -> None:
-        edge_index = plain_edge_index(edge_index)
+        edge_index, conventions = plain_edge_index(edge_index), Conventions.checked(self_loops, normalize)
         check_count("num_nodes", num_nodes)
         num_targets = num_nodes if num_targets is None else num_targets
         check_count("num_targets", num_targets)
         if num_targets > num_nodes:
             raise ValueError(f"num_targets must be at most num_nodes ({num_nodes}), got {num_targets}")
-        if edge_weight is not None:
-            check_vector("edge_weight", edge_weight, edge_index.shape[1], edge_index.device, "edge")
         if degrees is not None:
             if not normalize:
                 raise ValueError("degrees has no effect with normalize=False")
             check_vector("degrees", degrees, num_nodes, edge_index.device, "node")
             check_plain("degrees", degrees)
-        self.self_loops, self.normalize = bool(self_loops), checked_normalization(normalize)
-        with ordinary_tensors():
-            self._structure = Structure.from_edges(
-                edge_index,
-                int(num_nodes),
-                int(num_targets),
-                drop_loops=self.self_loops,
-                add_loops=self.self_loops,
+        self._prepare(edge_index, conventions, int(num_nodes), int(num_targets), edge_weight, degrees)
+        lacks_degrees = self.normalize is True and not self_loops and degrees is None
+        if lacks_degrees and num_targets < num_nodes and self.outgoing.offsets[num_targets] < self.num_edges:
+            raise ValueError(
+                f"the nodes past num_targets={num_targets} have in-degree 0, so their edges weigh 0: "
+                "pass the full graph's degrees=, or use Graph.bipartite, which counts out-degrees"
             )
-            lacks_degrees = self.normalize is True and not self_loops and degrees is None
-            if (
-                lacks_degrees
-                and num_targets < num_nodes
-                and self.outgoing.offsets[num_targets] < self.num_edges
-            ):
-                raise ValueError(
-                    f"the nodes past num_targets={num_targets} have in-degree 0, so their edges weigh 0: "
-                    "pass the full graph's degrees=, or use Graph.bipartite, which counts out-degrees"
-                )
-            self._weigh(edge_index, edge_weight, degrees)
 
     @classmethod
     def undirected(cls, edge_index: Tensor, num_nodes: int, normalize: Normalization = True) -> Graph:
         """The FAGCN authors' conventions: each edge in both directions and once, no loops, normalised."""
-        edge_index = plain_edge_index(edge_index)
-        check_count("num_nodes", num_nodes)
-        num_nodes, normalize = int(num_nodes), checked_normalization(normalize)
-        with ordinary_tensors():
-            structure = Structure.from_edges(
-                edge_index, num_nodes, num_nodes, drop_loops=True, for_many_calls=True
-            )
-            if structure.has_duplicates or not structure.is_symmetric:
-                edge_index = merge_directions(structure)
-                del structure  # before the next one is allocated
-                structure = Structure.from_edges(edge_index, num_nodes, num_nodes, for_many_calls=True)
-            graph = cls.of_structure(structure)
-            graph.normalize = normalize
-            graph._weigh(edge_index)
-        return graph
+        return cls.by_conventions(edge_index, Conventions.checked(False, normalize, True), num_nodes)
 
     @classmethod
     def bipartite(
@@ -146,18 +121,49 @@ class Graph(Movable):
         >>> Graph.bipartite(torch.tensor([[0, 1], [2, 2]]), 2, 3, normalize="mean").edge_weight.tolist()
         [0.5, 0.5]
         """
-        edge_index, normalize = plain_edge_index(edge_index), checked_normalization(normalize)
+        edge_index, conventions = plain_edge_index(edge_index), Conventions.checked(False, normalize)
         check_count("num_sources", num_sources)
         check_count("num_targets", num_targets)
-        if edge_weight is not None:
-            check_vector("edge_weight", edge_weight, edge_index.shape[1], edge_index.device, "edge")
-        with ordinary_tensors():
-            graph = cls.of_structure(
-                Structure.from_edges(edge_index, int(num_sources), int(num_targets), for_many_calls=True)
-            )
-            graph.normalize, graph.is_bipartite = normalize, True
-            graph._weigh(edge_index, edge_weight)
-        return graph
+        graph = cls.__new__(cls)
+        graph.is_bipartite = True
+        return graph._prepare(edge_index, conventions, int(num_sources), int(num_targets), edge_weight)
+
+    @classmethod
+    def from_sparse(cls, matrix: Tensor, self_loops: bool = False, normalize: Normalization = False) -> Graph:
+        """The graph of a `torch.sparse` matrix in any layout. By default `spmm(x, graph)` is `matrix @ x`.
+
+        The entry (i, j) is the weight of the edge j→i. Values that require a gradient get it. A square matrix
+        takes `self_loops` and `normalize` as `Graph` does, and any other gives a `Graph.bipartite`.
+
+        >>> graph = Graph.from_sparse(torch.tensor([[0.0, 2.0], [0.0, 0.0]]).to_sparse())
+        >>> graph.edge_index.tolist(), graph.edge_weight.tolist()
+        ([[1], [0]], [2.0])
+        """
+        edge_index, values = matrix_entries(matrix)
+        rows, columns = matrix.shape
+        if self_loops and rows != columns:
+            raise ValueError(f"self_loops needs a square matrix, got shape {(rows, columns)}")
+        try:
+            if rows == columns:
+                return cls(edge_index, rows, values, self_loops, normalize)
+            return cls.bipartite(edge_index, columns, rows, values, normalize)
+        except IndexError:
+            raise IndexError(f"matrix has an index outside its shape {(rows, columns)}") from None
+
+    @classmethod
+    def by_conventions(
+        cls, edge_index: Tensor, conventions: Conventions, num_nodes: int, num_targets: int | None = None
+    ) -> Graph:
+        """For this package's own use: edges without weights, in any conventions and with any targets."""
+        edge_index, graph = plain_edge_index(edge_index), cls.__new__(cls)
+        check_count("num_nodes", num_nodes)
+        counts = int(num_nodes), int(num_nodes if num_targets is None else num_targets)
+        graph.is_bipartite = counts[1] > counts[0]
+        try:
+            return graph._prepare(conventions.oriented(edge_index), conventions, *counts, None)
+        except IndexError:  # This check names the row in which the caller has the wrong number.
+            check_range(edge_index, *conventions.in_row_order(*counts))
+            raise
 
     @classmethod
     def of_structure(cls, structure: Structure) -> Graph:
@@ -166,41 +172,59 @@ class Graph(Movable):
         graph._structure = structure
         return graph
 
-    def _weigh(
-        self, edge_index: Tensor, edge_weight: Tensor | None = None, degrees: Tensor | None = None
-    ) -> None:
-        """The last step of making a graph."""
+    def _prepare(
+        self,
+        edge_index: Tensor,
+        conventions: Conventions,
+        sources: int,
+        targets: int,
+        edge_weight: Tensor | None,
+        degrees: Tensor | None = None,
+    ) -> Graph:
+        """Sort and weigh oriented edges, for every constructor. Added loops weigh 1."""
         if edge_weight is not None:
-            self._take_weights(edge_index, edge_weight)
-        if self.normalize:
-            weights = None if self._weights is None else self._aligned_weights(self._weights.detach())
-            scales = self._normalizing_scales(weights, degrees, checks=True)
-            if degrees is None and self._weights is not None and _is_followed(self._weights):
-                self._normalize_late = True
-            else:
-                self._target_scale, self._source_scale = scales
-        self._share_between_streams()
-
-    def _take_weights(self, edge_index: Tensor, edge_weight: Tensor) -> None:
-        self._weights = edge_weight
-        if self.self_loops:
-            self._positions = positions_with_loops(edge_index, self.num_targets)
-        if not _is_followed(edge_weight):
-            self._weights = self._aligned_weights(edge_weight).to(
-                accumulator_dtype(edge_weight.dtype), copy=True
-            )
-            self._positions = None
+            check_vector("edge_weight", edge_weight, edge_index.shape[1], edge_index.device, "edge")
+        self.self_loops, self.normalize = conventions.self_loops, conventions.normalize
+        with ordinary_tensors():
+            self._structure = Structure.of_edges(edge_index, conventions, sources, targets, self.is_bipartite)
+            is_trained = edge_weight is not None and _is_followed(edge_weight)
+            if edge_weight is not None and self.self_loops:
+                self._positions = torch.cat([non_loops(edge_index), last_loops(edge_index, targets)])
+            weights = None if edge_weight is None else self._aligned_weights(edge_weight.detach())
+            if is_trained:
+                self._weights = edge_weight
+            elif weights is not None:
+                self._weights, self._positions = weights.to(accumulator_dtype(weights.dtype), copy=True), None
+            if self.normalize:
+                scales = self._normalizing_scales(weights, degrees, "the degrees from edge_weight")
+                self._normalize_late = is_trained and degrees is None
+                self._target_scale, self._source_scale = (None, None) if self._normalize_late else scales
+            self._share_between_streams()
+        return self
 
     def _aligned_weights(self, weights: Tensor) -> Tensor:
-        return (
-            weights if self._positions is None else torch.cat([weights, weights.new_ones(1)])[self._positions]
-        )
+        """The position -1, of a loop that replaces none, finds the 1 at the end."""
+        positions = self._positions
+        return weights if positions is None else torch.cat([weights, weights.new_ones(1)])[positions]
 
     def _normalizing_scales(
-        self, weights: Tensor | None, degrees: Tensor | None = None, checks: bool = False
+        self, weights: Tensor | None, degrees: Tensor | None = None, name: str | None = None
     ) -> tuple[Tensor, Tensor]:
-        conventions = {"self_loops": self.self_loops, "is_bipartite": self.is_bipartite, "checks": checks}
-        return normalizing_scales(self._structure, self.normalize, weights, degrees, **conventions)
+        """The targets' and the sources' scales. With a `name` for the error, negative degrees are refused."""
+        conventions, (incoming, outgoing, *_) = Conventions(self.self_loops, self.normalize), self.pattern()
+        name = None if weights is None else name  # Counts cannot be negative.
+        if self.is_bipartite:
+            of_sources = _degrees(outgoing, weights if self.normalize is True else None)
+            of_targets = _degrees(incoming, weights)
+            return conventions.scales(inverse_roots(of_targets, name), inverse_roots(of_sources, name))
+        if degrees is not None:
+            roots = inverse_roots(degrees.detach(), "degrees")
+        elif weights is None and self._structure.degree_scale is not None:
+            roots = self._structure.degree_scale
+        else:  # Nodes that are not targets have at most their own loop.
+            others = 0, incoming.columns - incoming.rows
+            roots = inverse_roots(pad(_degrees(incoming, weights), others, value=self.self_loops), name)
+        return conventions.scales(roots if incoming.rows == len(roots) else roots[: incoming.rows], roots)
 
     def _tensors(self) -> list[Tensor]:
         """All that the graph refers to, trainable weights included."""
@@ -250,17 +274,12 @@ class Graph(Movable):
         vars(graph).update(vars(self))
         with ordinary_tensors():
             graph._structure = self._structure.to(device, non_blocking)
-            if self._target_scale is not None and self._source_scale is not None:
-                graph._target_scale, graph._source_scale = (
-                    move(scale, device, non_blocking)
-                    if scale.dtype is scale_dtype(device)
-                    else scale.to(device, scale_dtype(device))
-                    for scale in (self._target_scale, self._source_scale)
-                )
-            if self._positions is not None:
-                graph._positions = move(self._positions, device, non_blocking)
-            if self._weights is not None and not _is_followed(self._weights):  # Others move on each call.
-                graph._weights = move(self._weights, device, non_blocking)
+            for name in ("_weights", "_positions", "_target_scale", "_source_scale"):
+                tensor = getattr(self, name)
+                if tensor is not None and not _is_followed(tensor):  # Trained weights move on each call.
+                    is_cast = name.endswith("scale") and tensor.dtype is not scale_dtype(device)
+                    tensor = tensor.to(device, scale_dtype(device)) if is_cast else tensor
+                    setattr(graph, name, move(tensor, device, non_blocking))
             graph._share_between_streams()
         return graph
 
@@ -284,9 +303,7 @@ class Graph(Movable):
 
     def layout(self) -> Layout:
         """The edges and the scales."""
-        return Layout(
-            self._structure.incoming, self._structure.outgoing, self._target_scale, self._source_scale
-        )
+        return Layout(self.incoming, self.outgoing, self._target_scale, self._source_scale)
 
     def operands(self, x: Tensor, heads: int = 1) -> tuple[Layout, Tensor | None]:
         """The layout and the weights that an op takes in order to gather `x`."""
@@ -308,10 +325,8 @@ class Graph(Movable):
             return self.layout().list_weighted_edges(dtype)[1]
         weights = self._aligned_weights(self._weights.to(self.device))
         if self._normalize_late:
-            (sources, targets), (target_scale, source_scale) = (
-                self.edge_index,
-                self._normalizing_scales(weights),
-            )
+            sources, targets = self.edge_index
+            target_scale, source_scale = self._normalizing_scales(weights)
             weights = weights * (target_scale[targets] * source_scale[sources])
         elif self._source_scale is not None:
             weights = weights * self.layout().list_weighted_edges(self._source_scale.dtype)[1]
@@ -320,9 +335,8 @@ class Graph(Movable):
     @property
     def edge_weight(self) -> Tensor:
         """The final weights in float32, or in float64 if they were given so. Made on demand."""
-        return self.weights(
-            torch.float32 if self._weights is None else accumulator_dtype(self._weights.dtype)
-        )
+        given = self._weights
+        return self.weights(torch.float32 if given is None else accumulator_dtype(given.dtype))
 
     @property
     def edge_index(self) -> Tensor:
@@ -386,14 +400,11 @@ class Graph(Movable):
         self._share_between_streams()
 
     def __repr__(self) -> str:
-        if self.is_bipartite:
-            sizes = (
-                f"num_sources={self.num_nodes}, num_targets={self.num_targets}, num_edges={self.num_edges}"
-            )
-            return f"Graph.bipartite({sizes}, device='{self.device}')"
-        targets = f", num_targets={self.num_targets}" if self.num_targets != self.num_nodes else ""
+        kind, nodes = ("Graph.bipartite", "num_sources") if self.is_bipartite else ("Graph", "num_nodes")
+        is_square = self.num_targets == self.num_nodes and not self.is_bipartite
+        targets = "" if is_square else f", num_targets={self.num_targets}"
         return (
-            f"Graph(num_nodes={self.num_nodes}{targets}, num_edges={self.num_edges}, device='{self.device}')"
+            f"{kind}({nodes}={self.num_nodes}{targets}, num_edges={self.num_edges}, device='{self.device}')"
         )
 
 
@@ -412,6 +423,12 @@ def plain_edge_index(edge_index: Tensor) -> Tensor:
         )
     check_plain("edge_index", edge_index)
     return edge_index
+
+
+def _degrees(side: Adjacency, weights: Tensor | None) -> Tensor:
+    if weights is None:
+        return side.offsets.diff()
+    return weighted_degrees(side.list_edges()[1], weights, side.rows)
 
 
 def _is_followed(weights: Tensor) -> bool:

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 
 from fastfagcn._compat import in_transform, outside_transforms
+from fastfagcn.graph.conventions import Conventions
 from fastfagcn.graph.locality import community_order, is_local, search_cost
 from fastfagcn.graph.movable import move
 from fastfagcn.graph.schedule import set_visiting_order, split_hubs
+from fastfagcn.graph.undirected import merge_directions
 from fastfagcn.kernels.cache_use import cache_bytes
 from fastfagcn.kernels.layout import MAX_SIZE, Adjacency, Csr
-from fastfagcn.kernels.sort_edges import SortedEdges, sort_edges
+from fastfagcn.kernels.sort_edges import SortedEdges, check_range, sort_edges
 from fastfagcn.kernels.streams import is_capturing, share_between_streams
 
 _MOST_USES_BEFORE_TUNING = 8  # more than the layers of a model, so that a graph seen in one step seldom pays
@@ -62,21 +64,15 @@ class Structure:
             )
 
     @classmethod
-    def from_edges(
-        cls,
-        edge_index: Tensor,
-        sources: int,
-        targets: int,
-        *,
-        drop_loops: bool = False,
-        add_loops: bool = False,
-        for_many_calls: bool = False,
+    def of_edges(
+        cls, edge_index: Tensor, conventions: Conventions, sources: int, targets: int, for_many_calls: bool
     ) -> Structure:
+        """The final edges that `conventions` make of oriented ones."""
         if max(sources, targets) > MAX_SIZE:
             raise ValueError(
                 f"num_nodes is {max(sources, targets):,}, but a Graph holds at most {MAX_SIZE:,} nodes"
             )
-        if edge_index.shape[1] + targets * add_loops > MAX_SIZE:
+        if edge_index.shape[1] + targets * conventions.self_loops > MAX_SIZE:
             raise ValueError(
                 f"edge_index has {edge_index.shape[1]:,} edges, "
                 f"but a Graph holds at most {MAX_SIZE:,}, added loops included"
@@ -85,7 +81,19 @@ class Structure:
             raise RuntimeError(
                 "edge_index cannot be prepared during CUDA-graph capture: make the Graph before it"
             )
-        return cls(sort_edges(edge_index, sources, targets, drop_loops, add_loops), for_many_calls)
+        adds_loops = conventions.self_loops
+        if conventions.direction == "undirected":
+            edges = sort_edges(edge_index, sources, targets, True, False)
+            is_merged = edges.is_symmetric and not edges.has_duplicates
+            if is_merged and not adds_loops:
+                return cls(edges, for_many_calls=True)
+            edge_index, for_many_calls = edge_index if is_merged else merge_directions(edges), True
+            del edges  # before the next ones are allocated
+        elif adds_loops and targets > sources:  # The sorter would add a loop for every target.
+            check_range(edge_index, sources, targets)  # before a bad loop is dropped
+            edge_index, adds_loops = conventions.with_loops(edge_index, sources), False
+        drops_loops = adds_loops and not conventions.keeps_given_loops
+        return cls(sort_edges(edge_index, sources, targets, drops_loops, adds_loops), for_many_calls)
 
     def tensors(self) -> list[Tensor]:
         return [field for field in (*self.incoming, *self.outgoing) if isinstance(field, Tensor)]
@@ -106,7 +114,10 @@ class Structure:
         return moved
 
     def note_use(self, row_bytes: int) -> None:
-        """Tune once the uses, with this one, cost as much as a search. A vain one then doubles their time."""
+        """Search for a better row order once the calls so far have cost as much as the search will.
+
+        If it finds none, at most half of the time was wasted.
+        """
         self._uses += 1
         if self._uses % _MOST_USES_BEFORE_TUNING == 0 or (
             1 < self._uses < _MOST_USES_BEFORE_TUNING

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from fastfagcn.checks import check_model_arguments
+from fastfagcn.graph.conventions import Conventions, Normalization
 from fastfagcn.graph.graph import Graph
-from fastfagcn.graph.weighting import Normalization
 from fastfagcn.nn.features import SparseFeatures
 from fastfagcn.nn.model_graph import check_prepared, prepared_once, undirected_with_weights
 from fastfagcn.nn.steps import Propagate, run_layers
@@ -101,10 +101,7 @@ class LayeredModel(nn.Module, ABC):
 
     @staticmethod
     def _build_graph(edge_index: Tensor, num_nodes: int, self_loops: bool, normalize: Normalization) -> Graph:
-        if not self_loops:
-            return Graph.undirected(edge_index, num_nodes, normalize)
-        # Only the first graph's edges are kept, so the two graphs are never in memory together.
-        return Graph(Graph.undirected(edge_index, num_nodes).edge_index, num_nodes, normalize=normalize)
+        return Graph.by_conventions(edge_index, Conventions.checked(self_loops, normalize, True), num_nodes)
 
     def _own_graph(self, graph: Graph | Tensor, num_nodes: int) -> Graph:
         if not isinstance(graph, Graph):

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from fastfagcn.graph.conventions import Normalization
 from fastfagcn.graph.graph import Graph
-from fastfagcn.graph.weighting import Normalization
 from fastfagcn.nn.stack import LayerStack
 
 

@@ -13,10 +13,11 @@ from fastfagcn.checks import (
     check_model_arguments,
     check_probability,
 )
+from fastfagcn.graph.conventions import DIRECTIONS
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.features import SparseFeatures, dropout_linear
 from fastfagcn.nn.model_graph import check_prepared, prepared_once
-from fastfagcn.nn.sata_graph import DIRECTIONS, LearnedGraph, draw_nodes, prepare_graph, strongest_pairs
+from fastfagcn.nn.sata_graph import LearnedGraph, draw_nodes, prepare_graph, strongest_pairs
 from fastfagcn.ops.feature_dropout import dropout
 from fastfagcn.ops.pairwise_matmul import pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm

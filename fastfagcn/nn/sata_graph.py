@@ -5,10 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import checked_edge_index
+from fastfagcn.graph.conventions import Conventions, without_loops
 from fastfagcn.graph.graph import Graph
 
-DIRECTIONS = ("source_to_target", "target_to_source", "undirected")
 _TILE_SIDE = {"cpu": 1024, "cuda": 8192}
 
 
@@ -30,16 +29,9 @@ class LearnedGraph(NamedTuple):
 
 def prepare_graph(edge_index: Tensor, num_nodes: int, direction: str) -> Graph:
     """An unweighted graph without loops or repeated edges, marked with its direction."""
-    edge_index = checked_edge_index(edge_index)
-    if direction == "undirected":
-        edge_index = Graph.undirected(edge_index, num_nodes).edge_index
-    elif direction == "target_to_source":
-        edge_index = edge_index.flip(0)
-    # Building first checks the indices, those of the loops too.
-    graph = Graph(edge_index, num_nodes, self_loops=False, normalize=False)
-    is_loop = edge_index[0] == edge_index[1]
-    if graph.has_duplicates or is_loop.any():
-        sources, targets = graph.edge_index[:, ~is_loop]
+    graph = Graph.by_conventions(edge_index, Conventions(direction=direction), num_nodes)
+    sources, targets = without_loops(graph.edge_index)
+    if graph.has_duplicates or len(sources) < graph.num_edges:
         keys = (targets * num_nodes + sources).unique()
         graph = Graph(torch.stack([keys % num_nodes, keys // num_nodes]), num_nodes, None, False, False)
     # The mark follows the graph through `to` and pickling, but not through a change of weights.

@@ -1,23 +1,16 @@
 """Runs any model that has the steps `embed`, `propagate` and `classify`, whatever its class."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 
 from fastfagcn.checks import check_count, check_matrix, check_vector
+from fastfagcn.graph.conventions import Conventions, Normalization
 from fastfagcn.graph.graph import Graph
-from fastfagcn.graph.weighting import Normalization
 
 Propagate = Callable[[int, Tensor, Tensor, Graph], Tensor]
 _STEPS = ("embed", "propagate", "classify")
-
-
-class Conventions(NamedTuple):
-    """The arguments of `Graph` that decide its loops and weights."""
-
-    self_loops: bool
-    normalize: Normalization
 
 
 def run_layers(propagate: Propagate, h0: Tensor, graphs: Iterable[Graph]) -> Tensor:
@@ -49,8 +42,9 @@ def check_model(model: Any) -> None:
 
 def check_conventions(name: str, given: Conventions, model: Any) -> None:
     """Refuse a graph that was made in another way than the model declares, if it declares any."""
-    wanted = Conventions(
-        getattr(model, "self_loops", given.self_loops), getattr(model, "normalize", given.normalize)
+    wanted = given._replace(
+        self_loops=getattr(model, "self_loops", given.self_loops),
+        normalize=getattr(model, "normalize", given.normalize),
     )
     if wanted != given and getattr(model, "reads_edges", True):
         raise ValueError(

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.graph.cache import CacheEntry, find_edge_index
+from fastfagcn.graph.conventions import DIRECTIONS, Conventions
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.layout import Layout
 from fastfagcn.kernels.sort_edges import check_range
@@ -50,33 +51,26 @@ class TracedGraph(Graph):
     def __init__(
         self,
         edge_index: Tensor,
+        conventions: Conventions,
         num_nodes: int,
-        self_loops: bool = False,
-        normalize: bool = False,
-        reverse: bool = False,
-        num_targets: int | None = None,
-        num_edges: int = -1,
-        extra_loops: bool = False,
+        num_targets: int | None,
+        num_edges: int,
     ) -> None:
-        self.self_loops, self.normalize = self_loops, normalize
-        self._given, self._reverse, self._extra_loops = edge_index, reverse, extra_loops
+        self.self_loops, self.normalize = conventions.self_loops, conventions.normalize
+        self._given, self._conventions = edge_index, conventions
         self._num_nodes, self._num_targets = num_nodes, num_targets
         self._key: Tensor | None = None
-        self._num_edges = num_edges if self_loops else edge_index.shape[1] + (num_nodes if extra_loops else 0)
+        self._drops_loops = self.self_loops and not conventions.keeps_given_loops
+        self._num_edges = (
+            num_edges if self._drops_loops else edge_index.shape[1] + (num_nodes if self.self_loops else 0)
+        )
 
     def _handle(self, row_bytes: int = 0) -> Handle:
         nodes = self._num_nodes
         if self._key is None:
-            self._key = _find_graph(
-                self._given,
-                nodes,
-                self.self_loops,
-                self.normalize,
-                self._reverse,
-                row_bytes,
-                self._num_targets,
-                self._extra_loops,
-            )
+            options = self._drops_loops, bool(self.normalize), self._conventions.is_reversed
+            keeps_loops = self.self_loops and not self._drops_loops
+            self._key = _find_graph(self._given, nodes, *options, row_bytes, self._num_targets, keeps_loops)
         return Handle(self._key, self._weights is None, nodes, self.num_targets, self._num_edges, self.device)
 
     def operands(self, x: Tensor, heads: int = 1) -> tuple[Any, Tensor | None]:
@@ -89,13 +83,7 @@ class TracedGraph(Graph):
 
     def _with_final(self, weights: Tensor | None) -> Graph:
         graph = TracedGraph(
-            self._given,
-            self._num_nodes,
-            self.self_loops,
-            bool(self.normalize),
-            self._reverse,
-            self._num_targets,
-            extra_loops=self._extra_loops,
+            self._given, self._conventions, self._num_nodes, self._num_targets, self._num_edges
         )
         graph._key, graph._num_edges, graph._weights = self._key, self._num_edges, weights
         return graph
@@ -141,7 +129,9 @@ def _find_graph(
     num_targets: int | None = None,
     extra_loops: bool = False,
 ) -> Tensor:
-    entry = find_edge_index(edge_index, num_nodes, self_loops, normalize, reverse, num_targets, extra_loops)
+    # An op cannot take a record, and saved programs call this one with these arguments.
+    conventions = Conventions(self_loops or extra_loops, normalize, DIRECTIONS[reverse], 1.0, extra_loops)
+    entry = find_edge_index(edge_index, conventions, num_nodes, num_targets)
     entry.graph.note_use(row_bytes)
     # The callback is not a Python function, in which a Ctrl-C could arrive and be discarded.
     _entries[entry.serial] = weakref.ref(entry, partial(_entries.pop, entry.serial))

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fastfagcn.graph.conventions import Conventions, inverse_roots
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.structure import MAX_SIZE, Structure, ordinary_tensors
 from fastfagcn.kernels.layout import Csr
 from fastfagcn.kernels.native import extension
 from fastfagcn.kernels.sort_edges import SortedEdges, new_csr
-from fastfagcn.nn.steps import Conventions
 from fastfagcn.sampling.edge_lists import EdgeWeights, directed_rows, undirected_rows
 from fastfagcn.sampling.node_ids import running_total
 from fastfagcn.sampling.scratch import HOST
@@ -37,17 +37,14 @@ class NeighborLists:
         num_nodes: int,
         edge_weight: Tensor | None,
         conventions: Conventions,
-        *,
-        directed: bool,
         rescale: bool,
     ) -> None:
-        self.num_nodes, self.conventions = num_nodes, conventions
-        self._rescale = rescale
-        self._is_simple = not directed and conventions == Conventions(self_loops=False, normalize=True)
+        self.num_nodes, self.conventions, self._rescale = num_nodes, conventions, rescale
+        self._is_simple = conventions == Conventions(self_loops=False, normalize=True, direction="undirected")
         self._weights = None
         if edge_weight is not None:
             self._weights = EdgeWeights(edge_index, num_nodes, edge_weight, conventions.self_loops)
-        if directed:
+        if conventions.direction != "undirected":
             numbered = edge_weight is not None
             rows = directed_rows(edge_index, num_nodes, drop_loops=conventions.self_loops, numbered=numbered)
         else:
@@ -98,14 +95,13 @@ class NeighborLists:
         if not self._is_simple:
             return nodes, self._any_graph(nodes, drawn, boost)
         # With no loops, repeats or weights, there is a quicker way.
-        scale = self.degrees.index_select(0, nodes).clamp_(min=1).double().rsqrt_()
-        target_scale = scale[: len(targets)] if boost is None else scale[: len(targets)] * boost
-        return nodes, _graph_of_rows(drawn.offsets, drawn.sources, len(nodes)).with_scales(
-            target_scale, scale
-        )
+        roots = inverse_roots(self.degrees.index_select(0, nodes))
+        target_scale, scale = self.conventions.scales(roots[: len(targets)], roots)
+        graph = _graph_of_rows(drawn.offsets, drawn.sources, len(nodes))
+        return nodes, graph.with_scales(target_scale if boost is None else target_scale * boost, scale)
 
     def _any_graph(self, nodes: Tensor, drawn: Drawn, boost: Tensor | None) -> Graph:
-        self_loops, normalize = self.conventions
+        self_loops, normalize = self.conventions.self_loops, self.conventions.normalize
         targets = torch.repeat_interleave(drawn.offsets.diff(), output_size=len(drawn.sources))
         edge_index, weights = torch.stack([drawn.sources, targets]), drawn.weights
         num_targets = len(drawn.offsets) - 1
@@ -116,8 +112,9 @@ class NeighborLists:
         else:
             degrees = self._weights.degrees.index_select(0, nodes)
             if self_loops and weights is not None:  # `Graph` takes a loop's weight from the list.
-                loops = torch.arange(num_targets, dtype=torch.int32, device=HOST).expand(2, -1)
-                edge_index = torch.cat([edge_index, loops], 1)
+                edge_index = self.conventions._replace(keeps_given_loops=True).with_loops(
+                    edge_index, num_targets
+                )
                 weights = torch.cat([weights, self._weights.loops.index_select(0, nodes[:num_targets])])
         return Graph(
             edge_index,

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from fastfagcn.checks import check_count, check_dense, checked_edge_index
+from fastfagcn.graph.conventions import Conventions, Normalization
 from fastfagcn.graph.graph import Graph
 from fastfagcn.graph.movable import Device, Movable, move
 from fastfagcn.graph.structure import MAX_SIZE
-from fastfagcn.graph.weighting import Normalization, checked_normalization
 from fastfagcn.nn.features import SparseFeatures
 from fastfagcn.nn.node_inputs import HIDDEN, check_labels, embed_nodes
 from fastfagcn.nn.steps import (
-    Conventions,
     check_constant_weights,
     check_conventions,
     check_model,
@@ -42,7 +41,7 @@ class MiniBatch(Movable):
             those of the last are the seeds.
         x: the features of `nodes`, if the batch comes from a loader that has them.
         share: this batch's part of the seeds of its step, which is below 1 if ranks divide the step.
-        conventions: the sampler's `self_loops` and `normalize`.
+        conventions: the sampler's, with the attributes `self_loops` and `normalize`.
         degrees: how many edges lead into each of `nodes` in the whole graph, without added loops.
     """
 
@@ -131,7 +130,7 @@ class NeighborSampler:
             raise ValueError(
                 f"edge_index has {edge_index.shape[1]:,} edges, but with directed=True at most {MAX_SIZE:,}"
             )
-        conventions = Conventions(bool(self_loops), checked_normalization(normalize))
+        conventions = Conventions.checked(self_loops, normalize, undirected=not directed)
         if edge_weight is not None:
             if not directed:
                 raise ValueError(
@@ -139,9 +138,7 @@ class NeighborSampler:
                 )
             check_constant_weights(edge_weight, edge_index, normalize)
         rescale = bool(normalize if rescale is None else rescale)
-        self._lists = NeighborLists(
-            edge_index, int(num_nodes), edge_weight, conventions, directed=bool(directed), rescale=rescale
-        )
+        self._lists = NeighborLists(edge_index, int(num_nodes), edge_weight, conventions, rescale)
 
     @property
     def num_nodes(self) -> int:

@@ -1,5 +1,7 @@
 """GCNConv, GATConv and APPNP on torch-sparse's SparseTensor. tests/check_versions.sh installs that."""
 
+import pickle
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -7,7 +9,16 @@ from hypothesis import strategies as st
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
 
 from tests.drop_in_cases import each_layer, twins, weights_for
-from tests.fa_conv_cases import NODES, WIDTH, assert_all_match, features, gradients, small_case, unfuse
+from tests.fa_conv_cases import (
+    NODES,
+    WIDTH,
+    assert_all_match,
+    both_paths,
+    features,
+    gradients,
+    small_case,
+    unfuse,
+)
 from tests.graphs import edge_lists, random_edges
 from tests.tolerance import assert_matches
 
@@ -66,6 +77,25 @@ def test_attention(sources, targets, num_edges, data):
         outputs = [layer(*arguments), out, alpha]
         runs.append((rows, columns, *with_gradients(outputs, layer, x, of_targets, attributes)))
     assert_all_match(*runs)
+
+
+@both_paths
+@pytest.mark.parametrize("loops", [False, True])
+def test_scalar_values_are_edge_attributes(path, loops):
+    (ours, theirs), (x, _, edge_index) = twins("GATConv", edge_dim=1, add_self_loops=loops), small_case()
+    values = weights_for(edge_index)
+    outs = path(ours)(x, matrix_of(edge_index, values, NODES, NODES)), theirs(x, edge_index, values)
+    assert_all_match(
+        *(with_gradients([out], layer, x, values) for out, layer in zip(outs, (ours, theirs), strict=True))
+    )
+
+
+def test_a_cached_matrix_is_pygs_and_survives_copying():
+    (ours, theirs), (x, _, edge_index) = twins("GCNConv", cached=True), small_case()
+    matrix = matrix_of(edge_index, weights_for(edge_index, False), NODES, NODES)
+    expected, _ = ours(x, matrix), theirs(x, matrix)
+    assert_matches(ours._cached_adj_t @ x, theirs._cached_adj_t @ x)
+    assert torch.equal(pickle.loads(pickle.dumps(ours))(x, matrix), expected)
 
 
 @each_layer

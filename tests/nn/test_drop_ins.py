@@ -217,14 +217,39 @@ def test_only_the_last_of_repeated_loops_counts_and_a_degree_of_zero_has_a_gradi
 
 
 @both_paths
-def test_appnp_leaves_a_dropped_edge_dropped(path):
+def test_appnp_draws_a_new_mask_in_each_step(path):
     loops, x = torch.arange(20_000).expand(2, -1), torch.ones(20_000, 1, requires_grad=True)
     conv = path(ff.APPNP(3, 0.0, dropout=0.5))
     out = conv(x, loops)
-    assert out.unique().tolist() == [0, 2 * 4 * 8] and (out > 0).float().mean() == pytest.approx(
-        1 / 8, abs=0.01
-    )
+    assert out.unique().tolist() == [0, 2 * 2 * 2]
+    assert (out > 0).float().mean() == pytest.approx(1 / 8, abs=0.01)
     assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out) and torch.equal(conv.eval()(x, loops), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+@pytest.mark.parametrize("form", [torch.clone, lambda edges: ff.Graph(edges, NODES)], ids=["index", "Graph"])
+@both_paths
+def test_a_mean_over_integer_attributes_is_not_rounded(path, form, dtype):
+    (ours, theirs), (x, _, edge_index) = (
+        twins("GATConv", edge_dim=3, dtype=torch.float32),
+        small_case(torch.float32),
+    )
+    edge_index = remove_self_loops(edge_index)[0]
+    bonds = torch.randint(4, (edge_index.shape[1], 3), dtype=dtype)
+    assert_all_match(results(path(ours), x, form(edge_index), bonds), results(theirs, x, edge_index, bonds))
+
+
+@both_paths
+@pytest.mark.parametrize("name", ["GCNConv", "GATConv"])
+def test_a_sampled_graph_is_told_what_its_sampler_lacks(path, name):
+    conv, (x, _, edge_index) = path(twins(name)[0]), small_case()
+    wrong, right = (
+        ff.NeighborSampler(edge_index, NODES, self_loops=loops).sample(torch.arange(3), [2])
+        for loops in (False, True)
+    )
+    with pytest.raises(ValueError, match=r"\(\.\.\., self_loops=True\).*NeighborSampler") as caught:
+        conv(x[wrong.nodes], wrong.graphs[0])
+    assert "normalize" not in str(caught.value) and len(conv(x[right.nodes], right.graphs[0])) == 3
 
 
 def test_attention_dropout():
@@ -275,6 +300,23 @@ def test_cached_keeps_the_first_weights_and_warns_of_others():
             assert_matches(layer(x, edge_index, second), expected)
 
 
+@both_paths
+@pytest.mark.parametrize("name", ["GCNConv", "APPNP", "FAConv"])
+@pytest.mark.parametrize("form", ["source_to_target", "target_to_source", *LAYOUTS])
+def test_a_cached_graph_reads_as_pygs_pair(path, name, form):
+    (x, x_0, graph), options = small_case(), {} if form in LAYOUTS else {"flow": form}
+    ours, theirs = twins(name, *ARGUMENTS.get(name, [WIDTH]), cached=True, **options)
+    if form in LAYOUTS:
+        graph = as_matrix(graph, weights_for(graph, False), (NODES, NODES), LAYOUTS[form])
+    for layer in (path(ours), theirs):
+        layer(*((x, x_0) if name == "FAConv" else (x,)), graph)
+    (edges, weights), expected = ours._cached_edge_index, theirs._cached_edge_index
+    assert len(ours._cached_edge_index) == 2 and (weights is None) == (expected[1] is None)
+    assert_all_match([ours._cached_edge_index[0], edges], [expected[0]] * 2)
+    if weights is not None:
+        assert_matches(ours._cached_edge_index[-1], expected[1])
+
+
 def test_weights_that_are_edited_are_read_anew():
     layers, (x, _, edge_index) = twins("GCNConv"), small_case()
     weights = weights_for(edge_index, False)
@@ -295,7 +337,7 @@ X, EDGES = torch.ones(3, WIDTH), torch.tensor([[0, 1], [1, 2]])
         ("GCNConv", {}, (X[:, :2], EDGES), ValueError, "x must have the layer's 4 channels"),
         ("GCNConv", {}, ((X, X), EDGES), ValueError, "bipartite"),
         ("GCNConv", {}, (X, EDGES, torch.ones(3)), ValueError, "edge_weight must have shape"),
-        ("GCNConv", {}, (X, EDGES, -3 * torch.ones(2)), ValueError, "edge_weight, node 1 has the negative"),
+        ("GCNConv", {}, (X, EDGES, -3 * torch.ones(2)), ValueError, "edge_weight must not be neg.* node 1"),
         ("GCNConv", {}, (X, ff.Graph(EDGES, 3), torch.ones(5)), ValueError, "edge_weight cannot"),
         ("GCNConv", {"improved": True}, (X, ff.Graph(EDGES, 3, torch.ones(2))), ValueError, "improved"),
         ("APPNP", {}, (X, ff.Graph(EDGES.flip(0), 3, num_targets=2)), ValueError, "2 targets"),

@@ -1,6 +1,7 @@
 """GCNConv, GATConv and APPNP under torch's and PyG's tools, and `accelerate` on whole models."""
 
 import copy
+import io
 import pickle
 
 import pytest
@@ -94,7 +95,7 @@ def test_the_output_of_inductor_may_be_edited_in_place():
 
 def test_compiled_appnp_drops_edges():
     conv = torch.compile(ff.APPNP(2, 0.0, dropout=0.5), backend="aot_eager", fullgraph=True, dynamic=True)
-    assert conv(torch.ones(100, 1), torch.arange(100).expand(2, -1)).unique().tolist() == [0, 2 * 4]
+    assert conv(torch.ones(100, 1), torch.arange(100).expand(2, -1)).unique().tolist() == [0, 2 * 2]
 
 
 @with_values
@@ -142,6 +143,31 @@ def test_an_onnx_model_serves_other_graphs(name):
         *second
     )
     assert_matches(out, theirs(*second))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("GCNConv", {}),
+        ("APPNP", {}),
+        ("GATConv", {}),
+        ("GATConv", {"concat": False, "residual": True, "edge_dim": 1}),
+    ],
+)
+def test_a_traced_onnx_model_follows_its_dynamic_axes(name, options):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    ours, theirs = (Parent(layer).eval() for layer in twins(name, dtype=torch.float32, **options))
+    axes, file = {"x": {0: "n"}, "edges": {1: "E"}, "values": {0: "E"}}, io.BytesIO()
+    cases = [tuple(t.detach() for t in case_of_size(n, bool(options), torch.float32)) for n in (12, 7, 20)]
+    names = list(axes)[: len(cases[0])]
+    torch.onnx.export(
+        ours, cases[0], file, input_names=names, dynamic_axes=axes, dynamo=False, opset_version=18
+    )
+    session = onnxruntime.InferenceSession(file.getvalue())
+    for case in cases:
+        (out,) = session.run(None, {key: tensor.numpy() for key, tensor in zip(names, case, strict=True)})
+        assert_matches(torch.from_numpy(out), theirs(*case))
 
 
 @each_layer

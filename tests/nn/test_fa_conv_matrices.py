@@ -147,7 +147,7 @@ def test_cached_matrix_is_owned_and_recognised_in_another_form(path):
             -3 * torch.eye(NODES).to_sparse(),
             {},
             ValueError,
-            "row 0 of the sparse matrix edge_index has the negative",
+            "row sums of the matrix edge_index must not be negative, but node 0",
         ),
         (
             torch.ones(NODES, 5).to_sparse(),

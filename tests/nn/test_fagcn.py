@@ -94,9 +94,9 @@ def test_bad_arguments():
         model(x[:5], graph)
     with pytest.raises(ValueError, match=r"x must have shape \(n, 10\)"):
         model(x[:, :5], graph)
-    with pytest.raises(TypeError, match="x must have the model's dtype"):
+    with pytest.raises(TypeError, match="float64, but the layer has"):
         model(x.double(), graph)
-    with pytest.raises(IndexError, match="sparse features have an index outside"):
+    with pytest.raises(IndexError, match="matrix has an index outside"):
         ff.SparseFeatures(torch.sparse_coo_tensor([[0], [12]], [1.0], (NODES, 10), check_invariants=False))
     with pytest.raises(ValueError, match="dropout"):
         ff.FAGCN(10, 8, 3, dropout=2)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 from torch_geometric.nn import APPNP as PyGAPPNP
@@ -9,14 +10,10 @@ from torch_geometric.typing import SparseTensor
 
 from fastfagcn import checks
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.layout import Layout
-from fastfagcn.nn.pyg.drop_in import UnfusedGraph
-from fastfagcn.nn.pyg.features import check_features
-from fastfagcn.nn.pyg.fusing import obstacle_to_fusing
-from fastfagcn.nn.pyg.kept_graph import keep, kept_or_offered
-from fastfagcn.nn.pyg.reading import is_matrix
-from fastfagcn.nn.pyg.weighted_sum import WeightedSum, result_dtype
+from fastfagcn.nn.pyg.edges import Edges
+from fastfagcn.nn.pyg.features import moved
+from fastfagcn.nn.pyg.weighted_sum import WeightedSum
 from fastfagcn.ops import operands
 from fastfagcn.ops.sparse_products import Spmm, spmm_op
 
@@ -29,10 +26,9 @@ class APPNP(WeightedSum, PyGAPPNP):
     Args:
         K: the number of steps.
         alpha: the teleport probability: a number, or a tensor or `Parameter`.
-        dropout: the probability of dropping an edge in a step of training. As in PyG, it then stays dropped.
+        dropout: the probability of dropping an edge in training. Each step draws a new mask.
         cached, add_self_loops, normalize, backend, **kwargs: as in `GCNConv`.
 
-    >>> import torch
     >>> APPNP(K=1, alpha=0.5)(torch.tensor([[4.0], [0.0]]), torch.tensor([[0, 1], [1, 0]]))
     tensor([[3.0000],
             [1.0000]])
@@ -59,35 +55,14 @@ class APPNP(WeightedSum, PyGAPPNP):
         self, x: Tensor, edge_index: Tensor | SparseTensor | Graph, edge_weight: Tensor | None = None
     ) -> Tensor:
         """Apply the layer. The arguments are those of `GCNConv`, but x is dense and the graph square."""
-        convolve = self._convolve_uncompiled if is_matrix(edge_index) else self._convolve
-        return convolve(x, edge_index, edge_weight)
+        _check_options(self.K, self.alpha, self.dropout)
+        return self._sum(x, edge_index, edge_weight, 1.0, x)
 
-    def _convolve(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None) -> Tensor:
-        check_features(x, self.node_dim)
-        dropout = self.dropout if self.training else 0.0
-        _check_options(self.K, self.alpha, dropout)
-        offered = self._read_edges(x, edge_index, edge_weight, loop_weight=1.0)
-        if offered.num_targets is not None and offered.num_targets != offered.conventions.num_nodes:
-            raise ValueError(
-                f"edge_index has {offered.num_targets} targets, but APPNP needs every node to be one"
-            )
-        edges, dtype = kept_or_offered(self, offered, x), result_dtype(x, offered, x.dtype)
-        if self.K == 0:
-            out = x
-        elif obstacle_to_fusing(self, x) is not None:
-            out = self._unfused(x, self._unfused_graph(edges, dtype), dropout).to(dtype)
-        elif self.node_dim == -2:
-            out = self._fused(x.to(dtype), edges.prepare(x), dropout)
-        else:
-            out = self._fused(x.to(dtype).movedim(self.node_dim, -2), edges.prepare(x), dropout)
-            out = out.movedim(-2, self.node_dim)
-        if self.cached:  # last, so that a call that fails keeps nothing
-            keep(self, offered, x)
-        return out
-
-    def _fused(self, x: Tensor, graph: Graph, dropout: float) -> Tensor:
-        operands.check_on_nodes("x", x, graph, batched=True)
-        (layout, weights), alpha = graph.operands(x), self.alpha
+    def _fused(self, x: Tensor, edges: Edges, dtype: torch.dtype) -> Tensor:
+        if not self._has_steps(edges):
+            return x
+        graph, x, alpha = edges.prepare(x), moved(x.to(dtype), self.node_dim, -2), self.alpha
+        layout, weights, backend, _ = operands.graph_operands("x", x, graph, 0.0, self.backend)
         damping: Any = 1 - alpha
         # Where the graph can carry the factor, each step saves a pass over the features in both directions.
         if not isinstance(alpha, Tensor):
@@ -96,22 +71,28 @@ class APPNP(WeightedSum, PyGAPPNP):
                 layout, damping = Layout(layout.incoming, layout.outgoing, *scales), None
             elif weights is not None:
                 weights, damping = weights * damping, None
-        backend, seed = choose_backend(self.backend, x.device), operands.dropout_seed(dropout, x.device)
-        h, teleport = x, alpha * x
-        for step in range(1, self.K + 1):
-            # With one seed and a rising probability, an edge that is dropped stays dropped.
-            dropped = 1.0 - (1.0 - dropout) ** step
-            h = spmm_op(Spmm(h, weights, layout, backend, seed, dropped))
-            h = h.add_(teleport) if damping is None else (h * damping + teleport).to(x.dtype)
-        return h
-
-    def _unfused(self, x: Tensor, graph: UnfusedGraph, dropout: float) -> Tensor:
-        h = x = graph.widen(x)
+        h, teleport, dropout = x, alpha * x, float(self.dropout * self.training)
         for _ in range(self.K):
-            if dropout > 0:
-                graph = graph._replace(weights=functional.dropout(graph.weights, dropout))
-            h = self._sum_unfused(graph, h, is_dropped_out=dropout > 0) * (1 - self.alpha) + self.alpha * x
-        return h
+            h = spmm_op(Spmm(h, weights, layout, backend, operands.dropout_seed(dropout, x.device), dropout))
+            h = h.add_(teleport) if damping is None else (h * damping + teleport).to(x.dtype)
+        return moved(h, -2, self.node_dim)
+
+    def _unfused(self, x: Tensor, edges: Edges, dtype: torch.dtype) -> Tensor:
+        if not self._has_steps(edges):
+            return x
+        index, weights = self._explicit(edges, dtype)
+        h = x = x.to(weights.dtype)
+        for _ in range(self.K):
+            kept = functional.dropout(weights, self.dropout, self.training)
+            h = self._step(h, edges, index, kept, self.training and self.dropout > 0)
+            h = h * (1 - self.alpha) + self.alpha * x
+        return h.to(dtype)
+
+    def _has_steps(self, edges: Edges) -> bool:
+        """Whether K is above 0. A step needs a graph on which its result can be the next step's input."""
+        if edges.num_targets not in (None, edges.num_nodes):
+            raise ValueError(f"edge_index has {edges.num_targets} targets, but in APPNP every node is one")
+        return self.K > 0
 
 
 def _check_options(steps: int, alpha: float | Tensor, dropout: float) -> None:

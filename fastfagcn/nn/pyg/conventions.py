@@ -1,24 +1,13 @@
-"""How a layer reads a graph."""
+"""Pickles of version 0.2 name this module, if a layer in them had `cached=True`. Nothing else uses it."""
 
-from typing import NamedTuple
+from typing import Any
+
+from fastfagcn.graph import conventions as current
 
 
-class Conventions(NamedTuple):
-    """What a layer's options and features say about its `edge_index`."""
+class Conventions:
+    """Turns what that version stored into the number of nodes and today's `Conventions`."""
 
-    num_nodes: int
-    self_loops: bool = False
-    normalize: bool = False
-    reverse: bool = False  # whether row 1 of an `edge_index` holds the sources
-    num_targets: int | None = None  # set if they are counted apart from the nodes, which are then the sources
-    loop_weight: float = 1.0  # of an added loop, if the other edges have weights
-    uses_weights: bool = True  # whether those in a matrix or a Graph count
-
-    @property
-    def num_receivers(self) -> int:
-        return self.num_nodes if self.num_targets is None else self.num_targets
-
-    @property
-    def num_loops(self) -> int:
-        """Loops join the numbers that both a source and a target have."""
-        return self.num_nodes if self.num_targets is None else min(self.num_nodes, self.num_targets)
+    def __new__(cls, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool, *rest: Any) -> Any:
+        direction, (_, loop_weight, _) = current.DIRECTIONS[reverse], rest
+        return num_nodes, current.Conventions(self_loops, normalize, direction, loop_weight)

@@ -1,49 +1,34 @@
-"""The base class of the drop-in layers."""
+"""The base class of the drop-in layers, and the steps of a call that they share."""
 
 import warnings
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
-from fastfagcn._compat import CACHED_SPARSE_TENSOR, CACHED_TENSOR, MESSAGE_PASSING_STEPS, GeneralPropagate
+from fastfagcn._compat import CACHED_TENSOR, MESSAGE_PASSING_STEPS, GeneralPropagate
 from fastfagcn.checks import accumulator_dtype
+from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
-from fastfagcn.nn.pyg.edges import Edges
+from fastfagcn.nn.pyg.edges import Edges, GraphEdges, IndexEdges, Reading
 from fastfagcn.nn.pyg.fusing import Path, obstacle_to_fusing, overrides_a_step, stock_methods
-from fastfagcn.nn.pyg.kept_graph import KeptGraph
+from fastfagcn.nn.pyg.kept_graph import KeptGraph, edges_to_use, keep
+from fastfagcn.nn.pyg.matrices import MatrixEdges, is_matrix
 
 _STEPS = (*MESSAGE_PASSING_STEPS, "update", "edge_updater")
 
 
-class UnfusedGraph(NamedTuple):
-    """A graph for PyG's own message passing."""
-
-    edges: Edges
-    edge_index: Tensor  # sources and targets, loops included
-    weights: Tensor  # in the dtype that the messages should have
-    is_widened: bool  # whether that dtype is float32 or wider, whatever the features have
-
-    def in_given_form(self) -> Any:
-        return self.edges.in_given_form(self.edge_index, self.weights)
-
-    def size(self) -> tuple[int, int] | None:
-        """The `size` for `propagate`, which follows the rows of the given `edge_index`."""
-        sources, targets = self.edges.conventions.num_nodes, self.edges.num_targets
-        if targets is None:
-            return None
-        return (targets, sources) if self.edges.conventions.reverse else (sources, targets)
-
-    def widen(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.weights.dtype) if self.is_widened else tensor
-
-
 class DropIn(GeneralPropagate, MessagePassing):
-    """What a fused layer adds to PyG's. A layer lists this base first, and PyG's class second."""
+    """What a fused layer adds to PyG's. A layer lists this base first, and PyG's class second.
+
+    Its `forward` does the dense work, and passes the rest to `_convolve`. That calls the layer's `_fused` or
+    `_unfused` with the features to gather, the `Edges`, the dtype of PyG's result, and any further arguments.
+    """
 
     pyg_class: ClassVar[type[MessagePassing]]
     takes_several_aggregations: ClassVar[bool] = True
+    uses_weights: ClassVar[bool] = True  # whether those in a matrix or a Graph count
     fused_modules: tuple[str, ...] = ("aggr_module",)  # submodules that the kernels stand in for
     stock_steps: ClassVar[dict[str, Any]]
     backend: str | None = None
@@ -81,16 +66,48 @@ class DropIn(GeneralPropagate, MessagePassing):
             return Path(True, f"the {choose_backend(self.backend, x.device)} kernels apply")
         return Path(False, obstacle)
 
-    def _unfused_graph(self, edges: Edges, dtype: torch.dtype) -> UnfusedGraph:
-        """Messages are float32 or wider, unless the user's methods or parameters would receive them."""
-        index, weights = edges.explicit(accumulator_dtype(dtype))
-        is_widened = not overrides_a_step(self) and not list(self.aggr_module.parameters())
-        return UnfusedGraph(edges, index, weights if is_widened else weights.to(dtype), is_widened)
+    def _convolve(
+        self, x: Tensor, graph: Any, weights: Tensor | None, reading: Reading, dtype: torch.dtype, *rest: Any
+    ) -> Any:
+        """Read the graph, prefer a kept one, pass the messages fused or not, and keep the graph.
 
-    @torch.compiler.disable
-    def _convolve_uncompiled(self, *arguments: Any) -> Any:
-        """For sparse matrices, which torch.compile cannot follow. `_convolve` is a layer's whole call."""
-        return self._convolve(*arguments)
+        `dtype` is that of the weights that PyG's layer makes if it is given none.
+        """
+        is_index = isinstance(graph, Tensor) and graph.layout is torch.strided
+        offered = IndexEdges(graph, weights, reading) if is_index else self._read(graph, weights, reading)
+        # PyG keeps only what it normalises, and a `Graph` is prepared already.
+        may_keep = offered.conventions.normalize and type(offered) is not GraphEdges
+        edges = edges_to_use(self, offered, x) if may_keep else offered
+        if edges.device != x.device:
+            raise ValueError(f"edge_index is on {edges.device}, but x is on {x.device}: move it with .to()")
+        dtype = offered.weight_dtype or dtype
+        dtype = dtype if dtype is x.dtype else torch.promote_types(x.dtype, dtype)
+        pass_messages = self._fused if obstacle_to_fusing(self, x) is None else self._unfused
+        out = pass_messages(x, edges, dtype, *rest)
+        if may_keep and self.cached and edges is offered:  # last, so that a failed call keeps nothing
+            keep(self, offered, x)
+        return out
+
+    _convolve_uncompiled = torch.compiler.disable(_convolve)  # torch.compile cannot follow a sparse matrix
+
+    def _read(self, graph: Any, weights: Tensor | None, reading: Reading) -> Edges:
+        """Check an `edge_index` that is not a dense tensor."""
+        if not (isinstance(graph, Graph) or is_matrix(graph)):
+            raise TypeError(f"edge_index must be a tensor, a matrix or a Graph, got {type(graph).__name__}")
+        if self.flow == "target_to_source":
+            raise ValueError("flow='target_to_source' needs a (2, E) edge_index: reverse others yourself")
+        if isinstance(graph, Graph):
+            return GraphEdges(graph if self.uses_weights else graph.without_weights(), weights, reading)
+        return MatrixEdges(graph, weights, reading, self.uses_weights)
+
+    def _explicit(self, edges: Edges, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The final edges and weights for PyG's own message passing. Messages take the weights' dtype.
+
+        That is float32 or wider, unless the user's methods or parameters would receive them.
+        """
+        index, weights = edges.explicit(accumulator_dtype(dtype))
+        is_users = overrides_a_step(self) or list(self.aggr_module.parameters())
+        return index, weights.to(dtype) if is_users else weights
 
     @property
     def decomposed_layers(self) -> int:
@@ -123,7 +140,6 @@ class DropIn(GeneralPropagate, MessagePassing):
         twin = object.__new__(self.pyg_class)
         MessagePassing.__init__(twin)  # generates PyG's scriptable methods, and draws no weights
         vars(twin).update(vars(self), inspector=twin.inspector)
-        for attribute in (CACHED_TENSOR, CACHED_SPARSE_TENSOR):
-            if isinstance(kept := getattr(self, attribute, None), KeptGraph):
-                setattr(twin, attribute, kept.as_pyg_cache())
+        if isinstance(kept := getattr(self, CACHED_TENSOR, None), KeptGraph):
+            setattr(twin, CACHED_TENSOR, kept.as_pyg_cache())
         return twin

@@ -1,6 +1,5 @@
 """PyG's FAConv on the fused kernels."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,17 +8,18 @@ from torch_geometric.nn import FAConv as PyGFAConv
 from torch_geometric.typing import SparseTensor
 
 from fastfagcn import checks
-from fastfagcn._compat import SUBMODULES, take_attention
+from fastfagcn._compat import PARAMETERS, SUBMODULES, take_attention
+from fastfagcn.graph.conventions import Conventions
 from fastfagcn.graph.graph import Graph
-from fastfagcn.nn.pyg.conventions import Conventions
-from fastfagcn.nn.pyg.drop_in import DropIn, UnfusedGraph
+from fastfagcn.nn.features import check_fits
+from fastfagcn.nn.pyg.drop_in import DropIn
 from fastfagcn.nn.pyg.edges import Edges
-from fastfagcn.nn.pyg.features import broadcasts, check_features, check_fits, over_batch
-from fastfagcn.nn.pyg.fusing import first_changed_module, obstacle_to_fusing
-from fastfagcn.nn.pyg.kept_graph import keep, kept_or_offered
-from fastfagcn.nn.pyg.reading import is_matrix, read_edges
+from fastfagcn.nn.pyg.features import broadcasts, check_features, moved, over_batch
+from fastfagcn.nn.pyg.fusing import first_changed_module
+from fastfagcn.nn.pyg.matrices import is_matrix
 from fastfagcn.ops.fa_aggregate import fa_aggregate
 from fastfagcn.ops.fa_coefficients import fa_coefficients
+from fastfagcn.ops.gated_aggregate import gated_aggregate
 
 _SCORERS = ("att_l", "att_r")  # of the source and of the target
 
@@ -81,111 +81,94 @@ class FAConv(DropIn, PyGFAConv):
             edge_index: (2, E) integers, an `EdgeIndex`, a `Graph`, or a transposed sparse matrix.
             edge_weight: (E,) or a single value, with `normalize=False` only.
             return_attention_weights: if `True` or `False`, return `(out, (edges, alpha))`, with the signed
-                tanh of every edge, loops included, before dropout and weighting.
+                tanh of every edge, loops included, before dropout and weighting. The output is computed
+                from this `alpha`.
         """
-        is_index = type(edge_index) is Tensor and edge_index.layout is torch.strided  # spares a call
-        convolve = self._convolve if is_index or not is_matrix(edge_index) else self._convolve_uncompiled
-        return convolve(x, x_0, edge_index, edge_weight, isinstance(return_attention_weights, bool))
-
-    def _convolve(
-        self, x: Tensor, x_0: Tensor | None, edge_index: Any, edge_weight: Tensor | None, with_alpha: bool
-    ) -> Any:
         check_features(x, self.node_dim)
-        is_fused = obstacle_to_fusing(self, x) is None
-        # A changed scorer may keep its weight elsewhere until it is called, so only a plain one is checked.
-        if is_fused or first_changed_module(self, _SCORERS) is None:
-            gate = self._checked_gate(x)
         normalize = bool(self.normalize)
-        if not normalize or edge_weight is not None or isinstance(edge_index, SparseTensor):
+        is_index = type(edge_index) is Tensor and edge_index.layout is torch.strided  # spares two calls
+        if not (normalize and is_index and edge_weight is None):
             _check_source_of_weights(edge_index, edge_weight, normalize)
-        self_loops, reverse = normalize and bool(self.add_self_loops), self.flow == "target_to_source"
-        conventions = Conventions(x.shape[self.node_dim], self_loops, normalize, reverse)
-        offered = read_edges(edge_index, edge_weight, conventions)
-        edges = kept_or_offered(self, offered, x)
-        x_0, dtype = self._checked_residual(x_0, x, offered)
+        conventions = Conventions(normalize and bool(self.add_self_loops), normalize, self.flow)
+        convolve = self._convolve if is_index or not is_matrix(edge_index) else self._convolve_uncompiled
+        reading = conventions, x.shape[self.node_dim], None
+        with_alpha = isinstance(return_attention_weights, bool)
+        return convolve(x, edge_index, edge_weight, reading, x.dtype, x_0, with_alpha)
 
-        graph: Any = edges.prepare(x) if is_fused else self._unfused_graph(edges, dtype)
-        out: Any
-        if is_fused:
-            out, alpha = self._fused(gate, graph, dtype, with_alpha, x, x_0)
-        else:
-            convolve = partial(self._unfused, graph, dtype, with_alpha)
-            out, alpha = convolve(x, x_0) if x.dim() == 2 else over_batch(convolve, self.node_dim, x, x_0)
-        if alpha is not None:
-            out = out, edges.with_attention(graph.edge_index, alpha.squeeze(-1).to(_attention_dtype(x)))
-        if self.cached:  # last, so that a call that fails keeps nothing
-            keep(self, offered, x)
-        return out
-
-    def _fused(
-        self, gate: Tensor, graph: Graph, dtype: torch.dtype, with_alpha: bool, x: Tensor, x_0: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The output, and if it is wanted the attention, with the edges in the place of x's nodes."""
-        dropout = self.dropout if self.training else 0.0
-        if not 0 <= dropout <= 1:
-            checks.check_probability("dropout", dropout)
-        if x.dtype is not dtype or gate.dtype is not dtype or dtype.itemsize < 4:  # even idle casts take time
-            x, gate = x.to(dtype), gate.to(checks.accumulator_dtype(dtype))
-        moves_nodes = self.node_dim not in (-2, x.dim() - 2)
-        if moves_nodes:  # The ops take them next to last.
-            x, x_0 = x.movedim(self.node_dim, -2), None if x_0 is None else x_0.movedim(self.node_dim, -2)
-        out = fa_aggregate(x, graph, gate, None, x_0, self.eps, dropout, backend=self.backend)
-        out = out.movedim(-2, self.node_dim) if moves_nodes else out
+    def _fused(self, x: Tensor, edges: Edges, dtype: torch.dtype, x_0: Any, with_alpha: bool) -> Any:
+        gate, dropout = self._checked_gate(x), self.dropout if self.training else 0.0
+        x_0, dtype = self._checked_residual(x_0, x, edges, dtype)
+        graph, values, node_dim = edges.prepare(x), x, self.node_dim % x.dim()
+        if x.dtype is not dtype or gate.dtype is not dtype:  # Even an idle cast takes time.
+            values, gate = x.to(dtype), gate.to(checks.accumulator_dtype(dtype))
+        if moves_nodes := node_dim != x.dim() - 2:  # The ops take them next to last.
+            values = values.movedim(node_dim, -2)
         if not with_alpha:
-            return out, None
-        return out, fa_coefficients(x, graph, gate, backend=self.backend).unsqueeze(-1).movedim(
-            -2, self.node_dim
-        )
+            x_0 = x_0.movedim(node_dim, -2) if moves_nodes and x_0 is not None else x_0
+            out = fa_aggregate(values, graph, gate, None, x_0, self.eps, dropout, backend=self.backend)
+            return out.movedim(-2, node_dim) if moves_nodes else out
+        # The output is made from the very tensor that is returned, so that gradients reach it as in PyG.
+        alpha = fa_coefficients(values, graph, gate, backend=self.backend).to(_attention_dtype(x))
+        alpha = moved(alpha, -1, node_dim)
+        # Each matrix of a batch has its own attention, and so counts as a head.
+        heads = values.movedim(-2, 0).unsqueeze(1).flatten(1, -2)
+        scores = alpha.movedim(node_dim, 0).unsqueeze(1).flatten(1).to(checks.accumulator_dtype(dtype))
+        options: Any = {"gate": "identity", "edge_score": scores, "dropout": dropout, "backend": self.backend}
+        out = gated_aggregate(heads, graph, None, None, **options)
+        out = out.reshape(out.shape[0], *values.shape[:-2], x.shape[-1]).movedim(0, node_dim)
+        out = out if x_0 is None else (out + self.eps * x_0).to(dtype)
+        return out, edges.with_attention(graph.edge_index, alpha)
 
-    def _unfused(
-        self, graph: UnfusedGraph, dtype: torch.dtype, with_alpha: bool, x: Tensor, x_0: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The same for one (n, F) matrix, by PyG's own message passing."""
-        x = x[(None,) * self.node_dim]  # puts the nodes where `propagate` looks for them
-        num_targets = graph.edges.num_targets
-        targets = x if num_targets is None else x[..., :num_targets, :]
-        x, as_source, as_target = map(graph.widen, (x, self.att_l(x), self.att_r(targets)))
-        try:
-            out = self.propagate(
-                graph.in_given_form(),
-                graph.size(),
-                x=x,
-                alpha=(as_source, as_target),
-                edge_weight=graph.weights,
-            )
-        finally:
-            alpha = take_attention(self)
-        out = out.reshape(out.shape[-2:])
+    def _unfused(self, x: Tensor, edges: Edges, dtype: torch.dtype, x_0: Any, with_alpha: bool) -> Any:
+        # A changed scorer may keep its weight elsewhere until it is called, so only a plain one is checked.
+        if first_changed_module(self, _SCORERS) is None:
+            self._checked_gate(x)
+        x_0, dtype = self._checked_residual(x_0, x, edges, dtype)
+        index, weights = self._explicit(edges, dtype)
+        alphas: list[Any] = []
+
+        def convolve(matrix: Tensor) -> Tensor:
+            matrix = matrix[(None,) * self.node_dim]  # puts the nodes where `propagate` looks for them
+            scores = self.att_l(matrix), self.att_r(matrix[..., : edges.num_targets, :])
+            if not with_alpha:  # Attention that is returned has the dtype of the scores, as in PyG.
+                scores = scores[0].to(weights.dtype), scores[1].to(weights.dtype)
+            argument, matrix = edges.in_given_form(index, weights), matrix.to(weights.dtype)
+            try:
+                out = self.propagate(argument, edges.size, x=matrix, alpha=scores, edge_weight=weights)
+            finally:
+                alphas.append(take_attention(self))
+            return out.reshape(out.shape[-2:])
+
+        out = over_batch(convolve, self.node_dim, x)
         out = (out if x_0 is None else out + self.eps * x_0).to(dtype)
         if not with_alpha:
-            return out, None
-        if alpha is None:
+            return out
+        if (alpha := alphas[0]) is None:
             raise RuntimeError("return_attention_weights needs message() to set self._alpha")
-        return out, alpha.reshape(-1, 1)
+        if x.dim() > 2:  # PyG's `message` takes one matrix at a time, so a batch's attention is a copy.
+            alpha = over_batch(lambda _: alphas.pop(0).reshape(-1, 1), self.node_dim, x).squeeze(-1)
+        return out, edges.with_attention(index, alpha if x.dim() > 2 else alpha.flatten())
 
     def _checked_gate(self, x: Tensor) -> Tensor:
         """The scorers' weights as the ops take them, checked against `x`. Lazy ones are made now."""
-        weights = []
+        weights, modules, shape = [], getattr(self, SUBMODULES), (1, x.shape[-1])
         for name in _SCORERS:
-            scorer = getattr(self, SUBMODULES)[name]
-            weight = scorer.weight
+            scorer = modules[name]
+            # `scorer.weight` takes a microsecond, so it is only for a weight that is a plain attribute.
+            if (weight := getattr(scorer, PARAMETERS).get("weight")) is None:
+                weight = scorer.weight
             if type(weight) is torch.nn.UninitializedParameter:
                 scorer.initialize_parameters(scorer, (x,))
-            if weight.shape != (1, x.shape[-1]) or x.dtype is not weight.dtype or x.device != weight.device:
+            if weight.shape != shape or x.dtype is not weight.dtype or x.device != weight.device:
                 check_fits("x", x, weight)
-                if weight.shape[:-1] != (1,):
-                    raise ValueError(
-                        f"{name} must give one score, got a scorer of shape {tuple(weight.shape)}"
-                    )
+                if (found := tuple(weight.shape)) != shape:
+                    raise ValueError(f"{name} must give one score, got a scorer of shape {found}")
             weights.append(weight)
         return torch.cat(weights[::-1])  # the ops take the target's first
 
-    def _checked_residual(
-        self, x_0: Tensor | None, x: Tensor, edges: Edges
-    ) -> tuple[Tensor | None, torch.dtype]:
+    def _checked_residual(self, x_0: Any, x: Tensor, edges: Edges, dtype: Any) -> tuple[Any, torch.dtype]:
         """`x_0` in the output's shape and dtype, or None if it is not read, and that dtype."""
         eps = self.eps
-        dtype = x.dtype if edges.weight_dtype is None else torch.promote_types(x.dtype, edges.weight_dtype)
         if isinstance(eps, Tensor):
             checks.check_scalar("eps", eps, eps.device if eps.dim() == 0 and eps.is_cpu else x.device)
             dtype = _promoted(dtype, eps)
@@ -204,9 +187,7 @@ class FAConv(DropIn, PyGFAConv):
         if x_0.is_complex():
             raise TypeError(f"x_0 must be real, got {x_0.dtype}")
         if not broadcasts(x_0.shape, shape):
-            raise ValueError(
-                f"x_0 must broadcast to the output's shape {tuple(shape)}, got {tuple(x_0.shape)}"
-            )
+            raise ValueError(f"x_0 must broadcast to the output's shape {tuple(shape)}, got {x_0.shape}")
         dtype = _promoted(dtype, x_0)
         return x_0.to(dtype).expand(shape), dtype
 

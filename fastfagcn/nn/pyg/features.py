@@ -1,7 +1,6 @@
 """Node features as a layer takes them: their checks, the dense work on them, and batch dimensions."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch.nn import UninitializedParameter
 from torch_geometric.nn import MessagePassing
 
 from fastfagcn.checks import FEATURE_DTYPES, check_dense
+from fastfagcn.nn.features import SparseFeatures, check_fits
 from fastfagcn.nn.pyg.fusing import first_changed_module
 
 
@@ -28,25 +28,9 @@ def check_features(x: Tensor, node_dim: int) -> None:
         )
 
 
-def check_fits(name: str, x: Tensor, weight: Tensor) -> None:
-    """Require what a linear module with this weight can be applied to."""
-    if x.shape[-1:] != weight.shape[-1:]:
-        raise ValueError(
-            f"{name} must have the layer's {weight.shape[-1]} channels, got shape {tuple(x.shape)}"
-        )
-    if x.device != weight.device:
-        raise ValueError(f"{name} is on {x.device}, but the layer is on {weight.device}")
-    if x.dtype is not weight.dtype and not (
-        x.is_floating_point() and torch.is_autocast_enabled(x.device.type)
-    ):
-        raise TypeError(
-            f"{name} has dtype {x.dtype}, but the layer has {weight.dtype}: cast one, or use autocast"
-        )
-
-
 def check_input(layer: MessagePassing, linear: str, name: str, x: Tensor) -> None:
     """Check the argument `name`, which may be sparse, against the layer's submodule `linear`."""
-    if not isinstance(x, Tensor):
+    if not isinstance(x, (Tensor, SparseFeatures)):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     # A changed module may take anything, and keep its weight elsewhere until it is called.
     if first_changed_module(layer, (linear,)) is None:
@@ -74,17 +58,17 @@ def broadcasts(shape: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     return not any(size != 1 and size != other for size, other in sizes)
 
 
-def over_batch(function: Callable[..., Any], node_dim: int, x: Tensor, other: Tensor | None) -> list[Any]:
-    """Call `function` on each (n, F) matrix of `x` and `other`. Results are arranged like x, or None."""
-    batch_shape = x.movedim(node_dim, -2).shape[:-2]
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """`x.movedim`, without the view and its backward step if nothing would move."""
+    return x if (source - destination) % x.dim() == 0 else x.movedim(source, destination)
 
-    def matrices(tensor: Tensor) -> list[Tensor]:
-        batch = tensor.movedim(node_dim, -2).flatten(0, -3)
-        return list(batch.unbind()) or [batch.sum(0)]  # an empty batch needs one call for the results' shapes
 
-    def stacked(results: tuple[Tensor, ...]) -> Tensor:
-        return torch.stack(results)[: batch_shape.numel()].unflatten(0, batch_shape).movedim(-2, node_dim)
-
-    xs = matrices(x)
-    calls = map(function, xs, [None] * len(xs) if other is None else matrices(other))
-    return [None if results[0] is None else stacked(results) for results in zip(*calls, strict=True)]
+def over_batch(function: Callable[[Tensor], Tensor], node_dim: int, x: Tensor) -> Tensor:
+    """Call `function` on each (n, F) matrix of `x`, and arrange the results like x."""
+    if x.dim() == 2:
+        return function(x)
+    batch = x.movedim(node_dim, -2)
+    shape, matrices = batch.shape[:-2], batch.flatten(0, -3)
+    # An empty batch needs one call for the results' shape.
+    results = torch.stack([function(matrix) for matrix in matrices.unbind() or [matrices.sum(0)]])
+    return results[: shape.numel()].unflatten(0, shape).movedim(-2, node_dim)

@@ -1,5 +1,6 @@
 """PyG's GATConv on the fused kernels."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,27 +11,25 @@ from torch_geometric.typing import SparseTensor
 
 from fastfagcn import checks
 from fastfagcn._compat import assume
+from fastfagcn.graph.conventions import Conventions
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.head_scores import head_scores, wide_product
-from fastfagcn.nn.pyg.bipartite import Sides, read_sides
-from fastfagcn.nn.pyg.conventions import Conventions
-from fastfagcn.nn.pyg.drop_in import DropIn, UnfusedGraph
+from fastfagcn.nn.pyg.bipartite import read_sides
+from fastfagcn.nn.pyg.drop_in import DropIn
 from fastfagcn.nn.pyg.edges import Edges
 from fastfagcn.nn.pyg.features import add_term, check_input, project
-from fastfagcn.nn.pyg.fusing import obstacle_to_fusing
-from fastfagcn.nn.pyg.reading import is_matrix, read_edges
+from fastfagcn.nn.pyg.matrices import is_matrix
 from fastfagcn.ops.gate_coefficients import gate_coefficients
 from fastfagcn.ops.gated_aggregate import gated_aggregate
-from fastfagcn.ops.sparse_products import spmm
 
 
-class _Nodes(NamedTuple):
-    """Values of shape (n, H, C) and scores of shape (n, H). Targets without features have neither."""
+class _Call(NamedTuple):
+    """What the layer needs beside the sources' values. Targets without features have no values."""
 
-    source_values: Tensor
-    target_values: Tensor | None
-    source_score: Tensor
-    target_score: Tensor | None
+    target_values: Tensor | None  # (m, H, C)
+    residual: Tensor | None
+    edge_attr: Tensor | None
+    with_attention: bool
 
 
 class GATConv(DropIn, PyGGATConv):
@@ -60,6 +59,7 @@ class GATConv(DropIn, PyGGATConv):
     """
 
     pyg_class = PyGGATConv
+    uses_weights = False
 
     def __init__(
         self,
@@ -100,54 +100,34 @@ class GATConv(DropIn, PyGGATConv):
         Args:
             x: (n, F), or a pair for sources and targets. If the targets' is None, they add no score.
             edge_index: (2, E) integers, an `EdgeIndex`, a `Graph`, or a transposed sparse matrix.
-            edge_attr: (E, edge_dim), or (E,) if that is 1. By default a matrix's values, if they are vectors.
+            edge_attr: (E, edge_dim), or (E,) if that is 1. By default a `SparseTensor`'s values, or a
+                `torch.sparse` matrix's if they are vectors.
             size: the numbers of sources and targets, for targets without features.
             return_attention_weights: if true, return `(out, (edges, alpha))`, with the weight of every edge
-                in each head, loops included, after dropout.
+                in each head, loops included, after dropout. The output is computed from this `alpha`.
         """
+        conventions = Conventions(bool(self.add_self_loops), False, self.flow)
+        sources, targets, num_targets = read_sides(x, edge_index, size, conventions)
+        residual = None if self.res is None or targets is None else project(self, "res", targets)
+        values = self._heads(sources, "lin_src")
+        is_shared = targets is sources and self.lin is not None
+        target_values = values if is_shared else None if targets is None else self._heads(targets, "lin_dst")
+        call = _Call(target_values, residual, edge_attr, bool(return_attention_weights))
+        reading = conventions, sources.shape[0], num_targets
         convolve = self._convolve_uncompiled if is_matrix(edge_index) else self._convolve
-        return convolve(x, edge_index, edge_attr, size, bool(return_attention_weights))
+        return convolve(values, edge_index, None, reading, self.att_src.dtype, call)
 
-    def _convolve(
-        self, x: Any, edge_index: Any, edge_attr: Tensor | None, size: Any, with_alpha: bool
-    ) -> Any:
-        self_loops, reverse = bool(self.add_self_loops), self.flow == "target_to_source"
-        sides = read_sides(x, edge_index, size, reverse, self_loops)
-        conventions = Conventions(
-            sides.sources.shape[0], self_loops, False, reverse, sides.num_targets, uses_weights=False
-        )
-        edges = read_edges(edge_index, None, conventions)
-        if edges.device != sides.sources.device:
-            raise edges.device_error(sides.sources)
-        residual = None if self.res is None or sides.targets is None else project(self, "res", sides.targets)
-        nodes = self._nodes(sides)
-        values = nodes.source_values
-        dtype = torch.promote_types(values.dtype, self.att_src.dtype)
-        is_fused = obstacle_to_fusing(self, values) is None
-        # Without `lin_edge`, only a hook or a subclass could read the attributes.
-        edge_attr = None if is_fused and self.lin_edge is None else self._attributes(edges, edge_attr)
+    def _heads(self, x: Tensor, linear: str) -> Tensor:
+        # `unflatten` would fix the number of nodes in a traced ONNX model.
+        values = project(self, linear if self.lin is None else "lin", x)
+        return values.reshape(-1, self.heads, self.out_channels)
 
-        graph: Any = edges.prepare(values) if is_fused else self._unfused_graph(edges, dtype)
-        if is_fused:
-            heads, alpha = self._fused(nodes, graph, edge_attr, with_alpha)
-        else:
-            heads, alpha = self._unfused(nodes, graph, edge_attr)
-        out = self._combine(heads, residual, dtype, is_fused)
-        return (out, edges.with_attention(graph.edge_index, alpha.to(dtype))) if with_alpha else out
-
-    def _nodes(self, sides: Sides) -> _Nodes:
-        def values_of(x: Tensor, linear: str) -> Tensor:
-            values = project(self, linear if self.lin is None else "lin", x)
-            return values.unflatten(1, (self.heads, self.out_channels))
-
-        sources = values_of(sides.sources, "lin_src")
-        if sides.targets is sides.sources and self.lin is not None:
-            return _Nodes(sources, sources, *head_scores(sources, self.att_src, self.att_dst))
-        (source_score,) = head_scores(sources, self.att_src)
-        if sides.targets is None:
-            return _Nodes(sources, None, source_score, None)
-        targets = values_of(sides.targets, "lin_dst")
-        return _Nodes(sources, targets, source_score, *head_scores(targets, self.att_dst))
+    def _scores(self, sources: Tensor, targets: Tensor | None) -> Sequence[Tensor | None]:
+        """The targets' and the sources' scores, each of shape (nodes, H), from their values."""
+        if targets is sources:
+            return head_scores(sources, self.att_dst, self.att_src)
+        of_targets = None if targets is None else head_scores(targets, self.att_dst)[0]
+        return of_targets, *head_scores(sources, self.att_src)
 
     def _attributes(self, edges: Edges, edge_attr: Tensor | None) -> Tensor | None:
         edge_attr = edges.attributes(edge_attr, self.fill_value)
@@ -155,30 +135,20 @@ class GATConv(DropIn, PyGGATConv):
             check_input(self, "lin_edge", "edge_attr", _as_rows(edge_attr))
         return edge_attr
 
-    def _fused(
-        self, nodes: _Nodes, graph: Graph, edge_attr: Tensor | None, with_alpha: bool
-    ) -> tuple[Tensor, Any]:
-        values, target_score = nodes.source_values, nodes.target_score
-        if target_score is None:
-            target_score = nodes.source_score.new_zeros(graph.num_targets, self.heads)
+    def _fused(self, values: Tensor, edges: Edges, dtype: torch.dtype, call: _Call) -> Any:
+        # Without `lin_edge`, only a hook or a subclass could read the attributes.
+        edge_attr = None if self.lin_edge is None else self._attributes(edges, call.edge_attr)
         edge_score = None if edge_attr is None else self._edge_score(_as_rows(edge_attr))
-        scores = target_score, nodes.source_score
-        gate: dict[str, Any] = {
-            "gate": "softmax",
-            "edge_score": edge_score,
-            "negative_slope": self.negative_slope,
-        }
-        alpha = gate_coefficients(graph, *scores, **gate) if with_alpha else None
-        dropout = self.dropout if self.training else 0.0
-        if alpha is None or dropout == 0:
-            return gated_aggregate(
-                values, graph, *scores, **gate, dropout=dropout, backend=self.backend
-            ), alpha
-        # The returned attention must show the mask that was used, which the fused op keeps to itself.
-        alpha = functional.dropout(alpha, dropout)
-        pairs = zip(values.unbind(1), alpha.unbind(1), strict=True)
-        heads = [spmm(head, graph.with_weights(weights), backend=self.backend) for head, weights in pairs]
-        return torch.stack(heads, 1), alpha
+        graph, dropout = edges.prepare(values), self.dropout if self.training else 0.0
+        scores, backend = self._scores(values, call.target_values), self.backend
+        gate: Any = {"gate": "softmax", "edge_score": edge_score, "negative_slope": self.negative_slope}
+        if not call.with_attention:
+            heads = gated_aggregate(values, graph, *scores, **gate, dropout=dropout, backend=backend)
+            return self._combine(heads, call.residual, dtype, is_fused=True)
+        # The output is made from the very tensor that is returned, so that gradients reach it as in PyG.
+        alpha = functional.dropout(gate_coefficients(graph, *scores, **gate).to(dtype), dropout)
+        heads = gated_aggregate(values, graph, None, None, gate="identity", edge_score=alpha, backend=backend)
+        return self._combine(heads, call.residual, dtype, True), edges.with_attention(graph.edge_index, alpha)
 
     def _edge_score(self, edge_attr: Tensor) -> Tensor:
         """The attention vectors are applied to `lin_edge` first, so that no edge gets a row of H·C values."""
@@ -189,14 +159,19 @@ class GATConv(DropIn, PyGGATConv):
         (per_attribute,) = head_scores(columns, self.att_edge)
         return wide_product(edge_attr, per_attribute)
 
-    def _unfused(self, nodes: _Nodes, graph: UnfusedGraph, edge_attr: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _unfused(self, values: Tensor, edges: Edges, dtype: torch.dtype, call: _Call) -> Any:
+        edge_attr = self._attributes(edges, call.edge_attr)
+        index, weights = self._explicit(edges, dtype)
         if torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export():
-            assume(graph.edge_index.shape[1] > 0)  # PyG's `edge_update` branches on it
-        argument, size = graph.in_given_form(), graph.size()
-        scores = _cast(graph.weights.dtype, nodes.source_score, nodes.target_score)
-        values = _cast(graph.weights.dtype, nodes.source_values, nodes.target_values)
-        alpha = self.edge_updater(argument, size, alpha=scores, edge_attr=edge_attr)
-        return self.propagate(argument, size, x=values, alpha=alpha), alpha
+            assume(index.shape[1] > 0)  # PyG's `edge_update` branches on it
+        argument = edges.in_given_form(index, weights)
+        scores = _cast(weights, *self._scores(values, call.target_values))[::-1]
+        alpha = self.edge_updater(argument, edges.size, alpha=scores, edge_attr=edge_attr)
+        returned = alpha.to(dtype) if call.with_attention else alpha
+        pair = _cast(weights, values, call.target_values)
+        heads = self.propagate(argument, edges.size, x=pair, alpha=returned.to(alpha.dtype))
+        out = self._combine(heads, call.residual, dtype, is_fused=False)
+        return (out, edges.with_attention(index, returned)) if call.with_attention else out
 
     def _combine(self, heads: Tensor, residual: Tensor | None, dtype: torch.dtype, is_fused: bool) -> Tensor:
         """The layer's output, which the caller may edit although the softmax keeps `heads`."""
@@ -211,8 +186,8 @@ class GATConv(DropIn, PyGGATConv):
         return out.neg().neg() if torch.compiler.is_compiling() else out.clone()
 
 
-def _cast(dtype: torch.dtype, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-    return tuple(None if tensor is None else tensor.to(dtype) for tensor in tensors)
+def _cast(like: Tensor, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+    return tuple(None if tensor is None else tensor.to(like.dtype) for tensor in tensors)
 
 
 def _as_rows(edge_attr: Tensor) -> Tensor:

@@ -8,11 +8,9 @@ from torch_geometric.nn import GCNConv as PyGGCNConv
 from torch_geometric.typing import SparseTensor
 
 from fastfagcn.graph.graph import Graph
-from fastfagcn.nn.pyg.features import add_term, check_features, project
-from fastfagcn.nn.pyg.fusing import obstacle_to_fusing
-from fastfagcn.nn.pyg.kept_graph import keep, kept_or_offered
-from fastfagcn.nn.pyg.reading import is_matrix
-from fastfagcn.nn.pyg.weighted_sum import WeightedSum, result_dtype
+from fastfagcn.nn.pyg.edges import Edges
+from fastfagcn.nn.pyg.features import add_term, moved, project
+from fastfagcn.nn.pyg.weighted_sum import WeightedSum
 from fastfagcn.ops.sparse_products import spmm
 
 
@@ -61,35 +59,21 @@ class GCNConv(WeightedSum, PyGGCNConv):
         """Apply the layer.
 
         Args:
-            x: (n, F), which may be sparse, or with batch dimensions around `node_dim`.
+            x: (n, F), which may be sparse or `SparseFeatures`, or with batch dimensions around `node_dim`.
             edge_index: (2, E) integers, an `EdgeIndex`, a `Graph`, or a transposed sparse matrix.
             edge_weight: (E,) or a single value. A sparse matrix has its own, and ignores this one.
         """
         if isinstance(x, (tuple, list)):
             raise ValueError("x must be one tensor: GCNConv does not support bipartite message passing")
-        convolve = self._convolve_uncompiled if is_matrix(edge_index) else self._convolve
-        return convolve(x, edge_index, edge_weight)
+        return self._sum(project(self, "lin", x), edge_index, edge_weight, 2.0 if self.improved else 1.0, x)
 
-    def _convolve(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None) -> Tensor:
-        values = project(self, "lin", x)
-        check_features(values, self.node_dim)
-        offered = self._read_edges(values, edge_index, edge_weight, loop_weight=2.0 if self.improved else 1.0)
-        edges, dtype = kept_or_offered(self, offered, values), result_dtype(values, offered, x.dtype)
-        is_fused = obstacle_to_fusing(self, values) is None
-        if is_fused:
-            out = self._fused(values, edges.prepare(values), dtype)
-        else:
-            out = self._sum_unfused(self._unfused_graph(edges, dtype), values)
-        out = out.to(dtype)
-        if self.bias is not None:
-            out = add_term(out, self.bias, overwrite=is_fused and self.node_dim == -2)
-        if self.cached:  # last, so that a call that fails keeps nothing
-            keep(self, offered, values)
-        return out
-
-    def _fused(self, values: Tensor, graph: Graph, dtype: torch.dtype) -> Tensor:
+    def _fused(self, values: Tensor, edges: Edges, dtype: torch.dtype) -> Tensor:
+        graph, node_dim = edges.prepare(values), self.node_dim
         # Under autocast the kernel reads 16 bits, which is faster, and still sums in float32.
-        values = values.to(dtype) if dtype is torch.float64 else values
-        if self.node_dim == -2:
-            return spmm(values, graph, backend=self.backend)
-        return spmm(values.movedim(self.node_dim, -2), graph, backend=self.backend).movedim(-2, self.node_dim)
+        values = moved(values.to(dtype) if dtype is torch.float64 else values, node_dim, -2)
+        out = moved(spmm(values, graph, backend=self.backend), -2, node_dim).to(dtype)
+        return out if (bias := self.bias) is None else add_term(out, bias, overwrite=node_dim == -2)
+
+    def _unfused(self, values: Tensor, edges: Edges, dtype: torch.dtype) -> Tensor:
+        out = self._step(values, edges, *self._explicit(edges, dtype)).to(dtype)
+        return out if self.bias is None else out + self.bias

@@ -3,7 +3,8 @@
 import copy
 import warnings
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,40 +13,43 @@ from torch_geometric.typing import SparseTensor
 
 from fastfagcn._compat import CACHED_SPARSE_TENSOR, CACHED_TENSOR, count_writes, in_transform, is_exporting
 from fastfagcn.graph.cache import same_contents
+from fastfagcn.graph.conventions import Conventions
 from fastfagcn.graph.structure import ordinary_tensors
 from fastfagcn.kernels.streams import is_capturing
-from fastfagcn.nn.pyg.conventions import Conventions
-from fastfagcn.nn.pyg.edges import Edges, GraphEdges, IndexEdges
-from fastfagcn.nn.pyg.reading import read_edges
+from fastfagcn.nn.pyg.edges import Edges, IndexEdges
+from fastfagcn.nn.pyg.matrices import MatrixEdges
 
 
-def kept_or_offered(layer: MessagePassing, offered: Edges, x: Tensor) -> Edges:
-    """The edges that this call uses, which are on x's device."""
+def edges_to_use(layer: MessagePassing, offered: Edges, x: Tensor) -> Edges:
+    """The layer's kept edges, on x's device. If it has none, or must forget them, those offered."""
     attribute = CACHED_SPARSE_TENSOR if isinstance(offered.argument, SparseTensor) else CACHED_TENSOR
-    kept = getattr(layer, attribute)
-    if kept is not None and (not layer.cached or offered.is_trained):
+    cache = getattr(layer, attribute)
+    if cache is None:
+        return offered
+    if not layer.cached or offered.is_trained:
         setattr(layer, attribute, None)
-    elif kept is not None and _is_cacheable(offered):
-        if not isinstance(kept, KeptGraph):  # PyG's layer stored it, before `accelerate`
-            kept = KeptGraph(_read_pyg_cache(kept, offered.conventions), x.dtype)
-            if _can_store():
-                setattr(layer, attribute, kept)
-        return kept.reuse(offered, x)
-    if offered.device != x.device:
-        raise offered.device_error(x)
-    return offered
+        return offered
+    kept = getattr(cache, "kept_graph", cache) if isinstance(cache, SparseTensor) else cache
+    if not isinstance(kept, KeptGraph):  # PyG's layer stored it before `accelerate`, or the user did
+        kept = KeptGraph(_read_pyg_cache(cache, offered), x.dtype)
+        _store(layer, attribute, kept)
+    return kept.reuse(offered, x)
 
 
 def keep(layer: MessagePassing, edges: Edges, x: Tensor) -> None:
-    """Keep the offered edges of a call that has succeeded, unless there are some already."""
+    """Keep the edges of a call that has succeeded, unless their weights are being trained."""
     attribute = CACHED_SPARSE_TENSOR if isinstance(edges.argument, SparseTensor) else CACHED_TENSOR
-    if getattr(layer, attribute) is None and _is_cacheable(edges) and not edges.is_trained and _can_store():
-        setattr(layer, attribute, KeptGraph(edges, x.dtype))
+    if not edges.is_trained and _can_store():
+        _store(layer, attribute, KeptGraph(edges, x.dtype))
 
 
-def _is_cacheable(edges: Edges) -> bool:
-    """PyG caches only what it normalises, and a `Graph` is prepared already."""
-    return edges.conventions.normalize and not isinstance(edges, GraphEdges)
+def _store(layer: MessagePassing, attribute: str, kept: "KeptGraph") -> None:
+    cache: Any = kept
+    if attribute == CACHED_SPARSE_TENSOR:  # Nothing can pass for a SparseTensor, so a real one carries it.
+        cache = kept.as_pyg_cache()
+        cache.kept_graph = kept
+    if _can_store():
+        setattr(layer, attribute, cache)
 
 
 def _can_store() -> bool:
@@ -53,31 +57,23 @@ def _can_store() -> bool:
     return not (in_transform() or is_exporting())
 
 
-def _read_pyg_cache(cache: Any, conventions: Conventions) -> Edges:
+def _read_pyg_cache(cache: Any, offered: Edges) -> Edges:
     """PyG stores final edges and weights: as a pair, or in a matrix."""
     graph, weights = (cache, None) if isinstance(cache, SparseTensor) else cache
-    num_nodes = graph.size(0) if weights is None else conventions.num_nodes
-    return read_edges(graph, weights, Conventions(num_nodes, reverse=conventions.reverse))
+    if weights is None:
+        return MatrixEdges(graph, None, (Conventions(), graph.size(0), None))
+    conventions = Conventions(direction=offered.conventions.direction)
+    return IndexEdges(graph, weights, (conventions, offered.num_nodes, None))
 
 
-class _Sighting(NamedTuple):
-    """An argument, and how often it had been written to."""
+class KeptGraph(Sequence):
+    """Owns its data, follows the features to other devices, and warns if it is offered another graph.
 
-    reference: weakref.ref
-    writes: int
+    It reads as PyG's pair of final edges and weights. Those are made on demand, as the kernels need neither.
+    """
 
-    @classmethod
-    def of(cls, argument: Any) -> "_Sighting":
-        return cls(weakref.ref(argument), count_writes(argument) if isinstance(argument, Tensor) else 0)
-
-    def is_same(self, other: "_Sighting") -> bool:
-        return self.reference() is other.reference() and self.writes == other.writes
-
-
-class KeptGraph:
-    """Owns its data, follows the features to other devices, and warns if it is offered another graph."""
-
-    _last_offer: tuple[_Sighting, ...] = ()
+    # The arguments that were last compared with it, and how often each had been written to by then.
+    _compared: tuple[tuple[weakref.ref, int], ...] = ()
 
     def __init__(self, edges: Edges, dtype: torch.dtype) -> None:
         if edges.graph is None:  # prepared edges already hold the graph cache's copies, which layers share
@@ -99,13 +95,10 @@ class KeptGraph:
                 "use cached=False for graphs that change",
                 stacklevel=7,
             )
-        num_nodes, reverse = offered.conventions.num_nodes, edges.conventions.reverse
-        if num_nodes == edges.conventions.num_nodes:
+        if offered.num_nodes == edges.num_nodes:
             return edges
         index, weights = edges.explicit(torch.float64)  # further nodes get no edges, as in PyG
-        return IndexEdges(
-            index.flip(0) if reverse else index, weights, Conventions(num_nodes, reverse=reverse)
-        )
+        return _read_pyg_cache((offered.conventions.oriented(index), weights), offered)
 
     def as_pyg_cache(self) -> Any:
         """What PyG's layer would hold for this graph."""
@@ -116,24 +109,36 @@ class KeptGraph:
             return graph
         return graph, weights if isinstance(self.edges, IndexEdges) else None
 
+    def __getitem__(self, position: Any) -> Any:
+        return self.as_pyg_cache()[position]
+
+    def __len__(self) -> int:
+        return 2
+
     def _is_other_graph(self, offered: Edges, device: torch.device) -> bool:
         """Contents are compared once for each new or edited argument, so that a training loop never waits."""
-        if offered.conventions.num_nodes != self.edges.conventions.num_nodes:
+        if offered.num_nodes != self.edges.num_nodes:
             return True
         has_own_weights = isinstance(offered, IndexEdges) and offered.weights is not None
         arguments = (offered.argument, offered.weights) if has_own_weights else (offered.argument,)
-        offer, last = tuple(map(_Sighting.of, arguments)), self._last_offer
-        if (len(offer) == len(last) and all(map(_Sighting.is_same, offer, last))) or is_capturing(device):
+        writes = [count_writes(given) if isinstance(given, Tensor) else 0 for given in arguments]
+        before = [(id(reference()), count) for reference, count in self._compared]
+        if before == list(zip(map(id, arguments), writes, strict=True)) or is_capturing(device):
             return False
-        self._last_offer = offer
+        self._compared = tuple(zip(map(weakref.ref, arguments), writes, strict=True))
         return not _same_graph(offered, self.edges)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"edges": self.edges, "dtype": self.dtype}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not isinstance(self.edges.conventions, Conventions):  # from version 0.2; see conventions.py
+            self.edges.num_nodes, self.edges.conventions = self.edges.conventions
+
 
 def _same_graph(offered: Edges, kept: Edges) -> bool:
-    first, second = offered.tensors(), kept.tensors()
+    first, second = offered.tensors().values(), kept.tensors().values()
     if len(first) == len(second) and all(map(same_contents, first, second)):
         return True
     # The same graph may come in another form, dtype or order, or on another device.
@@ -147,7 +152,5 @@ def _same_graph(offered: Edges, kept: Edges) -> bool:
 
 def _as_matrix(edges: Edges) -> Tensor:
     index, weights = edges.explicit(torch.float32)
-    size = (edges.conventions.num_nodes,) * 2
-    return torch.sparse_coo_tensor(
-        index.cpu(), weights.detach().cpu(), size, check_invariants=False
-    ).coalesce()
+    entries = index.cpu(), weights.detach().cpu()
+    return torch.sparse_coo_tensor(*entries, edges.counts, check_invariants=False).coalesce()
