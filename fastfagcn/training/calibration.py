@@ -15,8 +15,8 @@ _RARE_RATIO = {"accuracy": 5, "roc_auc": 2}
 _LOW_RECALL = 0.5
 # At 1, each rare class counts as much as the largest.
 _STRENGTHS = np.linspace(0, 1.5, 31)
-# Biases change decisions, so each must raise the validation nodes' log-likelihood by this much: about two
-# standard errors.
+# Biases can cost accuracy, so each must raise the validation nodes' log-likelihood by this much, which is
+# about two standard errors.
 _PRICE_OF_A_BIAS = 2.0
 _FITTED_VALUES, _LEAST_FITTED_NODES = 1 << 19, 1000
 
@@ -45,16 +45,18 @@ def _plus(logits: Tensor, terms: list[float] | None) -> Tensor:
     return logits if terms is None else logits.float() + torch.tensor(terms, device=logits.device)
 
 
-def calibrate(val: Outputs, rarities: np.ndarray) -> Calibration:
+def calibrate(val: Outputs, metric: str, rarities: np.ndarray) -> Calibration:
     """Fit the probabilities, and then the decision. With `rarities` of 0, no class is favoured."""
     step = len(val.labels) // max(_FITTED_VALUES // val.logits.shape[1], _LEAST_FITTED_NODES) + 1
     logits, labels = val.logits[::step].cpu().double(), val.labels[::step].cpu()
-    plain_cost, scale, biases = _most_likely(logits, labels, with_biases=False)
-    cost, *with_biases = _most_likely(logits, labels, with_biases=True)
-    if plain_cost - cost > _PRICE_OF_A_BIAS * (logits.shape[1] - 1):
-        scale, biases = with_biases  # type: ignore[assignment]
-    listed = (biases.tolist(), (biases / scale).tolist()) if biases.any() else (None, None)
-    calibration = Calibration(scale, *listed)
+    cost, scale, biases = _most_likely(logits, labels, with_biases=True)
+    calibration = Calibration(scale, biases.tolist(), (biases / scale).tolist())
+    if metric == "accuracy":
+        plain_cost, plain_scale, no_biases = _most_likely(logits, labels, with_biases=False)
+        plain = Calibration(plain_scale)
+        hits, plain_hits = ((each.decide(logits) == labels.numpy()).sum() for each in (calibration, plain))
+        if hits < plain_hits or plain_cost - cost < _PRICE_OF_A_BIAS * (len(biases) - 1):
+            calibration, scale, biases = plain, plain_scale, no_biases
     if not rarities.any():
         return calibration
     # This is what weighting the classes in the loss aims at, with no further training.

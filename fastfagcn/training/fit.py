@@ -106,16 +106,16 @@ class _Keeper:
     def _finish(self) -> SavedModel:
         """The best weights with all else that predicting needs. It works on a copy, so training goes on."""
         training, task, run = self._training, self._task, self._run
-        settings, engine = training.manifest.settings, training.engine
+        settings, metric, engine = training.manifest.settings, training.manifest.metric, training.engine
         model = training.new_model(task.index, run.best_weights)
-        rarities = rarity(task.class_sizes, training.manifest.metric) * settings.balance
-        calibration = without_labels = calibrate(task.outputs(model, "val"), rarities)
+        rarities = rarity(task.class_sizes, metric) * settings.balance
+        calibration = without_labels = calibrate(task.outputs(model, "val"), metric, rarities)
         if settings.reads_labels:
             # Few steps hid all labels, so the norms' statistics for that case lag far behind the weights.
             batches = islice(task.batches(model)(), _SETTLING_BATCHES)
             with autocast(settings, engine.device):
                 model.settle_statistics(partial(batch.forward, None) for batch in batches)
-            without_labels = calibrate(task.outputs(model, "val", show_labels=False), rarities)
+            without_labels = calibrate(task.outputs(model, "val", show_labels=False), metric, rarities)
         return SavedModel(model.state_dict(), run.best_epoch, run.history, calibration, without_labels)
 
 

@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastfagcn as ff
+from fastfagcn.nn.directions import signed_edges
 from fastfagcn.nn.node_inputs import embed_labels
 from tests.graphs import AWKWARD
 from tests.tolerance import assert_matches
@@ -88,6 +89,52 @@ def test_the_labels_rows_have_a_repeatable_gradient_in_linear_memory(device, nod
     assert outs[0].equal(wanted.float()) and first.equal(second)
     assert_matches(first, torch.autograd.grad(wanted, exact, upstream.double())[0])
     assert largest.size <= (nodes + classes + 1) * 8
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+def test_a_directed_model_follows_its_formula_on_the_whole_graph_and_in_samples(device, is_weighted):
+    model, (x, _) = make(device, directed=True).eval(), inputs(device)
+    edge_index = EDGE_INDEX.to(device)
+    weights = torch.randint(0, 4, EDGE_INDEX.shape[1:], device=device).double() if is_weighted else None
+    listed = x.new_zeros(NODES, NODES)
+    listed.index_put_(tuple(edge_index.flip(0)), x.new_ones(1) if weights is None else weights, is_weighted)
+    listed = listed.fill_diagonal_(0) / listed[listed > 0].mean()
+    counts = (listed > 0).sum(0) + (listed > 0).sum(1)
+    z = model.encoder(x) + model.degree_encoder(counts[:, None].double().log1p())
+    own = z + model.direction_encoder(torch.stack([listed.sum(1), listed.sum(0)], 1).log1p())
+    for block in model.blocks:
+        update, gate = block.root(own), block.scaled_gate()
+        for values, adjacency in ((block.values(z), listed), (block.values_against(z), listed.T)):
+            gates = torch.tanh((values @ gate[0])[:, None] + values @ gate[1] + block.gate_bias)
+            update = update + (F.normalize(adjacency, p=1) * gates) @ values
+        normed = (update - block.running_mean[0]) / (block.running_var[0] + 1e-5).sqrt()
+        z = own = own + (normed * block.norm_weight + block.norm_bias).relu()
+    wanted = model.decoder(z)
+
+    edges, signed = (each.cpu() for each in signed_edges(edge_index, NODES, weights))
+    sampler = ff.NeighborSampler(edges, NODES, signed, directed=True, normalize=False, rescale=True)
+    batch = sampler.sample(torch.arange(NODES), [-1, -1]).to(device)
+    gradients = torch.autograd.grad(wanted.square().sum(), list(model.parameters()))
+    for out in (
+        model(x, model.prepare(edge_index, NODES, weights) if is_weighted else edge_index),
+        ff.SampledModel(model)(batch, x[batch.nodes]),
+    ):
+        assert_matches(out, wanted, torch.float32)
+        for got, each in zip(
+            torch.autograd.grad(out.square().sum(), list(model.parameters())), gradients, strict=True
+        ):
+            assert_matches(got, each, torch.float32)
+    with pytest.raises(ValueError, match="other conventions"):
+        model(x, make(device).prepare(edge_index, NODES))
+
+
+def test_two_embeddings_do_not_disturb_each_other():
+    model, (x, labels) = make(label_input=True).eval(), inputs()
+    graph = model.prepare(EDGE_INDEX, NODES)
+    h0 = model.embed(x, graph.incoming.offsets.diff(), labels)
+    first = model.propagate(0, h0, h0, graph)
+    model.embed(x, graph.incoming.offsets.diff())
+    assert model.propagate(0, h0, h0, graph).equal(first)
 
 
 def test_steps_with_and_without_labels_keep_their_own_statistics():

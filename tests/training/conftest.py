@@ -3,7 +3,7 @@ import math
 import pytest
 
 from fastfagcn.data.generate import heterophilous_dataset
-from fastfagcn.training import trainer
+from fastfagcn.training import fit
 from tests.ranks import loopback, on_ranks  # noqa: F401
 
 
@@ -14,5 +14,5 @@ def small():
 
 @pytest.fixture
 def every_epoch_is_saved(monkeypatch):
-    monkeypatch.setattr(trainer, "CHECKPOINT_SECONDS", 0)
-    monkeypatch.setattr(trainer, "CHECKPOINT_SHARE", math.inf)
+    monkeypatch.setattr(fit, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(fit, "CHECKPOINT_SHARE", math.inf)

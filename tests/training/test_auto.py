@@ -11,10 +11,11 @@ import torch
 import fastfagcn as ff
 from fastfagcn.data import Split
 from fastfagcn.training import candidates, memory
-from fastfagcn.training.candidates import Candidate, best_of, plan_choice
+from fastfagcn.training.candidates import Candidate, Choice, plan_choice
+from fastfagcn.training.epochs import Run
 from fastfagcn.training.errors import DivergedError, RunFolderError
-from fastfagcn.training.engines.full_graph import FullGraphEngine
 from fastfagcn.training.results import Progress
+from fastfagcn.training.runs.manifest import checksum_of
 from fastfagcn.training.settings import named_model
 
 CPU = torch.device("cpu")
@@ -77,15 +78,24 @@ def test_a_training_stopped_in_or_after_the_choice_resumes_to_the_same_result(sm
     assert seen.epochs <= 3 * 5 + 3 - stop + 1 and not (tmp_path / "trials").exists()
 
 
-def test_more_epochs_reopen_a_choice_that_they_would_have_changed(small, tmp_path):
+def test_a_choice_that_was_made_stands_when_more_epochs_would_have_changed_it(small, tmp_path):
     first = ff.train(small, epochs=1, runs=2, out=tmp_path, device="cpu")
-    resumed, straight = (
-        ff.train(small, epochs=12, runs=2, device="cpu", **more)
-        for more in ({"out": tmp_path, "resume": True}, {})
-    )
-    assert first.choice.chosen != resumed.choice.chosen
-    assert (resumed.runs, resumed.choice) == (straight.runs, straight.choice)
-    assert ff.train(small, out=tmp_path, resume=True, progress=Watcher(0), device="cpu").runs == straight.runs
+    resumed = ff.train(small, epochs=12, out=tmp_path, resume=True, device="cpu")
+    assert ff.train(small, epochs=12, device="cpu").choice.chosen != first.choice.chosen
+    assert resumed.choice.chosen == first.choice.chosen
+    assert resumed.runs == ff.train(small, device="cpu", **resumed.settings.as_dict()).runs
+
+
+@pytest.mark.usefixtures("every_epoch_is_saved", "short_trials")
+def test_during_the_choice_the_leading_trial_predicts(small, tmp_path):
+    options = {"epochs": 8, "hidden": 8, "device": "cpu"}
+    with pytest.raises(InterruptedError):
+        ff.train(small, out=tmp_path / "cut", progress=Watcher(11), **options)
+    scores = ff.train(small, **options).as_dict()["candidates"]
+    leader = max(["fagcn", "residual"], key=scores.get)
+    ff.train(small, model=leader, out=tmp_path / "alone", **{**options, "epochs": 5})
+    with pytest.warns(UserWarning, match="has not finished training"):
+        assert ff.predict(tmp_path / "cut", small).equals(ff.predict(tmp_path / "alone", small))
 
 
 def test_a_run_of_a_named_model_resumes_without_a_choice(small, tmp_path):
@@ -113,14 +123,16 @@ def test_a_preset_or_an_option_of_one_model_means_that_model(options, preset, mo
 
 
 def test_the_candidates_suit_the_data_and_the_launch(small, monkeypatch):
-    few = plan_choice(small, {"dropout": 0.1}, 10, CPU)
+    few = plan_choice(small, {"dropout": 0.1}, CPU, 10, 10)
     assert names(few) == ["fagcn", "deep-fagcn", "residual", "mlp"]
     assert {each.settings.dropout for each in few.candidates} == {0.1}
-    assert names(plan_choice(replace(small, x=None), {}, 10, CPU)) == ["fagcn", "residual"]
-    sampled = plan_choice(small, {"batch_size": 2}, 72, CPU).candidates
+    assert names(plan_choice(replace(small, x=None), {}, CPU, 10, 10)) == ["fagcn", "residual"]
+    one_way = replace(small, edge_index=small.edge_index[:, 1:])
+    assert names(plan_choice(one_way, {}, CPU, 72, 24)) == ["fagcn", "residual", "directed-residual", "mlp"]
+    sampled = plan_choice(small, {"batch_size": 2}, CPU, 72, 24).candidates
     assert [(each.settings.layers, each.budget) for each in sampled] == [(2, 14), (2, 5), (2, 6)]
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert names(plan_choice(small, {}, 72, CPU)) == ["fagcn", "mlp"]
+    assert names(plan_choice(small, {}, CPU, 72, 24)) == ["fagcn", "mlp"]
 
 
 def test_a_graph_that_only_fagcn_fits_trains_it_alone(small, monkeypatch):
@@ -133,12 +145,12 @@ def test_a_graph_that_only_fagcn_fits_trains_it_alone(small, monkeypatch):
 
 @pytest.mark.parametrize("error", [MemoryError(), DivergedError("the loss became NaN")])
 def test_a_candidate_that_fails_is_left_out(small, monkeypatch, error):
-    def train_epoch(engine, optimizer, works=FullGraphEngine.train_epoch):
-        if isinstance(engine._model, ff.ResidualFAGCN):
+    def train_epoch(run, works=Run.train_epoch):
+        if isinstance(run.model, ff.ResidualFAGCN):
             raise error
-        return works(engine, optimizer)
+        return works(run)
 
-    monkeypatch.setattr(FullGraphEngine, "train_epoch", train_epoch)
+    monkeypatch.setattr(Run, "train_epoch", train_epoch)
     result = ff.train(small, epochs=2, progress=(seen := Watcher()))
     assert result.as_dict()["candidates"]["residual"] is None and "residual: left out" in seen.notes
 
@@ -149,16 +161,17 @@ def test_batches_too_large_for_fagcn_are_refused_and_not_left_to_the_perceptron(
         ff.train(small, epochs=1, batch_size=50)
 
 
-def test_the_model_without_the_graph_must_lead_clearly():
+@pytest.mark.parametrize("name", ["mlp", "directed-residual"])
+def test_the_model_without_the_graph_and_the_directed_one_must_lead_clearly(name):
     def winner(val):
-        field = [Candidate("fagcn", ff.Settings(), 1, 0.8), Candidate("mlp", ff.Settings(), 1, val)]
-        return best_of(field, num_validation=100).name
+        field = [Candidate("fagcn", ff.Settings(), 1, 0.8), Candidate(name, ff.Settings(), 1, val)]
+        return Choice(field, "fagcn", False, num_validation=100).leader().name
 
-    assert (winner(0.83), winner(0.85)) == ("fagcn", "mlp")
+    assert (winner(0.83), winner(0.85)) == ("fagcn", name)
 
 
 def test_a_winner_with_its_own_scaling_predicts_what_it_scored(small, tmp_path, monkeypatch):
-    monkeypatch.setattr("fastfagcn.training.trials.best_of", lambda tried, _: tried[:2][-1])
+    monkeypatch.setattr(Choice, "leader", lambda choice: choice.candidates[:2][-1])
     words = replace(small, x=(small.x > 1.5).astype("f"), splits=[Split(*np.split(np.arange(120), [20, 60]))])
     result = ff.train(words, epochs=3, out=tmp_path)
     assert (result.choice.chosen, ff.load_run(tmp_path).manifest.scaling.kind) == ("deep-fagcn", "rows")
@@ -169,6 +182,6 @@ def test_a_run_folder_cannot_name_a_trial_outside_itself(small, tmp_path):
     ff.train(small, epochs=1, out=tmp_path)
     manifest = json.loads((tmp_path / "run.json").read_text())
     manifest["choice"]["candidates"][0]["name"] = "../elsewhere"
-    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    (tmp_path / "run.json").write_text(json.dumps({**manifest, "crc32": checksum_of(manifest)}))
     with pytest.raises(RunFolderError, match=r"run\.json: damaged"):
         ff.train(small, out=tmp_path, resume=True)

@@ -19,6 +19,7 @@ from fastfagcn.cli import main
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.splits import stratified_split
 from fastfagcn.training.errors import RunFolderError, SettingsError
+from fastfagcn.training.runs.manifest import checksum_of
 
 FEATURES, CLASSES = 32, 4
 
@@ -100,11 +101,13 @@ def test_an_awkward_module_resumes_exactly_and_predicts_its_best_epoch(small, tm
 
     fresh = Awkward()
     for index, run in enumerate(resumed.runs):
-        table, nodes = (
-            ff.predict(tmp_path, small, model=fresh, run=index),
-            stratified_split(small.y, index).val,
+        trained, nodes = ff.load_run(tmp_path, model=fresh, run=index), stratified_split(small.y, index).val
+        logits = trained.model(*inputs(small)).detach()
+        table = ff.predict(tmp_path, small, model=fresh, run=index, device="cpu")
+        np.testing.assert_allclose(
+            probabilities(table), trained.saved.calibration.calibrated(logits).softmax(1), atol=1e-5
         )
-        loss = -np.log(probabilities(table)[nodes, small.y[nodes]]).mean()
+        loss = -logits[nodes, small.y[nodes]].mean().item()
         assert loss == pytest.approx(run.history[run.best_epoch - 1].val_loss, rel=1e-4)
     assert is_lazy(fresh.head.weight)
 
@@ -131,7 +134,8 @@ def test_a_graph_that_a_layer_cached_does_not_answer_for_a_new_one(small, tmp_pa
     module, new = Adaptive(), replace(heterophilous_dataset(120, seed=1), y=None, class_names=[])
     module = ff.accelerate(module) if accelerated else module
     trained = ff.train(small, model=module, epochs=3, out=tmp_path, device="cpu").model
-    expected = ff.load_run(tmp_path, model=Adaptive()).model(*inputs(new)).softmax(1).detach()
+    loaded = ff.load_run(tmp_path, model=Adaptive())
+    expected = loaded.saved.calibration.calibrated(loaded.model(*inputs(new))).softmax(1).detach()
     np.testing.assert_allclose(probabilities(ff.predict(tmp_path, new, model=trained)), expected, atol=1e-5)
 
 
@@ -261,10 +265,12 @@ def test_the_folder_needs_the_module_and_names_no_code(small, tmp_path, capsys):
     assert main(["predict", str(tmp_path), "--out", str(tmp_path / "classes.csv")]) == 1
     assert "from Python" in capsys.readouterr().err
     assert len(ff.explain(tmp_path).history) == 2
+    for data in (None, small):
+        assert ff.explain(tmp_path, data, model=Plain()).confusion.equals(ff.explain(tmp_path).confusion)
 
     manifest = json.loads((tmp_path / "run.json").read_text())
     manifest["settings"]["model"] = "fastfagcn.nn.gcn:GCN"
-    (tmp_path / "run.json").write_text(json.dumps(manifest))
+    (tmp_path / "run.json").write_text(json.dumps({**manifest, "crc32": checksum_of(manifest)}))
     with pytest.raises(RunFolderError, match=r"damaged.*model must be one of"):
         ff.load_run(tmp_path)
 

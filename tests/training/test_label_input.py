@@ -80,7 +80,7 @@ def test_only_training_labels_are_shown_and_none_to_its_own_loss(monkeypatch, op
 
 def test_it_predicts_a_new_graph_without_labels_and_better_with_them(trained):
     new = communities(1)
-    with pytest.warns(DataWarning, match=r"not the training graph.*accuracy \d+.*--known-labels"):
+    with pytest.warns(DataWarning, match=r"not the training graph[^%]*--known-labels[^%]*$"):
         blind = ff.predict(trained.folder, new)
     half = replace(new, y=np.where(np.arange(NODES) % 2, new.y, -1), splits=[])
     informed = ff.predict(trained.folder, half, known_labels=True)
@@ -115,11 +115,6 @@ def test_the_training_graph_is_recognised_in_any_order_and_without_its_labels(tr
     first, second = ff.predict(trained.folder, data).iloc[order], ff.predict(trained.folder, shuffled)
     np.testing.assert_allclose(probabilities(first), probabilities(second), atol=1e-5)
     assert list(first["split"]) == list(second["split"])
-
-
-def test_the_same_edges_with_other_features_are_another_graph(trained):
-    with pytest.warns(DataWarning, match="not the training graph"):
-        ff.predict(trained.folder, replace(communities(0), x=communities(1).x))
 
 
 @pytest.mark.parametrize("options", ENGINES)

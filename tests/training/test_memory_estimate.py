@@ -54,10 +54,10 @@ def test_ranks_divide_the_graph_but_each_has_the_weights(memory_of, monkeypatch)
     data, cpu = heterophilous_dataset(2000), torch.device("cpu")
     memory_of(memory.estimate_memory(data, ff.Settings()) // 4)
     monkeypatch.setenv("WORLD_SIZE", "8")
-    memory.check_fits(data, ff.Settings(), cpu)
+    memory.refuse_if_too_large(data, ff.Settings(), cpu)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")  # They now share one machine's memory.
     with pytest.raises(MemoryError, match="more ranks"):
-        memory.check_fits(data, ff.Settings(), cpu)
+        memory.refuse_if_too_large(data, ff.Settings(), cpu)
 
 
 def test_weights_are_written_like_any_other_file(tmp_path):

@@ -13,7 +13,8 @@ from scipy import sparse
 import fastfagcn as ff
 from fastfagcn.data import Dataset, Split, load_dataset, save_dataset
 from fastfagcn.data.generate import uniform_edges
-from fastfagcn.training import minibatch
+from fastfagcn.training import metrics
+from fastfagcn.training.engines import mini_batches
 
 SAMPLED = {"batch_size": 20, "fanout": (4, 3)}
 
@@ -24,7 +25,7 @@ def history_of(data, **options):
 
 @pytest.mark.parametrize("variant", ["plain", "sparse", "columns", "rows", "two classes", "recompute"])
 def test_one_unlimited_batch_is_full_graph_training(small, variant, device, monkeypatch):
-    monkeypatch.setattr(minibatch, "BLOCK_VALUES", 20)
+    monkeypatch.setattr(metrics, "BLOCK_VALUES", 20)
     options = {"epochs": 5, "dropout": 0.0, "device": device, "recompute": variant == "recompute"}
     if variant == "sparse":
         small = replace(small, x=sparse.csr_array(small.x * (small.x > 1.3)))
@@ -49,7 +50,7 @@ def test_sampled_training_learns_from_the_neighbours(precision, device):
 
 
 def test_the_default_fanout_suits_any_depth():
-    found = [minibatch.fanout_of(ff.Settings(batch_size=1, layers=layers)) for layers in (1, 2, 4)]
+    found = [mini_batches.fanout_of(ff.Settings(batch_size=1, layers=layers)) for layers in (1, 2, 4)]
     assert found == [(15,), (15, 10), (15, 10, 5, 5)]
 
 
@@ -69,8 +70,9 @@ def test_predictions_are_exact_however_the_model_was_trained(small, tmp_path, de
         .model.cpu()
         .double()
     )
-    x, edge_index = map(minibatch.as_tensor, (small.x, small.edge_index))
-    expected = model(x.double(), edge_index).softmax(1).detach().numpy()
+    x, edge_index = map(mini_batches.as_tensor, (small.x, small.edge_index))
+    calibration = ff.load_run(tmp_path).saved.calibration
+    expected = calibration.calibrated(model(x.double(), edge_index)).softmax(1).detach().numpy()
     for batch_size in (None, 7):
         table = ff.predict(tmp_path, replace(small, y=None), batch_size=batch_size, device=device)
         np.testing.assert_allclose(table.filter(like="p_"), expected, atol=1e-5)

@@ -1,8 +1,7 @@
-"""Mini-batches under DistributedDataParallel, in real processes."""
+"""Mini-batches divided among ranks, in real processes."""
 
 import json
 import os
-import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -14,10 +13,7 @@ from scipy import sparse
 import fastfagcn as ff
 from fastfagcn.data import save_dataset
 from fastfagcn.data.generate import heterophilous_dataset
-from fastfagcn.data.splits import stratified_split
 from fastfagcn.sampling import layerwise
-from fastfagcn.training.engines import open_engine
-from fastfagcn.training.scaling import FeatureScaling
 from fastfagcn.training.optimizer import Optimizer
 from tests.ranks import PATIENCE_SECONDS
 from tests.training.test_torchrun import torchrun
@@ -62,19 +58,6 @@ def test_ranks_take_the_steps_of_one_process_and_resume(on_ranks, tmp_path, rank
     on_ranks(
         ranks, _train_like_one_process, tmp_path, device, alone, probabilities, _baseline_histories(device)
     )
-
-
-def _free_ddp_with_the_engine_still_held():
-    settings, cpu = ff.Settings(batch_size=35), torch.device("cpu")
-    with open_engine(DATA, settings, FeatureScaling(), cpu) as engine:
-        engine.start(ff.FAGCN(DATA.num_features, 4, 4), stratified_split(DATA.y, 0), "accuracy")
-        engine.train_epoch(Optimizer(engine._model, settings, cpu))
-        wrapper = weakref.ref(engine._sampled)
-    assert wrapper() is None
-
-
-def test_ddp_is_freed_before_the_group(on_ranks):
-    on_ranks(2, _free_ddp_with_the_engine_still_held)
 
 
 def _lose_rank_1_in_a_step():

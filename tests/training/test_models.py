@@ -13,7 +13,7 @@ import fastfagcn as ff
 from fastfagcn.cli import main
 from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.models import BUILT_IN, MODELS
-from fastfagcn.training.request import check_ranks
+from fastfagcn.training.ranks import check_model_suits
 
 every_model = pytest.mark.parametrize("model", BUILT_IN)
 LAYERED = [name for name in BUILT_IN if MODELS[name].is_layered]
@@ -29,7 +29,11 @@ def test_it_resumes_exactly_and_predicts_what_it_scored(small, tmp_path, device,
     with torch.no_grad():
         logits = unbroken.model.cpu()(torch.from_numpy(small.x), torch.from_numpy(small.edge_index))
     table = ff.predict(tmp_path, small, device=device)
-    np.testing.assert_allclose(table.filter(like="p_"), logits.softmax(1), atol=1e-5)
+    np.testing.assert_allclose(
+        table.filter(like="p_"),
+        ff.load_run(tmp_path).saved.calibration.calibrated(logits).softmax(1),
+        atol=1e-5,
+    )
 
 
 @every_model
@@ -78,7 +82,7 @@ def test_mini_batches_are_refused_where_the_table_says_so(small, tmp_path, model
 def test_several_ranks_are_refused_where_the_table_says_so(monkeypatch, model):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(SettingsError, match=f"{model} model cannot run under torchrun.*fagcn"):
-        check_ranks(ff.Settings(model=model))
+        check_model_suits(ff.Settings(model=model))
 
 
 @pytest.mark.parametrize("model", LAYERED)

@@ -1,9 +1,9 @@
 """The partitioned engine in real processes, against the engine that holds the whole graph."""
 
-import copy
 import json
 import weakref
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -16,13 +16,14 @@ import fastfagcn as ff
 from fastfagcn.data import Dataset, Split
 from fastfagcn.data.generate import heterophilous_dataset, uniform_edges
 from fastfagcn.training import request
-from fastfagcn.training.errors import SettingsError
-from fastfagcn.training.scaling import FeatureScaling
 from fastfagcn.training.engines.full_graph import FullGraphEngine
-from fastfagcn.training.models import build_model
-from fastfagcn.training.optimizer import Optimizer
 from fastfagcn.training.engines.partitioned import PartitionedEngine
+from fastfagcn.training.epochs import Run
+from fastfagcn.training.errors import SettingsError
+from fastfagcn.training.metrics import loss_and_score
+from fastfagcn.training.preparation import Supervision, Training
 from fastfagcn.training.results import Progress
+from fastfagcn.training.scaling import FeatureScaling
 from fastfagcn.training.settings import Settings
 from tests.tolerance import assert_matches
 
@@ -41,13 +42,20 @@ def directed_dataset(classes=3, density=1.0):
     return Dataset("directed", edge_index, 300, x if density == 1 else sparse.csr_array(x), y, splits=[split])
 
 
-def one_step(engine_type, dataset, model, metric, settings, device):
-    engine = engine_type(dataset, settings, FeatureScaling("rows"), device)
-    engine.start(model, dataset.splits[0], metric)
-    results = {"logits": engine.logits(model), "val": engine.evaluate("val"), "test": engine.evaluate("test")}
-    results["outputs"] = engine.outputs("test").logits.sum(0)
-    results["loss"] = engine.train_epoch(Optimizer(model, settings, device))
-    gradients = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+def start(engine_type, dataset, settings, scaling, device, metric="accuracy"):
+    """A run on that engine, with the first weights of seed 0."""
+    manifest = SimpleNamespace(settings=settings, metric=metric)
+    training = Training(manifest, engine_type(dataset, settings, scaling, device), dataset, None, None)
+    task = Supervision(training, 0)
+    return training.engine, task, Run(training, task)
+
+
+def one_step(engine_type, dataset, metric, settings, device):
+    engine, task, run = start(engine_type, dataset, settings, FeatureScaling("rows"), device)
+    results = {part: loss_and_score(*task.outputs(run.model, part), metric) for part in ("val", "test")}
+    results |= {"logits": engine.logits(run.model), "outputs": task.outputs(run.model, "test").logits}
+    results["loss"] = run.train_epoch()
+    gradients = torch.cat([weight.grad.flatten() for weight in run.model.parameters()])
     return engine, results | {"gradients": gradients}
 
 
@@ -64,9 +72,8 @@ def check_step(device):
         *((unlabelled_rank, "accuracy", {"model": model}) for model in BASELINES),
     ]:
         settings = Settings(dropout=0.0, **options)
-        model = build_model(settings, dataset.num_nodes, dataset.num_features, dataset.num_classes)
-        _, expected = one_step(FullGraphEngine, dataset, copy.deepcopy(model), metric, settings, CPU)
-        engine, results = one_step(PartitionedEngine, dataset, model.to(device), metric, settings, device)
+        _, expected = one_step(FullGraphEngine, dataset, metric, settings, CPU)
+        engine, results = one_step(PartitionedEngine, dataset, metric, settings, device)
         if dataset is unlabelled_rank and 0 < dist.get_rank() == dist.get_world_size() - 1:
             assert (dataset.y[engine.part.nodes] == -1).all()
         for name, value in results.items():
@@ -84,19 +91,17 @@ def test_ranks_give_the_loss_gradients_and_scores_of_one(on_ranks, ranks):
 def check_mixed_precision(device):
     """With dropout, the ranks learn, keep the same weights, and repeat themselves."""
     device, dataset = torch.device(device), heterophilous_dataset(300)
-    split = Split(*np.split(np.arange(300), [200, 250]))
+    dataset.splits = [Split(*np.split(np.arange(300), [200, 250]))]
     for precision in ("bfloat16", "float16"):
         settings, weights = Settings(precision=precision), []
-        engine = PartitionedEngine(dataset, settings, FeatureScaling(), device)
         for _ in range(2):
+            engine, task, run = start(PartitionedEngine, dataset, settings, FeatureScaling(), device)
             torch.manual_seed(dist.get_rank())
-            model = build_model(settings, 300, 32, 4).to(device)
-            engine.start(model, split, "accuracy")
-            optimizer, before = Optimizer(model, settings, device), engine.evaluate("val")[0]
+            before = loss_and_score(*task.outputs(run.model, "val"), "accuracy")[0]
             for _ in range(20):
-                engine.train_epoch(optimizer)
-            assert engine.evaluate("val")[0] < 0.9 * before
-            own = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
+                run.train_epoch()
+            assert loss_and_score(*task.outputs(run.model, "val"), "accuracy")[0] < 0.9 * before
+            own = torch.nn.utils.parameters_to_vector(run.model.parameters()).detach()
             weights += engine.part.peers.gather_rows(own)
         assert all(map(weights[0].equal, weights))
 
@@ -126,12 +131,11 @@ def check_holdings():
 
     for options in [{}, {"recompute": True}, *({"model": model, "layers": 3} for model in BASELINES)]:
         settings = Settings(hidden=16, **options)
-        engine = PartitionedEngine(dataset, settings, FeatureScaling(), CPU)
-        part, model = engine.part, build_model(settings, 300, 12, 3)
-        engine.start(model, dataset.splits[0], "accuracy")
-        engine.train_epoch(Optimizer(model, settings, CPU))
+        engine, _, run = start(PartitionedEngine, dataset, settings, FeatureScaling(), CPU)
+        run.train_epoch()
+        part = engine.part
         sent = part.peers.gather_numbers([part.bytes_sent]).sum().item()
-        assert f"exchange {sent:,} bytes" in engine.describe() and (sent == 0) == (settings.model == "mlp")
+        assert f"exchange {sent:,} bytes" in engine.notes[0] and (sent == 0) == (settings.model == "mlp")
 
 
 def test_a_rank_holds_its_own_share_and_reports_the_true_traffic(on_ranks):

@@ -7,9 +7,9 @@ import torch
 import fastfagcn as ff
 from fastfagcn.cli.text import describe_training
 from fastfagcn.data import DataError, Dataset, Split
+from fastfagcn.training.calibration import calibrate, rarity
 from fastfagcn.training.errors import RunFolderError
-from fastfagcn.training.metrics import average_precision, roc_auc
-from fastfagcn.training.rare_classes import choose_offsets, rarity
+from fastfagcn.training.metrics import Outputs, average_precision, roc_auc
 
 
 def with_rare_classes(count):
@@ -26,13 +26,15 @@ def test_rare_classes_are_found_and_scored_as_predicted(tmp_path, count, metric)
         with_rare_classes(count),
         {"model": "mlp", "hidden": 8, "epochs": 40, "lr": 0.1, "dropout": 0.0, "select": "loss"},
     )
-    plain = ff.train(data, balance=False, metric=metric, **options)
-    assert [each["recall"] for each in plain.class_scores()] == [1] + [0] * count
-    assert f"finds no held-out node of {count} of the" in describe_training(plain)
+    plain = ff.train(data, out=tmp_path / "plain", balance=False, metric=metric, **options)
+    assert all(each["recall"] < 0.2 for each in plain.class_scores()[1:])
 
-    result = ff.train(data, out=tmp_path, metric=metric, **options)
-    table = ff.predict(tmp_path, data)
-    assert np.array_equal(table["prediction"].astype(int), table.filter(like="p_").to_numpy().argmax(1))
+    result = ff.train(data, out=tmp_path / "run", metric=metric, **options)
+    table, plain_table = ff.predict(result.folder, data), ff.predict(plain.folder, data)
+    probabilities = plain_table.filter(like="p_")
+    assert np.array_equal(plain_table["prediction"].astype(int), probabilities.to_numpy().argmax(1))
+    assert table.filter(like="p_").equals(probabilities), "favouring rare classes moves only the decision"
+    assert probabilities["p_1"].mean() == pytest.approx(0.02, abs=0.005)
     test = table[table["split"] == "test"]
     predicted, y = test["prediction"].astype(int).to_numpy(), data.y[test.index]
     for label, scores in enumerate(result.class_scores()):
@@ -46,18 +48,23 @@ def test_rare_classes_are_found_and_scored_as_predicted(tmp_path, count, metric)
         assert (result.test_mean, result.comparisons()["majority"]) == ((predicted == y).mean(), 0.96)
     assert all(words in describe_training(result) for words in ("majority class", "recall", "imbalanced"))
 
-    (tmp_path / "run-0" / "report.json").write_text('{"offsets": [1]}')
+    (result.folder / "run-0" / "report.json").write_text('{"offsets": [1]}')
+    assert ff.predict(result.folder, data).equals(table)
     with pytest.raises(RunFolderError, match=r"report\.json: damaged"):
-        ff.predict(tmp_path, data)
+        ff.explain(result.folder)
+
+
+def test_a_class_that_is_never_found_is_mentioned():
+    result = ff.train(with_rare_classes(2), model="mlp", epochs=30, lr=0.0, balance=False)
+    assert "finds no held-out node of 2 of the 3" in describe_training(result)
 
 
 def test_no_class_is_favoured_unless_it_is_both_rare_and_missed():
     assert not rarity(np.array([90, 20, 0]), "accuracy").any()
-    rarities, labels = rarity(np.array([90, 9]), "accuracy"), np.array([0, 0, 0, 1, 1])
-    logits = torch.tensor([[0, -3], [0, -3], [0, -3], [0, -1], [0, 1.0]])
-    assert choose_offsets(logits, labels, rarities) is None
-    common, rare = choose_offsets(logits - torch.tensor([0, 1.5]), labels, rarities)
-    assert common == 0 and 2.5 < rare < 4.5
+    rarities, labels = rarity(np.array([900, 90]), "accuracy"), (torch.arange(990) >= 900).long()
+    for separation, is_missed in ((1.0, True), (5.0, False)):
+        logits = torch.stack([torch.zeros(990), torch.randn(990) + separation * labels - 3], 1)
+        assert calibrate(Outputs(logits, labels), "accuracy", rarities).favours_rare == is_missed
 
 
 @pytest.mark.parametrize("positive", [0, 1])

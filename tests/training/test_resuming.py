@@ -1,16 +1,19 @@
 """Resuming keeps the best trained model, and judges the folder under its lock."""
 
 import math
+import os
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 import fastfagcn as ff
 from fastfagcn.data.atomic import replacing
-from fastfagcn.training import full_graph, request, run_folder
+from fastfagcn.training import epochs, request
 from fastfagcn.training.errors import DivergedError, RunFolderError
 from fastfagcn.training.results import Progress
+from tests.training.test_auto import Watcher
 from tests.training.test_run_folder import StopAt, contents
 
 pytestmark = pytest.mark.usefixtures("every_epoch_is_saved")
@@ -33,8 +36,8 @@ def interrupt(data, folder, run, epoch, **options):
 
 
 def diverge_in(epoch, monkeypatch):
-    factors, mean_loss = iter([1.0] * (epoch - 1) + [math.nan]), full_graph.mean_loss
-    monkeypatch.setattr(full_graph, "mean_loss", lambda *args: mean_loss(*args) * next(factors))
+    factors, summed_loss = iter([1.0] * (epoch - 1) + [math.nan]), epochs.Run._summed_loss
+    monkeypatch.setattr(epochs.Run, "_summed_loss", lambda *args: summed_loss(*args) * next(factors))
 
 
 @pytest.mark.parametrize("options", [{"epochs": 10}, {"epochs": 99, "patience": 2, "lr": 0.3}])
@@ -77,12 +80,14 @@ def test_a_model_with_neither_checkpoint_nor_history_is_kept(small, tmp_path):
     assert (tmp_path / MODEL).read_bytes() == before
 
 
-def test_repeated_epochs_that_go_worse_do_not_stop_early(small, tmp_path, monkeypatch):
+def test_repeated_epochs_that_go_worse_neither_stop_early_nor_replace_the_model(small, tmp_path, monkeypatch):
     ff.train(small, model="fagcn", out=tmp_path, epochs=8, patience=3, select="loss", device="cpu")
     (tmp_path / CHECKPOINT).unlink()
-    monkeypatch.setattr(full_graph, "mean_loss", lambda logits, _: logits.sum() * 0)
-    monkeypatch.setattr(full_graph, "loss_and_score", lambda *_: torch.ones(2, dtype=torch.float64))
-    assert ff.train(small, out=tmp_path, resume=True, epochs=20, device="cpu").runs[0].epochs == 8
+    before = saved(tmp_path)
+    monkeypatch.setattr(epochs, "node_losses", lambda logits, _: logits.sum(1) * 0)
+    monkeypatch.setattr(epochs, "loss_and_score", lambda *_: torch.full((2,), 9.0, dtype=torch.float64))
+    ff.train(small, out=tmp_path, resume=True, epochs=20, device="cpu", progress=(seen := Watcher()))
+    assert seen.epochs == 8 and saved(tmp_path) == before
 
 
 def test_weights_kept_from_a_diverged_run_outlast_its_older_checkpoint(small, tmp_path, monkeypatch):
@@ -99,34 +104,15 @@ def test_weights_kept_from_a_diverged_run_outlast_its_older_checkpoint(small, tm
     assert saved(tmp_path) == before
 
 
-@pytest.mark.parametrize("writer, calls", [("save_tensors", 12), ("write_table", 5)])
-def test_a_kill_between_the_last_writes_loses_nothing(small, tmp_path, monkeypatch, writer, calls):
-    """The split is written first. Each of the six epochs then writes its checkpoint, model and history."""
-    straight = ff.train(small, model="fagcn", out=tmp_path / "straight", epochs=6, device="cpu")
-    write, allowed = getattr(run_folder, writer), iter(range(calls))
-
-    def write_or_die(*arguments):
-        if next(allowed, None) is None:
-            raise KeyboardInterrupt
-        write(*arguments)
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run_folder, writer, write_or_die)
-        ff.train(small, model="fagcn", out=tmp_path / "killed", epochs=6, device="cpu")
-    resumed = ff.train(small, out=tmp_path / "killed", resume=True, progress=StopAt(0, 0), device="cpu")
-    assert resumed.runs == straight.runs
-    assert saved(resumed.folder) == saved(straight.folder)
-
-
 @pytest.fixture
 def meanwhile(monkeypatch):
     """`meanwhile(job)` runs the job while the next training reads its data."""
 
     def schedule(job):
-        def slow_read(*arguments):
+        def slow_read(*arguments, **how):
             monkeypatch.setattr(request, "open_data", open_data)
             job()
-            return open_data(*arguments)
+            return open_data(*arguments, **how)
 
         open_data = request.open_data
         monkeypatch.setattr(request, "open_data", slow_read)
@@ -197,3 +183,17 @@ def test_resuming_removes_the_drafts_that_a_kill_left(small, tmp_path):
     drafts = [block.__enter__().parent for block in unfinished]
     ff.train(small, out=tmp_path, resume=True)
     assert [draft.exists() for draft in drafts] == [False] * len(written) + [True]
+
+
+def test_resuming_mends_the_files_that_follow_from_the_data(small, tmp_path):
+    small.ids = np.array([f"n{k}" for k in range(120)], dtype=object)
+    ff.train(small, model="residual", out=tmp_path, epochs=2)
+    before = contents(tmp_path)
+    for name in ("ids.json", "graph.safetensors", "run-0/nodes.safetensors"):
+        os.truncate(tmp_path / name, 100)
+        with pytest.raises(RunFolderError, match=f"{name}: damaged"):
+            ff.predict(tmp_path, small)
+        for derived in (HISTORY, "run-0/report.json"):
+            os.truncate(tmp_path / derived, 10)
+        ff.train(small, out=tmp_path, resume=True)
+        assert contents(tmp_path) == before

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -9,10 +10,13 @@ import pytest
 import torch
 
 import fastfagcn as ff
-from fastfagcn.training import full_graph, memory
+from fastfagcn.data import save_dataset
+from fastfagcn.training import memory
+from fastfagcn.training.epochs import Run
 from fastfagcn.training.errors import DivergedError, RunFolderError
 from fastfagcn.training.results import Progress
-from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.runs.manifest import checksum_of
+from fastfagcn.training.runs.writer import FolderWriter
 
 OPTIONS = {"epochs": 12, "runs": 2, "hidden": 8}
 
@@ -39,7 +43,7 @@ def test_the_folder_holds_the_settings_the_maps_the_history_and_the_results(smal
     small.ids, small.class_names = (small.y.cumsum() + range(120)).astype(str), list("abcd")
     result = ff.train(small, model="fagcn", out=tmp_path, **OPTIONS)
     manifest = json.loads((tmp_path / "run.json").read_text())
-    assert (manifest["format_version"], manifest["class_names"]) == (2, list("abcd"))
+    assert (manifest["format_version"], manifest["class_names"]) == (3, list("abcd"))
     assert manifest["settings"] == result.settings.as_dict()
     assert json.loads((tmp_path / "ids.json").read_text()) == list(small.ids)
     assert json.loads((tmp_path / "results.json").read_text()) == result.as_dict()
@@ -125,7 +129,7 @@ def test_a_folder_is_free_again_after_a_training_that_saved_nothing(small, tmp_p
 
 def test_two_trainings_cannot_share_a_folder(small, folder):
     with ExitStack() as stack:
-        RunFolder(folder).lock(stack)
+        FolderWriter(folder).lock(stack)
         with pytest.raises(RunFolderError, match="in use"):
             ff.train(small, out=folder, resume=True)
 
@@ -167,27 +171,45 @@ def test_a_damaged_file_is_named_and_nothing_more_is_lost(small, folder, name, d
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"format_version": 3}, "run.json: has format version 3"),
-        ({"num_features": 10**12}, "model.safetensors: does not fit"),
+        ({"format_version": 4}, "run.json: has format version 4"),
+        (
+            {"encoder": {"columns": [], "num_features": 10**9, "sparse": False}},
+            "model.safetensors: does not fit",
+        ),
         ({"settings": {"hidden": "wide"}}, "run.json: damaged"),
         ({"class_names": 4}, "run.json: damaged"),
-        ({"scaling": {"kind": "columns", "factor": [1.0]}}, "run.json: damaged"),
-        ({"source": {"kind": "file", "data": 3}}, "run.json: damaged"),
+        ({"scaling": {"kind": "columns", "factor": [1.0], "curves": []}}, "run.json: damaged"),
+        ({"source": {"kind": "file", "data": 3, "tables": {}}}, "run.json: damaged"),
     ],
 )
-def test_an_edited_manifest_is_refused(folder, changes, message):
+def test_a_senseless_manifest_is_refused_even_with_the_right_checksum(folder, changes, message):
     path = folder / "run.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({**values, "crc32": checksum_of(values)}))
     with pytest.raises(RunFolderError, match=message):
         ff.load_run(folder)
 
 
+def test_any_changed_digit_of_the_manifest_is_noticed_but_not_its_layout_or_paths(small, tmp_path):
+    save_dataset(replace(small, x=10 * small.x[:, :2] + 50), tmp_path / "data")
+    folder = ff.train(tmp_path / "data", model="fagcn", out=tmp_path / "run", epochs=1).folder
+    path, expected = folder / "run.json", ff.predict(folder)
+    values = json.loads(path.read_text())
+    values["source"]["data"] = str((tmp_path / "data").rename(tmp_path / "moved"))
+    path.write_text(text := json.dumps(values, sort_keys=True))
+    assert ff.predict(folder).equals(expected)
+    for number in re.finditer(r"(?<=[ \[-])\d", text):
+        path.write_text(f"{text[: number.start()]}{int(number[0]) % 9 + 1}{text[number.end() :]}")
+        with pytest.raises(RunFolderError, match=r"run\.json: (damaged|has format version)"):
+            ff.load_run(folder)
+
+
 def test_a_nan_loss_stops_the_run_and_keeps_what_came_before(small, tmp_path, device, monkeypatch):
     good = ff.train(small, model="fagcn", epochs=8, device=device)
-    steps, mean_loss = torch.zeros((), device=device), full_graph.mean_loss
+    steps, summed_loss = torch.zeros((), device=device), Run._summed_loss
     with monkeypatch.context() as patch:
-        poison = lambda *args: mean_loss(*args) * torch.where(steps.add_(1) == 9, math.nan, 1.0)  # noqa: E731
-        patch.setattr(full_graph, "mean_loss", poison)
+        poison = lambda *args: summed_loss(*args) * torch.where(steps.add_(1) == 9, math.nan, 1.0)  # noqa: E731
+        patch.setattr(Run, "_summed_loss", poison)
         with pytest.raises(
             DivergedError, match=r"NaN or infinite in epoch 9; .* keeps the last good checkpoint"
         ):

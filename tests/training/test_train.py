@@ -10,10 +10,11 @@ import fastfagcn as ff
 from fastfagcn.data import load_dataset
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.data.splits import stratified_split
-from fastfagcn.training import captured_epoch, duration, full_graph, loop, memory, ranks, task
+from fastfagcn.training import captured_epoch, epochs, forecast, memory, ranks
 from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.models import BUILT_IN
 from fastfagcn.training.results import Progress
+from fastfagcn.training.runs import source
 from tests.tolerance import assert_matches
 from tests.training.test_models import WITHOUT_LABELS
 
@@ -149,7 +150,7 @@ def test_satas_time_is_forecast_before_the_first_epoch(small, device, monkeypatc
         def advanced(self, index, run):
             self.append("epoch")
 
-    monkeypatch.setitem(duration.SAMPLE_NODES, device, 50)
+    monkeypatch.setitem(forecast.SAMPLE_NODES, device, 50)
     for augment in (True, False):
         ff.train(
             small, model="sata", epochs=1, augment=augment, device=device, progress=(heard := Listener())
@@ -165,7 +166,7 @@ def test_satas_time_is_forecast_before_the_first_epoch(small, device, monkeypatc
     ],
 )
 def test_a_failed_allocation_names_the_next_option(small, device, monkeypatch, options, advice):
-    monkeypatch.setattr(full_graph, "mean_loss", lambda *_: torch.empty(2**55, device=device))
+    monkeypatch.setattr(epochs, "node_losses", lambda *_: torch.empty(2**55, device=device))
     with pytest.raises(MemoryError, match=f"out of memory on {device}.*{advice}"):
         ff.train(small, model="fagcn", device=device, **options)
 
@@ -182,7 +183,7 @@ def test_the_edge_list_is_freed_once_the_graph_is_prepared(monkeypatch):
         def advanced(self, index, run):
             watched.append(watched[0]() is None)
 
-    monkeypatch.setattr(task, "heterophilous_dataset", generate)
+    monkeypatch.setattr(source, "heterophilous_dataset", generate)
     ff.train(model="fagcn", epochs=1, progress=Watcher())
     assert watched[1:] == [True]
 
@@ -210,9 +211,9 @@ def test_a_bad_device_is_named(small, name):
     ],
 )
 def test_replayed_epochs_equal_eager_ones(data_dir, monkeypatch, graph, options):
-    dataset, calls, epoch = load_dataset(data_dir / f"{graph}.npz"), [], loop.Run._epoch
+    dataset, calls, epoch = load_dataset(data_dir / f"{graph}.npz"), [], epochs.Run._epoch
     options = {"model": "fagcn", **options}
-    monkeypatch.setattr(loop.Run, "_epoch", lambda self: calls.append(1) or epoch(self))
+    monkeypatch.setattr(epochs.Run, "_epoch", lambda self: calls.append(1) or epoch(self))
     replayed = ff.train(dataset, epochs=30, **options)
     assert replayed.device.startswith("cuda") and len(calls) == captured_epoch.EAGER_CALLS + 1
     assert ff.train(dataset, epochs=30, capture=False, **options).runs == replayed.runs

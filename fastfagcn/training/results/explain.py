@@ -40,6 +40,7 @@ class Explanation:
         edges: `source`, `target`, `source_class` and `target_class` (empty for a node with no label), then
             FAGCN's signed `coefficient` or GAT's `attention`, the mean of `layer_1`, `layer_2`, ..., or
             SATA's `kept_weight`, from 0 for a pruned edge to 1. None if the model learns no edge weights.
+            A directed model has each edge once more, turned round, with True in a last column `against`.
         added: For SATA, the strongest edges that its last layer adds, with their `added_weight`.
         classes_are_predicted: Whether predictions stand in for labels, as no edge joins two labelled nodes.
         history: `epoch`, `train_loss`, `val_loss` and `val`.
@@ -228,4 +229,7 @@ def _edge_tables(
     shown = [] if inference.shown is None else [inference.shown.to(engine.device)]
     gates = model.coefficients(engine.x, graph, *shown)[:, is_link]
     layers = {f"layer_{number}": gate for number, gate in enumerate(gates, start=1)}
-    return {"edges": table(edge_index[:, is_link], **{values.column: gates.mean(0)}, **layers)}
+    edges = table(edge_index[:, is_link], **{values.column: gates.mean(0)}, **layers)
+    if model.directed:  # It lists each edge as given, and then turned round.
+        edges["against"] = edges.index >= len(edges) // 2
+    return {"edges": edges}

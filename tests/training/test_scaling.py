@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import sparse
 
 import fastfagcn as ff
@@ -78,6 +80,28 @@ def test_sparse_features_stay_sparse(size):
     assert scaled.nnz == x.nnz and 1 < scaled.max() < 10
     assert isinstance(model_input(scaled, CPU), ff.SparseFeatures)
     assert isinstance(model_input(scaled.toarray(), CPU), ff.SparseFeatures)
+
+
+@given(st.sampled_from([0.05, 1]), st.floats(1e4, 1e30), st.sampled_from([-1, 1]), st.integers(1, 199))
+@settings(max_examples=25)
+def test_a_column_with_an_outlier_keeps_its_order_and_its_spread(share, size, sign, row):
+    x = matrix(share)
+    x[row, 5] = sign * size
+    scaling, stored = fit_scaling(x, "auto"), sparse.csr_array(x)
+    scaled = scaling(x)
+    assert [curve.column for curve in scaling.curves] == [5] and x[row, 5] == np.float32(sign * size)
+    assert (np.diff(scaled[np.argsort(x[:, 5]), 5]) >= 0).all() and abs(scaled[:, 5]).max() < 5
+    assert np.delete(scaled[:, 5], row).std() > 0.1
+    np.testing.assert_allclose(dense(fit_scaling(stored, "auto")(stored[3:9])), scaled[3:9], atol=1e-5)
+    assert share == 1 or scaling(stored).nnz == stored.nnz
+
+
+def test_an_outlier_that_the_sample_of_rows_misses_is_tamed_too():
+    x = np.random.default_rng(0).normal(size=(100_000, 2)).astype(np.float32)
+    x[1, 0] = 1e9
+    scaled = fit_scaling(x, "auto")(x)
+    assert abs(scaled).max() < 6 and np.corrcoef(x[2:, 0], scaled[2:, 0])[0, 1] > 0.99
+    assert not fit_scaling(x, "columns").curves
 
 
 def test_dense_features_are_shared_even_if_read_only():

@@ -6,9 +6,9 @@ import pytest
 from scipy import sparse
 
 import fastfagcn as ff
-from fastfagcn.data import DataError, Split
+from fastfagcn.data import DataError, Split, load_dataset
 from fastfagcn.training.errors import SettingsError
-from fastfagcn.training.splits import choose_metric, open_data, split_of_run
+from fastfagcn.training.splits import choose_metric, split_of_run
 
 NONE = np.empty(0, np.int64)
 
@@ -27,7 +27,8 @@ def test_unlabelled_nodes_leave_the_split(small):
     small.splits = [ranges(0, 40, 80, 120)]
     small.y[::3] = -1
     assert all(
-        (small.y[part] >= 0).all() and len(part) for part in split_of_run(open_data(small), ff.Settings(), 0)
+        (small.y[part] >= 0).all() and len(part)
+        for part in split_of_run(load_dataset(small), ff.Settings(), 0)
     )
 
 
@@ -55,7 +56,7 @@ def test_roc_auc_is_chosen_for_two_classes_where_it_is_defined(small):
     two = replace(small, y=small.y % 2, class_names=[])
     assert choose_metric(two, ff.Settings()) == "roc_auc"
     assert choose_metric(two, ff.Settings(metric="accuracy")) == "accuracy"
-    two.splits = [Split(np.arange(10), np.array([10, 12]), NONE)]
+    two.splits = [Split(np.arange(10), np.array([10, 11]), np.array([12, 14]))]
     assert choose_metric(two, ff.Settings()) == "accuracy"
     with pytest.raises(SettingsError, match="roc_auc needs two classes"):
         choose_metric(two, ff.Settings(metric="roc_auc"))
@@ -64,6 +65,11 @@ def test_roc_auc_is_chosen_for_two_classes_where_it_is_defined(small):
 @pytest.mark.parametrize(
     "changes, message",
     [
+        (
+            {"splits": [Split(np.arange(60), np.arange(60, 90, 4), NONE)]},
+            "all validation nodes have the class '0'",
+        ),
+        ({"y": np.arange(120) // 119, "class_names": []}, "cannot pick a model"),
         ({"y": None}, "no labels"),
         ({"y": np.full(120, -1)}, "no labels"),
         ({"y": np.zeros(120, np.int64)}, "at least two classes"),
