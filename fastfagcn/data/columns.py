@@ -15,9 +15,8 @@ from fastfagcn.data.errors import some_of
 from fastfagcn.data.ids import plain_spelling
 from fastfagcn.data.numeric import DATE, as_vectors, read_numbers
 from fastfagcn.data.options import ReadOptions
-from fastfagcn.data.table import Table, encode, first, is_missing
+from fastfagcn.data.table import ID_NAME, Table, encode, first, is_missing
 
-ID_NAME = re.compile(r"(?i:(^|[\W_]|user|customer|account|client)(id|uuid|guid))$|[a-z]I[dD]$")
 # Fewer values than this may count up, or be nearly all different, by chance.
 _MANY = 20
 
@@ -85,7 +84,7 @@ def _kind(cells: Cells) -> str:
 
 
 def choose_features(table: Table, columns: list[int], options: ReadOptions) -> tuple[Table, list[int]]:
-    """The wanted ones among `columns`. A column of vectors gives one for each position, as in "embedding[0]"."""
+    """The wanted ones among `columns`. Vectors give a column for each position, such as "v[0]"."""
     wanted: Sequence[str] | None = options.features
     whole = set(map(str.casefold, options.categorical or ()))
     if options.encoder and options.knows_columns:

@@ -19,14 +19,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from fastfagcn.data.errors import DataError, reading, shown
+from fastfagcn.data.errors import DataError, check_room, reading, shown
 from fastfagcn.data.table import FORMULA, Table, column_name, first, is_blank, matches
-from fastfagcn.data.text_file import MAX_LINE_BYTES, line_at
+from fastfagcn.data.text_file import COPIES_OF_TEXT, MAX_LINE_BYTES, line_at
 
 # In order of preference: a comma may be a decimal mark, and a space part of a name.
 DELIMITERS = ("\t", ";", ",", "|", " ")
 COMMENT = r"^\s*[#%]+(\s|$)"
 MAX_COLUMNS = 100_000
+# Beside its text, a cell takes 8 bytes for where it starts, and as many again as a number or a code.
+_BYTES_FOR_A_CELL = 16
 
 # Arrow accepts a quote that is never closed. So a last row starts with this mark, and must come out whole.
 # Unicode keeps these characters out of text. A NUL will not do: up to pyarrow 25, the fast scan stops at one.
@@ -86,17 +88,21 @@ class DelimitedFile:
             line = last_line + 1
         return rows
 
-    def read(self, delimiter: str, line: int, names: Sequence[str]) -> Table:
-        """The table that starts on `line`, without blank rows. Further columns must be empty."""
+    def read(self, delimiter: str, line: int, names: Sequence[str], fewest: int | None = None) -> Table:
+        """The table that starts on `line`, without blank rows. Further columns must be empty.
+
+        If rows need only the `fewest` cells, they may have any number more.
+        """
         widths = [row.width for row in self.first_rows(delimiter) if row.line >= line and not row.is_comment]
-        columns, lines = self._read_rows(delimiter, line, max(len(names), usual_width(widths)), len(names))
+        width = max(len(names), usual_width(widths))
+        columns, lines = self._read_rows(delimiter, line, width, fewest or len(names), bool(fewest))
         # Most files have no padding, quotes or escapes at all, which is quicker to see in the bytes.
         marks = b" \t\v\f\"'".replace(delimiter.encode(), b"")
         if not self._content.isascii() or any(mark in self._content for mark in marks):
             clean = partial(_clean, still_quoted=self._is_aligned(delimiter))
             columns = [pa.chunked_array(map(clean, column.chunks), column.type) for column in columns]
         for width, column in enumerate(columns[len(names) :], len(names) + 1):
-            if (row := first(~is_blank(column))) is not None:
+            if not fewest and (row := first(~is_blank(column))) is not None:
                 raise self._width_error(lines[row], width, len(names))
         table = Table(self.path, list(map(column_name, names)), columns[: len(names)], lines, delimiter)
         return table.without(table.blank_rows(range(len(names))))
@@ -106,7 +112,8 @@ class DelimitedFile:
         lines = io.TextIOWrapper(io.BytesIO(self._content), "utf-8", newline="")
         filled = size = 0
         for line, text in enumerate(islice(lines, 10_000), 1):
-            if max(len(text.split()) - 1, *map(text.count, DELIMITERS[:-1])) >= MAX_COLUMNS:
+            unquoted = re.sub('"[^"]*("|$)', "", text)
+            if max(len(unquoted.split()) - 1, *map(unquoted.count, DELIMITERS[:-1])) >= MAX_COLUMNS:
                 raise DataError(f"{self.path}, line {line}: has over {MAX_COLUMNS} columns; save it as .npz")
             yield text
             size += len(text)
@@ -130,7 +137,7 @@ class DelimitedFile:
                 yield reader.line_num, cells
 
     def _read_rows(
-        self, delimiter: str, line: int, width: int, needed: int
+        self, delimiter: str, line: int, width: int, needed: int, is_ragged: bool
     ) -> tuple[list[pa.ChunkedArray], np.ndarray]:
         """`width` columns and each row's line. Rows may lack the empty cells after the first `needed`."""
         mended: dict[int, list[str]] = {}
@@ -141,10 +148,11 @@ class DelimitedFile:
                 _, cells = next(self._split([row.text], delimiter), (1, [row.text]))
                 if not "".join(cells).strip() or _is_comment(cells):
                     cells = [""] * needed
-                if _END_MARK in row.text or len(cells) < needed or "".join(cells[needed:]).strip():
+                has_surplus = not is_ragged and "".join(cells[needed:]).strip()
+                if _END_MARK in row.text or len(cells) < needed or has_surplus:
                     faults.append(row)
                 else:
-                    mended[row.number - 1] = cells[:needed] + [""] * (width - needed)
+                    mended[row.number - 1] = (cells + [""] * width)[:width]
             return "skip"
 
         options = pa.csv.ParseOptions(
@@ -178,6 +186,11 @@ class DelimitedFile:
         text = _single_spaced(body) if self._is_aligned(options.delimiter) else body
         ending = b"" if self._content.endswith(b"\n") else b"\n"
         ending += f"{_END_MARK}{options.delimiter * (width - 1)}\n".encode()
+        check_room(
+            self.path,
+            COPIES_OF_TEXT * len(text)
+            + _BYTES_FOR_A_CELL * width * line_at(self._content, len(self._content)),
+        )
         # A copy in Arrow's own memory, because its threads can outlive the interpreter.
         # The system's allocator gives it back as soon as it is freed.
         copy = pa.allocate_buffer(len(text) + len(ending), pa.system_memory_pool())

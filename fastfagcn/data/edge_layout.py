@@ -12,7 +12,7 @@ from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, looks_tabul
 from fastfagcn.data.errors import DataError, some_of
 from fastfagcn.data.ids import Nodes, look_up
 from fastfagcn.data.options import TableOptions
-from fastfagcn.data.table import column_name, name_key
+from fastfagcn.data.table import ID_NAME, column_name, name_key
 
 _SUFFIX = "(node)?(n?id|name|index)?"
 _SOURCE = re.compile(f"(source|src|from|start|origin){_SUFFIX}")
@@ -31,13 +31,18 @@ class Ends(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """`line` is that of the first edge. Without a header, the `names` are empty."""
+    """`line` is that of the first edge. Without a header, the `names` are empty.
+
+    The first rows may leave a doubt, which the other edges settle: an edge `may_start_with_header`, and the
+    header on `guessed_line` may be an edge.
+    """
 
     delimiter: str
     line: int
     names: list[str]
     ends: Ends = Ends()
     may_start_with_header: bool = False
+    guessed_line: int | None = None
 
 
 def named_ends(names: Sequence[str], options: TableOptions) -> Ends | None:
@@ -62,7 +67,10 @@ def column_of(where: object, names: Sequence[str], name: str) -> int:
 def choose_ends(where: object, names: Sequence[str], options: TableOptions) -> Ends:
     """The named ends, or else the first two columns, if there is no header or no other could be an end."""
     if options.ends:
-        return Ends(*(column_of(where, names, end) for end in options.ends))
+        source, target = (column_of(where, names, end) for end in options.ends)
+        if source == target:
+            raise DataError(f"{where}: --ends names column {source + 1} twice")
+        return Ends(source, target)
     if not any(names):
         return Ends()
     keys = {k: name_key(name) for k, name in enumerate(names) if column_name(name) and name != options.weight}
@@ -111,6 +119,8 @@ class _Sample:
         self.body = [row for row in rows if not row.is_comment]
         self.width = usual_width([len(row.cells) for row in self.body])
         self.padded_width = usual_width([row.width for row in self.body])
+        places = [end.isdecimal() for end in options.ends or [""]]
+        self.is_ragged = all(places) and len({len(row.cells) for row in self.body[1:]}) > 1
         self.shapes = Counter(shape for row in self.body for shape in set(map(_shape, row.cells)))
 
     def is_id(self, cell: str) -> bool:
@@ -173,14 +183,18 @@ class _Sample:
                 len(row.cells) > 2 and not column_name(row.cells[0]) and all(r.cells[0] for r in below)
             )
             is_edge = not is_indexed and bool(self.likely_ids(row))
-            is_title = len(row.cells) < 2 or len(row.cells) != self.width
+            # With the ends named by place, the edges may differ in width, and a title is only too short.
+            is_title = len(row.cells) <= max(self.ends) or (
+                len(row.cells) != self.width and not self.is_ragged
+            )
             is_header = named_ends(row.cells, self.options) is not None
             if is_title and not is_edge and not is_header and (below or len(row.cells) < 2):
                 continue
             ends_below = [_cell(other, end) for other in below for end in self.ends]
-            is_header |= is_indexed or self.has_nodes or (bool(below) and all(map(self.is_id, ends_below)))
-            if is_header and not is_edge:
-                return Layout(self.delimiter, row.last_line + 1, row.cells)
+            is_sure = is_header or is_indexed or all(ID_NAME.search(_cell(row, end)) for end in self.ends)
+            if not is_edge and (is_sure or self.has_nodes or (below and all(map(self.is_id, ends_below)))):
+                guessed_line = None if is_sure else row.line
+                return Layout(self.delimiter, row.last_line + 1, row.cells, guessed_line=guessed_line)
             if not self.options.ends and (doubt := self.doubt_about([row, *below])):
                 raise DataError(f"{where}, line {row.line}: {doubt}")
             names = [""] * max(self.width, 2)

@@ -1,23 +1,24 @@
 """Reads an edge list from delimited text or Parquet."""
 
 import re
-from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fastfagcn.data.arrays import WEIGHT_ADVICE, as_weights, unusable_weights
 from fastfagcn.data.dataset import MAX_COUNT, Dataset
 from fastfagcn.data.delimited import DelimitedFile, comment_rows
 from fastfagcn.data.edge_layout import Ends, Layout, choose_ends, column_of, find_layout
 from fastfagcn.data.errors import DataError, shown, some_of
-from fastfagcn.data.ids import Nodes, as_integers, look_up, near_misses, nodes_from_edges, stored_ids
+from fastfagcn.data.fit import EdgeIds, fit_nodes
+from fastfagcn.data.ids import Nodes, as_integers, look_up, stored_ids
 from fastfagcn.data.numeric import read_numbers
 from fastfagcn.data.options import ReadOptions
-from fastfagcn.data.table import TOTALS, Table, encode, first, is_blank, is_missing, is_parquet, read_parquet
+from fastfagcn.data.table import Table, encode, first, is_parquet, read_parquet
 from fastfagcn.data.text_file import read_text_bytes, uncompressed_name
 
 _SNAP_COUNTS = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})")
@@ -38,47 +39,12 @@ def read_edge_list(path: Path, options: ReadOptions, nodes: Nodes | None) -> Dat
         raise DataError(f"{path}: has {len(table)} edges, over the limit of {MAX_COUNT}")
     pa.default_memory_pool().release_unused()  # Arrow would keep the parser's buffers.
     codes, texts = _encode_ends(table, ends)
-
-    def refuse(is_faulty: np.ndarray, describe: Callable[[str], str]) -> None:
-        """Name the first cell that holds one of the faulty `texts`."""
-        if is_faulty.any():
-            row, end = np.unravel_index(is_faulty[codes.T].argmax(), codes.T.shape)
-            raise table.error(int(row), ends[end], describe(texts[codes[end, row]].as_py()))
-
-    if len(table) and TOTALS.fullmatch(word := texts[codes[0, -1]].as_py()):
-        is_listed = nodes is not None and nodes.ids.index(word).as_py() >= 0
-        if not is_listed and np.count_nonzero(codes == codes[0, -1]) == 1:
-            raise table.error(len(table) - 1, ends.source, "is a row of totals; remove it (or move it up)")
-    refuse(is_blank(texts), lambda _: "the id is missing; the file may be truncated")
-    if nodes is None:
-        numbers, ids = nodes_from_edges(texts)
-    else:
-        numbers, ids = look_up(texts, nodes.ids), nodes.ids
-        if (is_new := numbers < 0).any():
-            similar = near_misses(texts, ids)
-            # An id that is nearly in the table, or a table that matches no edge, is a mistake.
-            may_add = nodes.is_partial and not is_new.all()
-            refuse(
-                is_new & np.asarray(similar.is_valid()) if may_add else is_new,
-                lambda text: _not_listed(text, similar[texts.index(text).as_py()].as_py(), nodes),
-            )
-            # All edges that lack an end would otherwise meet in one new node.
-            is_gap = is_new & (is_missing(texts) | is_missing(texts, ["na"]))
-            refuse(is_gap, lambda text: f"{shown(text)} is no id; remove the row, or list it in {nodes.path}")
-            added, new_ids = nodes_from_edges(texts.filter(is_new))
-            numbers[is_new], ids = added + len(ids), pa.concat_arrays([ids, new_ids.cast(ids.type)])
+    numbers, ids = fit_nodes(EdgeIds(table, ends, codes, texts), nodes, options)
     if layout is not None and len(table) and (nodes is None or len(ids) > len(nodes.ids)):
         _check_no_header_among_edges(table, layout, codes, texts)
     graph = Dataset(uncompressed_name(path).stem, numbers[codes], len(ids), ids=stored_ids(ids))
     _add_weights(graph, table, ends, options)
     return graph
-
-
-def _not_listed(text: str, similar: str | None, nodes: Nodes) -> str:
-    remark = "; name its ids with --id" + ", or add --partial if it lacks nodes" * (not nodes.is_partial)
-    if similar is not None:
-        remark = f", which has {shown(similar)}; ids are compared as text"
-    return f"the id {shown(text)} is not in {nodes.path}{remark}"
 
 
 def _add_weights(graph: Dataset, table: Table, ends: Ends, options: ReadOptions) -> None:
@@ -90,6 +56,8 @@ def _add_weights(graph: Dataset, table: Table, ends: Ends, options: ReadOptions)
     elif options.reads_weights:
         column = table.find(["weight", "weights", "edgeweight"])
     if column is not None:
+        if column in ends:
+            raise DataError(f"{table.path}: {shown(names[column])} cannot be both one of --ends and --weight")
         weights = read_numbers(table, [column], WEIGHT_ADVICE)[column]
         if (row := first(unusable_weights(weights))) is not None:
             raise table.error(row, column, f"holds {shown(table.text(column)[row])}; {WEIGHT_ADVICE}")
@@ -108,7 +76,16 @@ def _read_text(path: Path, nodes: Nodes | None, options: ReadOptions) -> tuple[T
     else:
         file = DelimitedFile(path, content)
         layout = find_layout(file, nodes, options)
-    table = file.read(layout.delimiter, layout.line, layout.names)
+    # Without a header, the cells after those that the user has named may come and go.
+    places = [*(options.ends or ()), *filter(str.isdecimal, [options.weight or ""])]
+    needed = max(map(int, places)) if options.ends and not any(layout.names) else None
+    table = file.read(layout.delimiter, layout.line, layout.names, needed)
+    if layout.guessed_line:
+        header = pa.array([layout.names[end] for end in layout.ends], pa.large_string())
+        # A name that is also an end of another edge is an id. Both names in one row repeat the header.
+        if pc.any(pc.xor(*(pc.is_in(table.columns[end], header) for end in layout.ends))).as_py():
+            layout = Layout(layout.delimiter, layout.guessed_line, [""] * len(layout.names), layout.ends)
+            table = file.read(layout.delimiter, layout.line, layout.names)
     # A comment may have as many cells as an edge, and an id in the node table may look like a comment.
     for column in {0, layout.ends.source}:
         comments = comment_rows(table.columns[column])

@@ -1,7 +1,8 @@
 """Reads a table with one row for each node: its id, label, split and features."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -11,17 +12,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastfagcn.data.alignment import find_columns
-from fastfagcn.data.columns import ID_NAME, add_features, choose_features
+from fastfagcn.data.columns import add_features, choose_features
 from fastfagcn.data.dataset import Column, Dataset
 from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, comment_rows, looks_tabular, usual_width
 from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import Nodes, node_ids, stored_ids
 from fastfagcn.data.labels import add_labels, read_split
+from fastfagcn.data.numeric import PLAIN
 from fastfagcn.data.options import ReadOptions
-from fastfagcn.data.table import TOTALS, Table, column_name, is_parquet, name_key, read_parquet
+from fastfagcn.data.table import ID_NAME, TOTALS, Table, column_name, is_parquet, name_key, read_parquet
 from fastfagcn.data.text_file import read_text_bytes
 
 ID_KEYS = ("id", "nodeid", "node")
+# Values of --id that number the rows instead of naming a column, with the first row's id.
+_ROW_ORDERS = {"row-from-0": 0, "row-from-1": 1}
+_ID_ADVICE = (
+    "name the column of ids with --id, or its place, as in --id 1 --label 2; "
+    "if the edges refer to the rows by number, give --id row-from-0 or --id row-from-1"
+)
 
 
 class Roles(NamedTuple):
@@ -32,11 +40,17 @@ class Roles(NamedTuple):
 
 def read_with_nodes(path: Path, read_edges: Callable[[Nodes], Dataset], options: ReadOptions) -> Dataset:
     """The graph that `read_edges` makes of the table's ids, with the table's labels, split and features."""
-    table = read_node_table(path, ID_KEYS if options.id is None else [name_key(options.id)])
-    # New data need not have the columns that training left out.
-    keys = set(map(str.casefold, table.names))
-    ignore = [name for name in options.ignore or () if options.encoder is None or name.casefold() in keys]
-    ignored = set(find_columns(path, table.names, ignore))
+    if options.id in _ROW_ORDERS or (options.id or "").isdecimal():
+        named = [*ID_KEYS, "label", options.label or "", *(options.features or ()), *(options.ignore or ())]
+        table = read_node_table(
+            path, {name_key(name) for name in named if name and not name.isdecimal()}, False
+        )
+    else:
+        table = read_node_table(path, ID_KEYS if options.id is None else [name_key(options.id)])
+    if options.id in _ROW_ORDERS:
+        numbers = pa.chunked_array([np.arange(len(table)) + _ROW_ORDERS[options.id]])
+        table = replace(table, names=[*table.names, options.id], columns=[*table.columns, numbers])
+    ignored = {_find_column(table, name, options.encoder is None) for name in options.ignore or ()}
     roles = _find_roles(table, options, ignored)
     others = [column for column, name in enumerate(table.names) if name and column not in roles]
     # A column called "label" is never a feature, even beside another label: it would give the answer away.
@@ -47,10 +61,11 @@ def read_with_nodes(path: Path, read_edges: Callable[[Nodes], Dataset], options:
     ]
     table, features = choose_features(table, usable, options)
     # Without features, a row says nothing about a node that has no label, so it need not be there.
-    is_partial = bool(options.partial) or (not features and roles.label is not None)
-    graph = read_edges(Nodes(path, node_ids(table, roles.id), is_partial))
-    named = (f"{role} {shown(table.names[k])}" for role, k in roles._asdict().items() if k is not None)
-    graph.notes.append(f"nodes: {', '.join(named)}")
+    # But a missing row would shift the ids that come from row order.
+    is_partial = not features and roles.label is not None and options.id not in _ROW_ORDERS
+    graph = read_edges(Nodes(path, node_ids(table, roles.id), options.partial or is_partial))
+    parts = (f"{role} {shown(table.names[k])}" for role, k in roles._asdict().items() if k is not None)
+    graph.notes.append(f"nodes: {', '.join(parts)}")
     table = _fit_rows(table, graph)
     if roles.label is not None and "label" not in options.skip:
         add_labels(graph, table, roles.label, options)
@@ -63,16 +78,25 @@ def read_with_nodes(path: Path, read_edges: Callable[[Nodes], Dataset], options:
     return graph
 
 
-def _find_roles(table: Table, options: ReadOptions, ignored: set[int]) -> Roles:
+def _find_column(table: Table, name: str, is_needed: bool) -> int | None:
+    """The column of this name, or else at this place from 1."""
+    if name.isdecimal() and name not in table.names and 0 < int(name) <= len(table.names):
+        return int(name) - 1
+    is_needed |= name.casefold() in map(str.casefold, table.names)
+    return find_columns(table.path, table.names, [name])[0] if is_needed else None
+
+
+def _find_roles(table: Table, options: ReadOptions, ignored: set[int | None]) -> Roles:
     for name, count in Counter(filter(None, table.names)).items():
         if count > 1:
             raise DataError(f"{table.path}: {count} columns are named {shown(name)}")
     label, split = (table.find([key]) for key in ("label", "split"))
     if options.label is not None:
         # The data for a trained model need not have labels.
-        is_needed = options.encoder is None or options.label.casefold() in map(str.casefold, table.names)
-        label = find_columns(table.path, table.names, [options.label])[0] if is_needed else None
-    id_column = _find_id(table, options)
+        label = _find_column(table, options.label, options.encoder is None)
+    id_column = _find_id(table) if options.id is None else _find_column(table, options.id, True) or 0
+    if label == id_column:
+        raise DataError(f"{table.path}: {shown(table.names[label])} cannot be both --id and --label")
     # Only the columns before the first name can be a saved row index.
     for column, name in enumerate(
         table.names if table.delimiter and options.features is None and not options.knows_columns else ()
@@ -84,9 +108,7 @@ def _find_roles(table: Table, options: ReadOptions, ignored: set[int]) -> Roles:
     )
 
 
-def _find_id(table: Table, options: ReadOptions) -> int:
-    if options.id is not None:
-        return find_columns(table.path, table.names, [options.id])[0]
+def _find_id(table: Table) -> int:
     if (column := table.find(ID_KEYS)) is not None:
         for other, name in enumerate(table.names):
             # A database's own key may stand beside the one that the edges use, and both would match them.
@@ -96,7 +118,7 @@ def _find_id(table: Table, options: ReadOptions) -> int:
                     raise table.error(0, other, "has the ids in another order; name the right ones with --id")
         return column
     if "" not in table.names:
-        raise DataError(f"{table.path}: has no column 'id'; name one with --id: {some_of(table.names)}")
+        raise DataError(f"{table.path}: has no column 'id' among {some_of(table.names)}; {_ID_ADVICE}")
     # The unnamed row index serves, unless a column has an id's name, or the index's values in another order.
     index, top = table.text(table.names.index("")), table.take(np.arange(min(len(table), 100)))
     for column, name in enumerate(table.names):
@@ -126,26 +148,33 @@ def _fit_rows(table: Table, graph: Dataset) -> Table:
     return replace(table, columns=columns, lines=np.pad(table.lines, (0, count)))
 
 
-def read_node_table(path: Path, id_keys: Sequence[str] = ID_KEYS) -> Table:
-    """The rows below the header, which is the first full row that names an id column."""
-    table = read_parquet(path) if is_parquet(path) else _read_text(path, id_keys)
+def read_node_table(path: Path, keys: Collection[str] = ID_KEYS, needs_header: bool = True) -> Table:
+    """The rows below the header, which is the first full row with a name whose key is among `keys`.
+
+    Unless it `needs_header`, a table may have none. Its columns are then named "1", "2" and so on.
+    """
+    table = read_parquet(path) if is_parquet(path) else _read_text(path, keys, needs_header)
     if not len(table):
         raise DataError(f"{path}: has no rows below its header")
     return table
 
 
-def _read_text(path: Path, id_keys: Sequence[str]) -> Table:
+def _read_text(path: Path, keys: Collection[str], needs_header: bool) -> Table:
     file = DelimitedFile(path, read_text_bytes(path))
     samples = {delimiter: file.first_rows(delimiter) for delimiter in DELIMITERS}
-    headers = {delimiter: _find_header(rows, id_keys) for delimiter, rows in samples.items()}
+    headers = {d: (_find_header if needs_header else _header_on_top)(samples[d], keys) for d in DELIMITERS}
     delimiter = max(DELIMITERS, key=lambda d: (headers[d] is not None, looks_tabular(samples[d])))
-    if (header := headers[delimiter]) is None:
+    rows = [row for row in samples[delimiter] if not row.is_comment]
+    if header := headers[delimiter]:
+        table = file.read(delimiter, header.last_line + 1, header.cells)
+    elif rows and not needs_header:
+        width = max(len(row.cells) for row in rows)
+        table = file.read(delimiter, rows[0].line, [str(place + 1) for place in range(width)])
+    else:
         line, text = next((k, text.strip()) for k, text in enumerate(file.first_lines, 1) if text.strip())
         raise DataError(
-            f"{path}: has no header with a column {id_keys[0]!r}; line {line} is {shown(text)}; "
-            "name the column of ids with --id"
+            f"{path}: has no header with a column {min(keys)!r}; line {line} is {shown(text)}; {_ID_ADVICE}"
         )
-    table = file.read(delimiter, header.last_line + 1, header.cells)
     if len(table.names) == 1:
         return table
     # In a padded file a comment has as many cells as a node, but only the first is filled.
@@ -153,7 +182,19 @@ def _read_text(path: Path, id_keys: Sequence[str]) -> Table:
     return table.without(comments[table.take(comments).blank_rows(range(1, len(table.names)))])
 
 
-def _find_header(rows: list[Row], id_keys: Sequence[str]) -> Row | None:
+def _header_on_top(rows: list[Row], keys: Collection[str]) -> Row | None:
+    """The first full row, if it has a known name, or has only words while a column below has only numbers."""
+    rows = [row for row in rows if not row.is_comment]
+    width = usual_width([len(row.cells) for row in rows])
+    if not (rows := [row for row in rows if len(row.cells) >= width]):
+        return None
+    columns = zip(*(row.cells for row in rows[1:]), strict=False)
+    has_numbers = any(all(re.fullmatch(f"({PLAIN})?", cell) for cell in cells) for cells in columns)
+    is_worded = has_numbers and not any(re.fullmatch(PLAIN, cell) for cell in rows[0].cells)
+    return rows[0] if is_worded or any(name_key(cell) in keys for cell in rows[0].cells) else None
+
+
+def _find_header(rows: list[Row], id_keys: Collection[str]) -> Row | None:
     width = usual_width([len(row.cells) for row in rows if not row.is_comment])
     # Rows of numbers are passed over whole, which saves time on wide tables.
     worded = (row for row in rows if not name_key("".join(row.cells)).isdecimal())

@@ -27,11 +27,9 @@ _OTHER_MARK = {".": ",", ",": "."}
 _GRAMMARS = {mark: _grammar(mark, other) for mark, other in _OTHER_MARK.items()}
 
 
-_PLAIN = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+PLAIN = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 # Numbers in brackets, or between commas, or fractions between spaces. "555 0123" is none of these.
-_VECTOR = (
-    rf"^[\[(]\s*{_PLAIN}([\s,;]+{_PLAIN})*\s*[\])]$|^{_PLAIN}(, ?{_PLAIN})+$|^{_PLAIN}( -?\d+\.[\de+-]+)+$"
-)
+_VECTOR = rf"^[\[(]\s*{PLAIN}([\s,;]+{PLAIN})*\s*[\])]$|^{PLAIN}(, ?{PLAIN})+$|^{PLAIN}( -?\d+\.[\de+-]+)+$"
 _VECTOR_NAMES = ("feat", "feats", "features", "embedding", "vector")
 
 

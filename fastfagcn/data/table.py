@@ -19,6 +19,7 @@ TOTALS = re.compile(r"(?i)((grand |sub)?totals?|all|sum|summe|gesamt|average|mea
 # How a cell begins that a spreadsheet would run. One more apostrophe in front marks it as text.
 FORMULA = r"['\s]*[=+\-@]"
 
+ID_NAME = re.compile(r"(?i:(^|[\W_]|user|customer|account|client)(id|uuid|guid))$|[a-z]I[dD]$")
 _INDEX_NAME = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 

@@ -12,7 +12,7 @@ from fastfagcn.data.errors import DataError, check_room, reading
 
 MAX_LINE_BYTES = 1 << 24
 # Parsing holds at least the text, the parser's copy of it, and the cells.
-_COPIES_OF_TEXT = 3
+COPIES_OF_TEXT = 3
 
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 
@@ -37,12 +37,12 @@ def read_text_bytes(path: Path, check_start: Callable[[bytes], object] | None = 
         return DataError(f"{path}, line {line_at(content, offset)}: {problem}")
 
     with reading(path), _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-        check_room(path, _COPIES_OF_TEXT * path.stat().st_size)
+        check_room(path, COPIES_OF_TEXT * path.stat().st_size)
         # Block by block, so that a small archive of endless text is refused before it fills the memory.
         while block := file.read(MAX_LINE_BYTES):
             if len(block) == MAX_LINE_BYTES and b"\n" not in block and b"\r" not in block:
                 raise error(len(content), f"is longer than {MAX_LINE_BYTES >> 20} MiB")
-            check_room(path, _COPIES_OF_TEXT * (len(content) + len(block)))
+            check_room(path, COPIES_OF_TEXT * (len(content) + len(block)))
             if not content:
                 block = block.removeprefix(codecs.BOM_UTF8)
                 if check_start is not None:

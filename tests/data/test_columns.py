@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 from dataclasses import fields
 
 import numpy as np
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 from fastfagcn.cli.parser import parse_arguments
 from fastfagcn.data import DataError, load_dataset, save_dataset
 from fastfagcn.data.options import TableOptions
-from tests.data.compare import assert_same_dataset, named_edges
+from tests.data.compare import assert_same_dataset, dense, named_edges
 
 EDGES = "source,target\n0,1\n"
 
@@ -24,7 +25,7 @@ def table(**columns):
 
 
 def features(dataset):
-    return dict(zip(dataset.feature_names, dataset.x.T.tolist(), strict=True))
+    return dict(zip(dataset.feature_names, dense(dataset.x).T.tolist(), strict=True))
 
 
 @pytest.mark.parametrize("gap", ["", "NaN", "NULL", "\\N", "#N/A", "?"])
@@ -127,7 +128,7 @@ def test_every_command_takes_every_option():
     words += " --categorical c --unlabelled=-1 --partial"
     for command in ("info d", "train d", "prepare d --out o", "predict r d --out o", "explain r d"):
         options = TableOptions.take(parse_arguments(f"{command} {words}".split()))
-        assert {*options.given(), "format_1"} == {spec.name for spec in fields(TableOptions)}
+        assert set(options.given()) == {spec.name for spec in fields(TableOptions)}
         assert (options.ends, options.ignore, options.unlabelled) == (("a", "b"), ("x", "y", "z"), ("-1",))
     assert parse_arguments(["info", "--unlabelled", ""])["unlabelled"] == []
 
@@ -198,6 +199,10 @@ def test_a_table_with_features_must_be_said_to_be_partial(load):
         (["a", "b", "a|b", "b|a"], r"line 4, column 'y': 'a\|b' is several labels"),
         (["red; big", "big; old", "old; red"], "is several labels"),
         (["['a']", "['a', 'b']", "['b']"], "is several labels"),
+        *[
+            (["a", "b", f"a{mark}b", f"b{mark}a"], "line 4.* is several labels")
+            for mark in (" ", *"/+&", " & ")
+        ],
         (["1", "2", "1,2"], "is a quantity"),
     ],
 )
@@ -207,7 +212,16 @@ def test_targets_that_are_not_one_class(load, cells, message):
     assert load(EDGES, table(y=cells), label="y", categorical=["y"]).num_classes == len(set(cells))
 
 
-@pytest.mark.parametrize("cells", [list(range(40)), [1990, 2000, 2010], ["Salem, OR", "Bend, OR"]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        list(range(40)),
+        [1990, 2000, 2010],
+        ["Salem, OR", "Bend, OR"],
+        ["A", "A+"],
+        ["good", "very good", "very bad", "bad"],
+    ],
+)
 def test_targets_that_are_classes(load, cells):
     assert load(EDGES, table(label=cells)).num_classes == len(cells)
 
@@ -237,6 +251,86 @@ def test_rows_without_a_label_are_counted_and_can_be_kept(load, cells, markers):
 def test_unlabelled_settles_doubtful_labels(load):
     assert load(EDGES, table(label=[0, 1, -1]), unlabelled=-1).y.tolist() == [0, 1, -1]
     assert load(EDGES, table(label=["EU", "NA", "tbd"]), unlabelled=["tbd"]).class_names == ["EU", "NA"]
+
+
+@pytest.mark.parametrize("word", ["unknown", "Unknown", "unlabeled", "None", "NA", "-"])
+def test_a_word_for_no_label_among_names_is_asked_about(load, word):
+    text = table(label=["cat", "dog", word, "?"])
+    with pytest.raises(DataError, match=f"line 4, column 'label': '{word}' may be a class or a") as error:
+        load(EDGES, text)
+    missing, kept = (answer.split(",") for answer in re.findall('--unlabelled="(.*?)"', str(error.value)))
+    assert load(EDGES, text, unlabelled=missing).y.tolist() == [0, 1, -1, -1]
+    dataset = load(EDGES, text, unlabelled=kept)
+    assert set(dataset.class_names) == {"cat", "dog", word} and dataset.y[-1] == -1
+
+
+@pytest.mark.parametrize(
+    "form", ["{},{},{}", "{}, {}, {}", "[{}, {}, {}]", "[ {}  {}\n {}]", "({}, {}, {})", "{} {} {}"]
+)
+def test_a_vector_in_a_cell(load, form):
+    values = np.random.default_rng(0).normal(size=(30, 3)).round(3) + 2
+    text = table(v=[form.format(*row) for row in values], price=["2,5"] * 30)
+    dataset = load(EDGES, text)
+    assert dataset.feature_names == ["v[0]", "v[1]", "v[2]", "price"]
+    np.testing.assert_array_equal(dataset.x[:, :3], np.float32(values))
+    assert load(EDGES, text, features=["v"]).num_features == 3
+    assert load(EDGES, text, categorical=["v"]).num_features == 31
+
+
+def test_two_numbers_in_a_cell_are_a_vector_only_by_name(load):
+    found = features(load(EDGES, table(feat=["0,1", "3,2", None], size=["0,5", "3,5", "1,5"])))
+    assert (found["feat[0]"], found["feat[1]"], found["size"]) == ([0, 3, 1.5], [1, 2, 1.5], [0.5, 3.5, 1.5])
+    assert found["feat[1] is missing"] == [0, 0, 1]
+
+
+def test_lists_of_any_length_are_no_vectors(load):
+    dataset = load(EDGES, table(friends=[str(list(range(k + 1))) for k in range(30)]))
+    assert dataset.x is None and "left out (ids or free text): 'friends'" in dataset.notes
+
+
+def test_a_long_quoted_cell_is_one_cell(load):
+    dataset = load(
+        EDGES, table(label=["x" * 10**6, "b", "b"], note=["a|," * 100_001, "one", "two"], f=[1, 2, 4])
+    )
+    assert features(dataset) == {"f": [1, 2, 4]} and len(dataset.class_names[1]) == 10**6
+
+
+ROWS = [(7, 0.5, "cat"), (5, 1.5, "dog"), (6, 2.5, "cat")]
+
+
+@pytest.mark.parametrize("header", [[], [("who", "size", "kind")], [("Pets",), ("id", "size", "label")]])
+@pytest.mark.parametrize("delimiter", ",\t ")
+def test_ids_and_labels_by_place(load, header, delimiter):
+    text = "# remark\n" + "".join(delimiter.join(map(str, row)) + "\n" for row in [*header, *ROWS])
+    dataset = load("5,6\n", text, id=1, label=3)
+    assert (dataset.ids.tolist(), dataset.y.tolist()) == (["7", "5", "6"], [0, 1, 0])
+    assert features(dataset) == {"size" if header else "2": [0.5, 1.5, 2.5]}
+
+
+def test_a_header_of_words_above_words_is_no_node(load):
+    text = table(id=[f"u{k}" for k in range(30)], kind=["cat", "dog"] * 15).replace("id", "who")
+    with pytest.raises(DataError, match="line 1, column '2': may be a header"):
+        load("u1,u2\n", text, id=1, label=2)
+    assert load("u1,u2\n", text, id=1, label="kind").num_nodes == 30
+    assert load("u1,u2\n", text, id=1, label=2, categorical=[2]).num_nodes == 31
+
+
+@pytest.mark.parametrize("start", [0, 1])
+@pytest.mark.parametrize("header, label", [("label,f\n", None), ("", 1)])
+def test_ids_by_row_order(load, start, header, label):
+    edges, nodes = f"{start},{start + 1}\n{start + 2},{start}\n", header + "a,0.5\nb,1.5\na,2.5\n"
+    with pytest.raises(DataError, match="--id 1 --label 2; .* --id row-from-0 or --id row-from-1"):
+        load(edges, nodes)
+    dataset = load(edges, nodes, id=f"row-from-{start}", label=label)
+    assert (dataset.edge_index.tolist(), dataset.y.tolist()) == ([[0, 2], [1, 0]], [0, 1, 0])
+    assert dataset.x.tolist() == [[0.5], [1.5], [2.5]]
+    with pytest.raises(DataError, match=f"give --id row-from-{start}"):
+        load(edges, nodes, id=f"row-from-{1 - start}", label=label)
+
+
+def test_a_blank_row_does_not_shift_the_row_order(load):
+    with pytest.raises(DataError, match="line 3.* blank"):
+        load(EDGES, "label\na\n\nb\na\n", id="row-from-0")
 
 
 def test_the_named_table_is_read_whatever_lies_beside_it(tmp_path):

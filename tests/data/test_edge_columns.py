@@ -34,6 +34,18 @@ def test_doubtful_ends_are_asked_for(load, header):
         assert named_edges(load(text, ends=ends)) == [("3", "7"), ("5", "2")]
 
 
+@pytest.mark.parametrize("ids", [["0", "1", "2"], ["ann", "bob", "cy"]])
+@pytest.mark.parametrize("delimiter", ",\t ")
+def test_rows_may_differ_in_width_after_the_named_ends(load, ids, delimiter):
+    pairs = [(ids[k % 3], ids[(k + 1) % 3]) for k in range(6)]
+    rows = [[*pair, "2", *["#tag"] * tags] for pair, tags in zip(pairs, [4, 1, 1, 0, 2, 1], strict=True)]
+    text = "".join(delimiter.join(row) + "\n" for row in rows)
+    dataset = load(text, ends=[1, 2], weight=3)
+    assert named_edges(dataset) == pairs and dataset.edge_weight.tolist() == [2] * 6
+    with pytest.raises(DataError, match="line 7: has 1 cell"):
+        load(text + ids[0], ends=[1, 2])
+
+
 def test_ends_by_place_need_no_header(load):
     dataset = load("Jan,Mon,ann,bob\nFeb,Tue,bob,cy\n", "id\nann\nbob\ncy\n", ends=[3, 4])
     assert named_edges(dataset) == [("ann", "bob"), ("bob", "cy")]

@@ -199,7 +199,7 @@ def test_parquet_with_an_index_of_ids_and_vectors(tmp_path):
         ("1.0 nan 0.0", ["0", "1"], [1, -1, 0]),
         ("1 NA 2", ["1", "2"], [0, -1, 1]),
         ("TRUE false True", ["False", "True"], [1, 0, 1]),
-        ("None mild ?", ["mild", "None"], [1, 0, -1]),
+        ("severe mild ?", ["mild", "severe"], [1, 0, -1]),
         ("a A b", ["A", "a", "b"], [1, 0, 2]),
     ],
 )
@@ -227,7 +227,7 @@ def test_skipped_columns_are_neither_checked_nor_features(load):
 
 
 def test_only_the_wanted_features_are_read(load):
-    dataset = load("0,1\n", "id,note,B,a\n0,fine,1,2\n1,,3,4\n", label="topic", features=["a", "b"])
+    dataset = load("0,1\n", "id,note,B,a\n0,fine,1,2\n1,,3,4\n", features=["a", "b"])
     assert (dataset.feature_names, dataset.x.tolist(), dataset.y) == (["a", "B"], [[2, 1], [4, 3]], None)
 
 
@@ -300,7 +300,7 @@ def test_no_header_passes_for_an_edge(load, edges, message):
         (NODES.replace("dog", "Cat"), r", line 3, column 'label': .* differ only in letter case"),
         (NODES.replace("dog", "cat."), r", line 3, column 'label': 'cat.' and 'cat' differ only"),
         (NODES.replace("dog", "NA"), r", line 3, column 'label': 'NA' may be a class or"),
-        ("id,label\n0,1\n1,0\n2,-1\n", r", line 4, column 'label': among 0 and 1, -1 may be"),
+        ("id,label\n0,1\n1,0\n2,-1\n", r", line 4, column 'label': '-1' may be a class or"),
         ("id,label\n" + "".join(f"{k},c{k}\n" for k in range(200)), r", column 'label': its 200 different"),
         ("id;a\n0;1,234\n", r", line 2, column 'a': '1,234' may be a fraction or thousands"),
         ("id;a\n0;1.234\n", r", line 2, column 'a': '1.234' may be a fraction or thousands"),
