@@ -250,5 +250,5 @@ def _release_memory() -> None:
     gc.collect()
     # gpu_check.sh compiles peers while the extension is being built. Until it is loaded, we hold no graph.
     if "fastfagcn._native" in sys.modules:
-        ff.release_memory()
+        ff.graph_cache.clear()
     torch.cuda.empty_cache()

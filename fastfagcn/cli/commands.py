@@ -21,10 +21,10 @@ from fastfagcn.data.atomic import replacing
 from fastfagcn.data.writing import check_table_path, write_table
 from fastfagcn.progress import show_progress, stage
 from fastfagcn.training import ranks
-from fastfagcn.training.explain import explain, nothing_learned
 from fastfagcn.training.info import info
-from fastfagcn.training.predict import predict
-from fastfagcn.training.run_folder import RunFolder
+from fastfagcn.training.results.explain import explain, nothing_learned
+from fastfagcn.training.results.predict import predict
+from fastfagcn.training.runs.folder import RunFolder
 from fastfagcn.training.train import train
 
 DEFAULT_RUNS_FOLDER = "runs"
@@ -49,7 +49,6 @@ def predict_command(out: str, **arguments: Any) -> None:
     table = predict(**arguments)
     if ranks.is_main() and (remark := write_table(table, out)):
         note(remark)
-    _mention_if_unfinished(arguments["folder"])
     _show(f"wrote {len(table):,} predictions to {printable(out)}")
 
 
@@ -59,7 +58,7 @@ def explain_command(
     if not ranks.is_main():
         return
     # matplotlib is slow to import, and no other command needs it.
-    from fastfagcn.training.plots import plot_explanation
+    from fastfagcn.training.results.plots import plot_explanation
 
     folder = Path(arguments["folder"], "explain") if out is None else Path(out)
     paths = [folder / f"{name}.{suffix}" for name in ("edge_weights", "added_edges", "confusion")]
@@ -77,7 +76,6 @@ def explain_command(
             with replacing(folder / f"{name}.png") as draft:
                 figure.savefig(draft, format="png")
             written.append(str(folder / f"{name}.png"))
-    _mention_if_unfinished(arguments["folder"])
     if explanation.classes_are_predicted:
         note("no edge joins two labelled nodes: the classes are the predicted ones")
     summary = explanation.summary()
@@ -124,11 +122,6 @@ def run_command(name: str, arguments: dict[str, Any]) -> None:
 def _show(text: str) -> None:
     if ranks.is_main():
         tqdm.write(text)
-
-
-def _mention_if_unfinished(folder: str) -> None:
-    if ranks.is_main() and not RunFolder(folder).is_finished():
-        note(f"{folder} has not finished training: these are its best weights so far")
 
 
 def _protect_inputs(outputs: list[Path], arguments: dict[str, Any]) -> None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -25,10 +25,12 @@ class LayeredModel(nn.Module, ABC):
     """
 
     # The arguments of `Graph` that the model expects.
-    self_loops: ClassVar[bool] = True
-    normalize: ClassVar[Normalization] = True
+    self_loops: bool = True
+    normalize: Normalization = True
     # A model that reads no edges takes any graph.
     reads_edges: ClassVar[bool] = True
+    # Whether it hears the two directions of the edges apart; see `Directions`.
+    directed: bool = False
 
     def __init__(
         self, in_channels: int, hidden_channels: int, out_channels: int, num_layers: int, dropout: float
@@ -53,7 +55,7 @@ class LayeredModel(nn.Module, ABC):
         """The logits, from the last layer's result."""
         return h
 
-    def prepare(self, edge_index: Tensor, num_nodes: int, edge_weight: Tensor | None = None) -> Graph:
+    def prepare(self, edge_index: Tensor, num_nodes: int, edge_weight: Tensor | None = None) -> Any:
         """The graph as this model wants it: undirected, without duplicates, with its loops and weights.
 
         `edge_weight` holds constants of 0 or more. Repeats of an edge add up, and a pair of nodes takes the
@@ -77,7 +79,7 @@ class LayeredModel(nn.Module, ABC):
         return run_layers(propagate, h0, [self._own_graph(graph, h0.shape[0])] * self.num_layers)
 
     def _read_layers(
-        self, x: Tensor | SparseFeatures, graph: Graph | Tensor, read: LayerReader, *inputs: Tensor | None
+        self, x: Tensor | SparseFeatures, graph: Any, read: LayerReader, *inputs: Tensor | None
     ) -> Tensor:
         """What `read(layer, h, graph)` makes of each layer's input, stacked. `inputs` are `forward`'s."""
         found: list[Tensor] = []
