@@ -29,11 +29,12 @@ def row_blocks(array: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 
 def sample_size(dataset: Dataset) -> int:
     """How many nodes to look at in order to judge the features, which may be larger than memory."""
-    return min(dataset.num_nodes, 10_000, max(500, _BLOCK_VALUES // max(dataset.num_features, 1)))
+    return min(10_000, max(500, _BLOCK_VALUES // max(dataset.num_features, 1)))
 
 
 def sample_rows(dataset: Dataset) -> np.ndarray:
-    return np.sort(np.random.default_rng(0).choice(dataset.num_nodes, sample_size(dataset), replace=False))
+    count = min(dataset.num_nodes, sample_size(dataset))
+    return np.sort(np.random.default_rng(0).choice(dataset.num_nodes, count, replace=False))
 
 
 def as_count(where: str, value: Any) -> int:

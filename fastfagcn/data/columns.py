@@ -2,7 +2,6 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,9 +12,9 @@ from fastfagcn.data.dataset import Column, Dataset
 from fastfagcn.data.encoder import MAX_CATEGORIES, Categories, Cells, Encoder
 from fastfagcn.data.errors import some_of
 from fastfagcn.data.ids import plain_spelling
-from fastfagcn.data.numeric import DATE, as_vectors, read_numbers
+from fastfagcn.data.numeric import DATE, read_numbers, read_vectors
 from fastfagcn.data.options import ReadOptions
-from fastfagcn.data.table import ID_NAME, Table, encode, first, is_missing
+from fastfagcn.data.table import ID_NAME, Table, encode, is_missing
 
 # Fewer values than this may count up, or be nearly all different, by chance.
 _MANY = 20
@@ -23,14 +22,11 @@ _MANY = 20
 
 def add_features(graph: Dataset, table: Table, features: list[int], options: ReadOptions) -> None:
     """Encode the columns `features` with the encoder of the `options`, or else with one fitted to them."""
-    names, encoder = table.names, options.encoder if options.knows_columns else None
-    if encoder is None:
-        asked = [name for name in options.categorical or () if name != (options.label or "label")]
-        coded = set(find_columns(table.path, names, asked))
-    else:
-        coded = {place for place, column in zip(features, encoder.used, strict=True) if column.categories}
-    # Columns that the user has listed, or that a model was trained on, are taken as they are.
-    doubted = set(features) - coded if options.features is None and encoder is None else set()
+    names, encoder = table.names, options.encoder
+    asked = [name for name in options.categorical or () if name != (options.label or "label")]
+    coded = set(find_columns(table.path, names, asked))
+    # Columns that are listed as the features are taken as they are.
+    doubted = set(features) - coded if options.features is None else set()
     coded |= {place for place in doubted if ID_NAME.search(names[place])}
     advice = "correct it" + ", or name the column in --categorical or --ignore" * (encoder is None)
     numbers = read_numbers(table, [k for k in features if k not in coded], advice, may_be_text=True)
@@ -45,11 +41,8 @@ def add_features(graph: Dataset, table: Table, features: list[int], options: Rea
             notes[_kind(cells)].append(names[place])
     graph.notes += [f"{kind}: {some_of(listed)}" for kind, listed in notes.items()]
     if used:
-        encoder = encoder or Encoder.fit(used)
-        graph.x, graph.feature_names = (
-            encoder.transform(list(used.values()), table.path),
-            encoder.feature_names,
-        )
+        encoder = encoder if encoder and encoder.used else Encoder.fit(used)
+        graph.x, graph.feature_names = encoder.transform(used, table.path), encoder.feature_names
         graph.columns[:0] = encoder.used
 
 
@@ -78,39 +71,27 @@ def _why_unfit(cells: Cells) -> str | None:
 def _kind(cells: Cells) -> str:
     if isinstance(cells, np.ndarray):
         return "numbers with gaps, which get the mean" if np.isnan(cells).any() else "numbers"
-    return "categories" + f", of which the {MAX_CATEGORIES} most frequent" * (
-        len(cells.names) > MAX_CATEGORIES
-    )
+    is_cut = len(cells.names) > MAX_CATEGORIES
+    return "categories" + f", of which the {MAX_CATEGORIES} most frequent" * is_cut
 
 
 def choose_features(table: Table, columns: list[int], options: ReadOptions) -> tuple[Table, list[int]]:
     """The wanted ones among `columns`. Vectors give a column for each position, such as "v[0]"."""
-    wanted: Sequence[str] | None = options.features
-    whole = set(map(str.casefold, options.categorical or ()))
-    if options.encoder and options.knows_columns:
-        wanted = [column.name for column in options.encoder.used]
-        whole = set(map(str.casefold, wanted))
+    wanted, coded = options.features, set(map(str.casefold, options.categorical or ()))
     names, values, spread = list(table.names), list(table.columns), []
     stems = {re.sub(r"\[\d+\]$", "", name).casefold() for name in wanted or ()}
     for column in columns:
         key = names[column].casefold()
-        if (
-            key in whole
-            or (wanted is not None and key not in stems)
-            or not (vectors := as_vectors(table, column))
-        ):
+        may_spread = key not in coded and (wanted is None or key in stems)
+        if not (parts := read_vectors(table, column) if may_spread else []):
             spread.append(column)
             continue
-        lengths = np.asarray(pc.list_value_length(vectors).fill_null(-1))
-        length = lengths[np.argmax(lengths >= 0)]
-        if (row := first((lengths != length) & (lengths >= 0))) is not None:
-            raise table.error(row, column, f"has {lengths[row]} values, but the first row has {length}")
-        positions = [f"{names[column]}[{position}]" for position in range(length)]
+        positions = [f"{names[column]}[{position}]" for position in range(len(parts))]
         if wanted is not None and names[column] in wanted:
             wanted = [*(name for name in wanted if name != names[column]), *positions]
-        spread += range(len(names), len(names) + length)
-        names, values[column] = names + positions, vectors
-        values += [pc.list_element(vectors, position) for position in range(length)]
+        spread += range(len(names), len(names) + len(parts))
+        names += positions
+        values += parts
     if wanted is not None:
         spread = [spread[k] for k in find_columns(table.path, [names[k] for k in spread], wanted)]
     return replace(table, names=names, columns=values), spread

@@ -6,14 +6,14 @@ than chance allows.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from fastfagcn.data.arrays import row_blocks, sample_rows
-from fastfagcn.data.dataset import Dataset
+from fastfagcn.data.dataset import Column, Dataset
 from fastfagcn.data.encoder import Categories, Encoder
 from fastfagcn.data.errors import shown, some_of, warn
 
@@ -24,6 +24,7 @@ _STANDARD_ERRORS = 4
 _DECILES = np.linspace(0, 1, 11)
 # Ranges come without the number of nodes behind them, so they are trusted only as much as a small sample.
 _NODES_BEHIND_RANGES = 100
+_MOST_SPARSE_COLUMNS = 1000
 
 
 class Summary(NamedTuple):
@@ -42,7 +43,7 @@ class Profile:
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Profile":
-        rows, summaries = sample_rows(dataset), {}
+        rows, summaries = sample_rows(dataset), dict[str, Summary]()
         for name, values, shares in _measure(dataset, rows):
             quantiles = np.quantile(values, _DECILES, method="nearest").tolist() if len(values) else []
             summaries[name] = Summary(quantiles, {kind: round(share, 4) for kind, share in shares.items()})
@@ -51,7 +52,7 @@ class Profile:
     @classmethod
     def from_ranges(cls, encoder: Encoder, ranges: Sequence[Sequence[float]]) -> "Profile":
         """A profile that knows only the lowest, median and highest value, with which each range begins."""
-        names = encoder.feature_names or _numbered(encoder.num_features)
+        names = _with_names(encoder).feature_names or []
         summaries = {name: (values[:3], {}) for name, values in zip(names, ranges, strict=False)}
         return cls.from_json({"nodes": _NODES_BEHIND_RANGES, "summaries": summaries})
 
@@ -70,20 +71,17 @@ class Profile:
 
     def warn_of_drift(self, dataset: Dataset) -> None:
         """Give a `DataWarning` that names what has changed. `dataset` was loaded with training's encoder."""
-        rows, changes = sample_rows(dataset), {}
-        chance = np.sqrt(1 / max(self.nodes, 1) + 1 / max(len(rows), 1))
+        rows, changes = sample_rows(dataset), dict[str, str]()
+        limit = _LARGE_CHANGE + _STANDARD_ERRORS * (1 / max(self.nodes, 1) + 1 / max(len(rows), 1)) ** 0.5
         for name, values, shares in _measure(dataset, rows):
-            for kind, old, new in _shares_then_and_now(
-                self.summaries.get(name, Summary([], {})), values, shares
-            ):
-                excess = 2 * abs(np.arcsin(old**0.5) - np.arcsin(new**0.5)) - _STANDARD_ERRORS * chance
-                if excess > _LARGE_CHANGE and name not in changes:
-                    changes[name] = (
-                        f"{shown(name)} is {kind} for {new:.0%} of the nodes, and was for {old:.0%}"
-                    )
-        if changes:
-            examples = "; ".join(list(changes.values())[:3])
-            warn(f"{dataset.name}: unlike the training data: {some_of(list(changes))}; {examples}")
+            summary = self.summaries.get(name, Summary([], {}))
+            for kind, old, new in _shares_then_and_now(summary, values, shares):
+                if 2 * abs(np.arcsin(old**0.5) - np.arcsin(new**0.5)) > limit:
+                    changes.setdefault(name, f"is {kind} for {new:.0%} of the nodes, and was for {old:.0%}")
+        if names := list(changes):
+            details = "; ".join(f"{shown(name)} {changes[name]}" for name in names[:3])
+            rest = f"; also {some_of(names[3:])}" if names[3:] else ""
+            warn(f"{dataset.name}: is unlike the training data: {details}{rest}")
 
 
 def _shares_then_and_now(
@@ -107,30 +105,28 @@ def _measure(dataset: Dataset, rows: np.ndarray) -> Iterator[tuple[str, np.ndarr
         return
     degrees = np.zeros(dataset.num_nodes, np.int64)
     for _, pairs in row_blocks(dataset.edge_index.T):
-        degrees += np.bincount(pairs.ravel(), minlength=dataset.num_nodes)
+        np.add.at(degrees, pairs.ravel(), 1)
     yield "number of edges", degrees[rows], {}
     if dataset.x is None:
         return
     x, encoder = dataset.x[rows], Encoder.of(dataset)
-    if sparse.issparse(x) and not any(column.categories for column in encoder.used):
-        # Like the words of a text, these may be very many and each rare, so they are summarised together.
+    if sparse.issparse(x) and not 0 < len(encoder.used) <= _MOST_SPARSE_COLUMNS:
+        # Like the words of a text, these are many and each is rare, so they are summarised together.
         yield "number of features that are not 0", (x != 0).sum(axis=1), {}
         yield "sum of the features", x.sum(axis=1), {}
-    elif not encoder.used:
-        yield from ((name, values, {}) for name, values in zip(_numbered(x.shape[1]), x.T, strict=True))
-    else:
-        for column, cells in zip(encoder.used, encoder.cells(x), strict=True):
-            if isinstance(cells, Categories):
-                kinds = [
-                    "an unseen or rare value",
-                    *(shown(name) if name else "empty" for name in cells.names),
-                ]
-                shares = np.bincount(cells.codes + 1, minlength=len(kinds)) / len(rows)
-                yield column.name, np.empty(0), dict(zip(kinds, shares.tolist(), strict=True))
-            else:
-                gaps = np.isnan(cells)
-                yield column.name, np.where(gaps, column.fill or 0, cells), {"empty": float(gaps.mean())}
+        return
+    encoder = _with_names(encoder)
+    for column, cells in zip(encoder.used, encoder.cells(x).values(), strict=True):
+        if isinstance(cells, Categories):
+            kinds = ["unseen or rare", *(repr(name) if name else "empty" for name in cells.names)]
+            shares = np.bincount(cells.codes + 1, minlength=len(kinds)) / len(rows)
+            yield column.name, np.empty(0), dict(zip(kinds, shares.tolist(), strict=True))
+        else:
+            gaps = np.isnan(cells)
+            yield column.name, np.where(gaps, column.fill or 0, cells), {"empty": float(gaps.mean())}
 
 
-def _numbered(count: int) -> list[str]:
-    return [f"feature {number}" for number in range(count)]
+def _with_names(encoder: Encoder) -> Encoder:
+    """Features without names count as columns of numbers that are named after their places."""
+    columns = encoder.used or [Column(f"feature {k}") for k in range(encoder.num_features)]
+    return replace(encoder, columns=columns)

@@ -1,6 +1,6 @@
 """Turns the cells of a table's columns into features, in the same way for training and for new data."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -48,11 +48,9 @@ class Encoder:
         """Learn each column's mean, for its gaps, or its most frequent categories."""
         columns = [_fit_column(name, values) for name, values in cells.items()]
         count = sum(len(column.feature_names) for column in columns)
-        # A column of categories sets one feature in each row. A gap sets two: the mean and its mark.
-        filled = sum(
-            1 if isinstance(c, Categories) else np.mean(c != 0) + np.isnan(c).mean() for c in cells.values()
-        )
-        return cls(columns, count, bool(filled < _SPARSE_SHARE * count))
+        # A column of categories sets one feature in each row.
+        nonzeros = sum(1 if isinstance(each, Categories) else np.mean(each != 0) for each in cells.values())
+        return cls(columns, count, bool(nonzeros < _SPARSE_SHARE * count))
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Encoder":
@@ -61,9 +59,7 @@ class Encoder:
         if not columns and dataset.feature_names and x is not None:
             # A table may stand in for these features later, and its gaps then need a value.
             fills = [0.0] * x.shape[1] if issparse(x) else np.median(x[sample_rows(dataset)], axis=0).tolist()
-            columns = [
-                Column(name, fill=fill) for name, fill in zip(dataset.feature_names, fills, strict=True)
-            ]
+            columns = [Column(name, fill=fills[k]) for k, name in enumerate(dataset.feature_names)]
         return cls(columns, dataset.num_features, issparse(x))
 
     def to_json(self) -> dict[str, Any]:
@@ -72,12 +68,13 @@ class Encoder:
     @classmethod
     def from_json(cls, values: Mapping[str, Any]) -> "Encoder":
         """Raises `ValueError` or `TypeError` unless `to_json` could have given `values`."""
-        stored: Any = cls(**values)
-        columns = [Column(**column) for column in stored.columns]
-        encoder = cls(columns, as_count("num_features", stored.num_features), stored.sparse)
+        if "columns" not in values:
+            raise ValueError("the columns are missing")
+        encoder = cls(**{**values, "columns": [Column(**column) for column in values["columns"]]})
+        as_count("num_features", encoder.num_features)
         if not isinstance(encoder.sparse, bool):
             raise TypeError(f"sparse must be true or false, got {encoder.sparse!r}")
-        if columns and len(encoder.feature_names or ()) != encoder.num_features:
+        if encoder.columns and len(encoder.feature_names or ()) != encoder.num_features:
             raise ValueError(f"the columns do not give {encoder.num_features} features")
         return encoder
 
@@ -89,9 +86,10 @@ class Encoder:
     def feature_names(self) -> list[str] | None:
         return [name for column in self.columns for name in column.feature_names] or None
 
-    def transform(self, cells: Sequence[Cells], where: object) -> np.ndarray | csr_array:
-        """The features, from the cells of each `used` column. Messages begin with `where`."""
-        rows = len(cells[0].codes if isinstance(cells[0], Categories) else cells[0])
+    def transform(self, cells: Mapping[str, Cells], where: object) -> np.ndarray | csr_array:
+        """The features, from the cells of each column by name. Messages begin with `where`."""
+        some = next(iter(cells.values()))
+        rows = len(some.codes if isinstance(some, Categories) else some)
         if not self.sparse:
             check_room(where, 4 * rows * self.num_features)
             x, every_row = np.zeros((rows, self.num_features), np.float32), np.arange(rows)
@@ -101,7 +99,7 @@ class Encoder:
         # Every row has the same number of entries, until the zeros among them are removed.
         width = sum(1 + column.marks_gaps for column in self.used)
         check_room(where, 8 * rows * width)
-        starts = np.arange(0, rows * width + 1, width, np.int32 if rows * width <= MAX_COUNT else np.int64)
+        starts = np.arange(rows + 1, dtype="int32" if rows * width <= MAX_COUNT else "int64") * width
         data, indices = np.empty(rows * width, np.float32), np.empty(rows * width, starts.dtype)
         for entry, (features, values) in enumerate(self._entries(cells, where)):
             indices[entry::width], data[entry::width] = features, values
@@ -109,35 +107,36 @@ class Encoder:
         matrix.eliminate_zeros()
         return matrix
 
-    def _entries(self, cells: Sequence[Cells], where: object) -> Iterator[tuple[Any, np.ndarray]]:
+    def _entries(self, cells: Mapping[str, Cells], where: object) -> Iterator[tuple[Any, np.ndarray]]:
         """Pairs of a feature, or one for each row, and each row's value there."""
-        start = 0
-        for column, values in zip(self.used, cells, strict=True):
-            place = f"{where}, column {shown(column.name)}"
+        start, names, wanted = 0, list(cells), [column.name for column in self.used]
+        for column, found in zip(self.used, find_columns(where, names, wanted), strict=True):
+            values, place = cells[names[found]], f"{where}, column {shown(column.name)}"
             if column.categories is not None:
                 codes = _category_codes(place, column.categories, values)
                 yield start + np.maximum(codes, 0), codes >= 0
             else:
-                yield start, _filled_numbers(place, column, values)
-                if column.marks_gaps:
-                    yield start + 1, np.isnan(values)
+                numbers, gaps = _filled_numbers(place, column, values)
+                yield from [(start, numbers), (start + 1, gaps)] if column.marks_gaps else [(start, numbers)]
             start += len(column.feature_names)
 
-    def cells(self, x: Any) -> Iterator[Cells]:
+    def cells(self, x: Any) -> dict[str, Cells]:
         """The cells of each `used` column, as far as the features `x` that this encoder made show them."""
+        cells: dict[str, Cells] = {}
         x, stop = x.tocsc() if issparse(x) else x, 0
         for column in self.used:
             start, stop = stop, stop + len(column.feature_names)
             block = x[:, start:stop]
             if column.categories is not None:
                 codes = (block @ np.arange(1, stop - start + 1, dtype=np.float32)).clip(0, stop - start)
-                yield Categories(codes.astype(np.int32) - 1, column.categories)
+                cells[column.name] = Categories(codes.astype(np.int32) - 1, column.categories)
             else:
                 block = block.toarray() if issparse(block) else block
-                yield np.where(column.marks_gaps & (block[:, -1] == 1), np.float32(np.nan), block[:, 0])
+                cells[column.name] = np.where(column.marks_gaps & (block[:, -1] == 1), np.nan, block[:, 0])
+        return cells
 
     def apply(self, dataset: Dataset, where: object, ignored: Collection[str]) -> Dataset:
-        """`dataset` with exactly these features, and a warning about its other columns that are not `ignored`."""
+        """`dataset` with exactly these features, and a warning for other columns unless `ignored`."""
         own = Encoder(dataset.table_columns, dataset.num_features, issparse(dataset.x))
         known = {*(column.name for column in self.columns), *(self.feature_names or ()), *ignored}
         known = set(map(str.casefold, known))
@@ -151,10 +150,8 @@ class Encoder:
         elif self.used and dataset.x is None:
             raise DataError(f"{where}: has no features; give its node table with --nodes")
         elif own.used and self.used and is_coded and (own.used, own.sparse) != (self.used, self.sparse):
-            # The table behind this data set is gone, and its features were made with other categories or means.
-            places = find_columns(where, [c.name for c in own.used], [c.name for c in self.used])
-            cells = list(own.cells(dataset.x))
-            x = self.transform([cells[place] for place in places], where)
+            # The data set was read without this encoder, so it may have other categories and means.
+            x = self.transform(own.cells(dataset.x), where)
         else:
             x = align_features(dataset, self.feature_names, self.num_features).x
         return replace(dataset, x=x, feature_names=self.feature_names, columns=self.columns)
@@ -162,26 +159,23 @@ class Encoder:
 
 def _fit_column(name: str, cells: Cells) -> Column:
     if isinstance(cells, Categories):
-        frequent = sorted(zip((-np.bincount(cells.codes)).tolist(), cells.names, strict=True))[
-            :MAX_CATEGORIES
-        ]
-        return Column(name, sorted(category for _, category in frequent))
+        by_frequency = sorted(zip((-np.bincount(cells.codes)).tolist(), cells.names, strict=True))
+        return Column(name, sorted(category for _, category in by_frequency[:MAX_CATEGORIES]))
     filled = cells[~np.isnan(cells)]
     mean = np.float32(filled.sum(dtype=np.float64) / max(len(filled), 1))
     return Column(name, fill=float(mean), marks_gaps=len(filled) < len(cells))
 
 
-def _filled_numbers(where: str, column: Column, cells: Cells) -> np.ndarray:
+def _filled_numbers(where: str, column: Column, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers with their gaps filled, and where the gaps were."""
     if isinstance(cells, Categories):
-        raise DataError(
-            f"{where}: held numbers in training, but holds text, such as {shown(max(cells.names))}"
-        )
+        raise DataError(f"{where}: held numbers in training, but holds text: {some_of(cells.names)}")
     gaps = np.isnan(cells)
     if gaps.any() and column.fill is None:
         raise DataError(f"{where}: has gaps, and this run records no value for them; fill them in")
     if gaps.any() and not column.marks_gaps:
         warn(f"{where}: had no gaps in training; its usual value, {column.fill:g}, fills {gaps.sum():,}")
-    return np.where(gaps, np.float32(column.fill or 0), cells)
+    return np.where(gaps, np.float32(column.fill or 0), cells), gaps
 
 
 def _category_codes(where: str, categories: list[str], cells: Cells) -> np.ndarray:

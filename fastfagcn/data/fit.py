@@ -1,11 +1,11 @@
 """Turns the ids in an edge list into nodes, and stops if they do not fit the node table or each other.
 
-Some ids are plainly at fault, and are named with their line. Otherwise the edges as a whole may raise a
-doubt, which names the option that settles it: `--ends` vouches for the columns, and `--partial` for the table.
+Some ids are plainly at fault, and are named with their line. The edges as a whole may only raise a doubt.
+Its message names the option that settles it: `--ends` vouches for the columns, and `--partial` for the table.
 """
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +20,14 @@ from fastfagcn.data.table import ID_NAME, TOTALS, Table, is_blank, is_missing, m
 # A spreadsheet keeps six digits of a long number, and a 64-bit float about sixteen.
 _ROUNDED = r"^(\d(\.\d{1,5})?[eE]\+1[1-5]|\d(\.\d+)?[eE]\+(1[6-9]|[2-9]\d)|\d{17,}\.0)$"
 # What is left of an id such as "(0, 1)" when the delimiter is also inside it.
-_CUT = r"^[(\[][^)\]]*$"
+_CUT = r"[(\[][^)\]]*$"
 # Kinds of thing, as opposed to the parts that one kind can play, such as "payer" and "payee".
 _THINGS = ("user", "customer", "author", "student", "product", "item", "movie", "book", "paper", "course")
 _SAMPLE_ROWS = 100_000
 
 
 class EdgeIds(NamedTuple):
-    """The ends of the edges in `table`: `texts` are the distinct ids, and `codes` the `(2, E)` places there."""
+    """The ends of the edges in `table`: the distinct ids, `texts`, and `(2, E)` places among them."""
 
     table: Table
     ends: Ends
@@ -35,7 +35,7 @@ class EdgeIds(NamedTuple):
     texts: pa.Array
 
     def refuse(self, is_faulty: np.ndarray, problem: str) -> None:
-        """Name the first cell that holds one of the faulty `texts`, which takes the place of {} in `problem`."""
+        """Name the first cell that holds a faulty id. The id takes the place of {} in `problem`."""
         if is_faulty.any():
             row, end = np.unravel_index(is_faulty[self.codes.T].argmax(), self.codes.T.shape)
             text = shown(self.texts[self.codes[end, row]])
@@ -48,14 +48,13 @@ def fit_nodes(edges: EdgeIds, nodes: Nodes | None, options: ReadOptions) -> tupl
     numbers = np.full(len(texts), -1) if nodes is None else look_up(texts, nodes.ids)
     is_new, asks = numbers < 0, len(table) and "questions" not in options.skip
     if is_new.any():
-        last, start = codes[0, -1], codes[0, 0]
+        last = codes[0, -1]
         if is_new[last] and TOTALS.fullmatch(texts[last].as_py()) and np.count_nonzero(codes == last) == 1:
             raise table.error(len(table) - 1, ends.source, "is a row of totals; remove it (or move it up)")
         edges.refuse(is_blank(texts), "the id is missing; the file may be truncated")
-        if asks and is_new[start] and re.match(_CUT, texts[start].as_py()):
-            edges.refuse(
-                matches(texts, _CUT), "{} is part of an id; put a tab between the ids, or quote them"
-            )
+    if asks and is_new.any():
+        if is_new[codes[0, 0]] and re.search(_CUT, texts[codes[0, 0]].as_py()):
+            edges.refuse(matches(texts, _CUT), "{} is part of an id; put a tab between the two ids")
         edges.refuse(is_new & matches(texts, _ROUNDED), "the id {} has been rounded; export the ids as text")
     if asks and not options.ends and not named_ends(table.names, options):
         (_ask_if_one_kind if any(table.names) else _ask_for_a_better_column)(edges)
@@ -64,7 +63,7 @@ def fit_nodes(edges: EdgeIds, nodes: Nodes | None, options: ReadOptions) -> tupl
     if not is_new.any():
         return numbers, nodes.ids
     if asks and not options.partial:
-        _ask_if_same_range(edges, nodes, np.count_nonzero(~is_new))
+        _ask_if_same_range(edges, nodes, int((~is_new).sum()))
     unlisted, similar = f"the id {{}} is not in {nodes.path}", near_misses(texts, nodes.ids)
     for near in np.flatnonzero(is_new & np.asarray(similar.is_valid()))[:1]:
         remark = f", which has {shown(similar[near])}; ids are compared as text"
@@ -111,14 +110,17 @@ def _ask_if_one_kind(edges: EdgeIds) -> None:
 
 def _ask_if_same_range(edges: EdgeIds, nodes: Nodes, listed: int) -> None:
     """Ids that the table lacks may not be new nodes, if the table has others that no edge names."""
-    used, ids, doubt = as_integers(edges.texts), as_integers(nodes.ids), ""
+    used: Any = as_integers(edges.texts)
+    ids: Any = as_integers(nodes.ids)
+    doubt = None
     if 0 < 10 * listed < min(len(edges.texts), len(nodes.ids)):
         doubt = f"only {listed:,} of its {len(edges.texts):,} ids are in {nodes.path}; name the ids with --id"
-    if used is not None and ids is not None and np.ptp(used) <= np.ptp(ids) == len(ids) - 1:
-        if {used.min(), ids.min()} == {0, 1}:
-            doubt = (
-                f"its ids run from {used.min()} to {used.max()}, but those of {nodes.path} from {ids.min()} to "
-                f"{ids.max()}; number both alike, or give --id row-from-{used.min()} if its rows are in order"
-            )
+    # One side counts from 0 and the other from 1, and shifted by one, every id would be in the table.
+    are_numbers = used is not None and ids is not None
+    if are_numbers and {used.min(), ids.min()} == {0, 1} and np.ptp(used) <= np.ptp(ids) == len(ids) - 1:
+        doubt = (
+            f"its ids run from {used.min()} to {used.max()}, and those of {nodes.path} from {ids.min()} to "
+            f"{ids.max()}; number both alike, or give --id row-from-{used.min()} if its rows are in order"
+        )
     if doubt:
         raise DataError(f"{edges.table.path}: {doubt}; if the table only lacks some nodes, add --partial")

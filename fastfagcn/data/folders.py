@@ -17,8 +17,9 @@ from fastfagcn.data.edge_list import read_edge_list
 from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import Nodes, as_integers, node_ids
 from fastfagcn.data.labels import add_labels
-from fastfagcn.data.node_table import read_node_table
+from fastfagcn.data.node_layout import read_node_table
 from fastfagcn.data.npz import Archive
+from fastfagcn.data.numeric import PLAIN
 from fastfagcn.data.options import ReadOptions
 from fastfagcn.data.prepared import read_json
 from fastfagcn.data.table import Table, first, matches
@@ -101,7 +102,7 @@ def _geom_gcn_features(table: Table) -> sparse.csr_array:
     if amount:
         check(matches(cells, r"^\d{1,9}$"), "a feature's position")
         return _ones_at(np.asarray(cells.cast(pa.int32())), offsets, int(amount[1]) + 1)
-    check(matches(cells, r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"), "a number")
+    check(matches(cells, f"^{PLAIN}$"), "a number")
     values, lengths = np.asarray(cells.cast(pa.float32())), np.diff(offsets)
     check(np.isfinite(values), "finite")
     if (row := first(lengths != lengths[0])) is not None:

@@ -24,8 +24,8 @@ def refuse_leaks(dataset: Dataset, options: TableOptions) -> None:
     """Only a table's columns are judged, and not those that the user has listed as the features."""
     if options.features is not None or not dataset.table_columns or dataset.x is None or dataset.y is None:
         return
-    rows, encoder = _rows_by_class(dataset.y, sample_size(dataset)), Encoder.of(dataset)
-    cells = dict(zip((column.name for column in encoder.used), encoder.cells(dataset.x[rows]), strict=True))
+    rows = _rows_by_class(dataset.y, sample_size(dataset))
+    cells = Encoder.of(dataset).cells(dataset.x[rows])
     for names, fault in (
         (_copies_of_the_label(cells, dataset.y[rows]), "is a copy of the label, or gives it away;"),
         (_spellings_of_a_split(cells), "looks like a split; give that as one column named 'split', or"),
@@ -71,7 +71,7 @@ def _copies_of_the_label(columns: dict[str, Cells], y: np.ndarray) -> list[str]:
 
 
 def _groups_of_classes(values: np.ndarray, y: np.ndarray, are_categories: bool) -> np.ndarray | None:
-    """A group for each class, such that the values of different groups never overlap, or None if by chance."""
+    """A group for each class, such that no two groups overlap in their values; None if it may be chance."""
     filled = ~np.isnan(values)
     sizes = np.bincount(y[filled], minlength=y.max(initial=0) + 1)
     if sizes.sum() < _MIN_ROWS or not sizes.all():

@@ -1,8 +1,7 @@
 """Reads a table with one row for each node: its id, label, split and features."""
 
-import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,22 +13,15 @@ import pyarrow.compute as pc
 from fastfagcn.data.alignment import find_columns
 from fastfagcn.data.columns import add_features, choose_features
 from fastfagcn.data.dataset import Column, Dataset
-from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, comment_rows, looks_tabular, usual_width
 from fastfagcn.data.errors import DataError, shown, some_of
 from fastfagcn.data.ids import Nodes, node_ids, stored_ids
 from fastfagcn.data.labels import add_labels, read_split
-from fastfagcn.data.numeric import PLAIN
+from fastfagcn.data.node_layout import ID_ADVICE, ID_KEYS, read_node_table
 from fastfagcn.data.options import ReadOptions
-from fastfagcn.data.table import ID_NAME, TOTALS, Table, column_name, is_parquet, name_key, read_parquet
-from fastfagcn.data.text_file import read_text_bytes
+from fastfagcn.data.table import ID_NAME, TOTALS, Table, first, name_key
 
-ID_KEYS = ("id", "nodeid", "node")
 # Values of --id that number the rows instead of naming a column, with the first row's id.
 _ROW_ORDERS = {"row-from-0": 0, "row-from-1": 1}
-_ID_ADVICE = (
-    "name the column of ids with --id, or its place, as in --id 1 --label 2; "
-    "if the edges refer to the rows by number, give --id row-from-0 or --id row-from-1"
-)
 
 
 class Roles(NamedTuple):
@@ -40,25 +32,16 @@ class Roles(NamedTuple):
 
 def read_with_nodes(path: Path, read_edges: Callable[[Nodes], Dataset], options: ReadOptions) -> Dataset:
     """The graph that `read_edges` makes of the table's ids, with the table's labels, split and features."""
-    if options.id in _ROW_ORDERS or (options.id or "").isdecimal():
-        named = [*ID_KEYS, "label", options.label or "", *(options.features or ()), *(options.ignore or ())]
-        table = read_node_table(
-            path, {name_key(name) for name in named if name and not name.isdecimal()}, False
-        )
-    else:
-        table = read_node_table(path, ID_KEYS if options.id is None else [name_key(options.id)])
-    if options.id in _ROW_ORDERS:
-        numbers = pa.chunked_array([np.arange(len(table)) + _ROW_ORDERS[options.id]])
-        table = replace(table, names=[*table.names, options.id], columns=[*table.columns, numbers])
+    if (encoder := options.encoder) and (encoder.used or not encoder.num_features):
+        coded = [column.name for column in encoder.used if column.categories]
+        options = replace(options, features=[column.name for column in encoder.used], categorical=coded)
+    table = _read_table(path, options)
     ignored = {_find_column(table, name, options.encoder is None) for name in options.ignore or ()}
     roles = _find_roles(table, options, ignored)
     others = [column for column, name in enumerate(table.names) if name and column not in roles]
     # A column called "label" is never a feature, even beside another label: it would give the answer away.
-    usable = [
-        k
-        for k in others
-        if name_key(table.names[k]) != "label" and (options.knows_columns or k not in ignored)
-    ]
+    usable = [column for column in others if name_key(table.names[column]) != "label"]
+    usable = usable if options.features else [column for column in usable if column not in ignored]
     table, features = choose_features(table, usable, options)
     # Without features, a row says nothing about a node that has no label, so it need not be there.
     # But a missing row would shift the ids that come from row order.
@@ -72,10 +55,26 @@ def read_with_nodes(path: Path, read_edges: Callable[[Nodes], Dataset], options:
     if roles.split is not None and "split" not in options.skip:
         graph.splits = read_split(table, roles.split)
     add_features(graph, table, features, options)
-    if unused := [table.names[k] for k in sorted({*others} - {*features}) if not table.is_list(k)]:
+    stems = {table.names[column].rpartition("[")[0] for column in features}
+    if unused := [table.names[k] for k in sorted({*others} - {*features}) if table.names[k] not in stems]:
         graph.notes.append(f"left out: {some_of(unused)}")
         graph.columns += [Column(name, []) for name in unused]
     return graph
+
+
+def _read_table(path: Path, options: ReadOptions) -> Table:
+    """If the ids are given by place or by row order, the table needs no header."""
+    if options.id not in _ROW_ORDERS and not (options.id or "").isdecimal():
+        return read_node_table(path, ID_KEYS if options.id is None else [name_key(options.id)])
+    names = [*ID_KEYS, "label", options.label or "", *(options.features or ()), *(options.ignore or ())]
+    keys = {name_key(name) for name in names if name and not name.isdecimal()}
+    table = read_node_table(path, keys, needs_header=False)
+    if options.id not in _ROW_ORDERS:
+        return table
+    if len(table.names) == 1 and (row := first(np.diff(table.lines) > 1)) is not None:
+        raise DataError(f"{path}, line {table.lines[row] + 1}: is blank; write ? for a node without a label")
+    numbers = pa.chunked_array([np.arange(len(table)) + _ROW_ORDERS[options.id]])
+    return replace(table, names=[*table.names, options.id], columns=[*table.columns, numbers])
 
 
 def _find_column(table: Table, name: str, is_needed: bool) -> int | None:
@@ -98,14 +97,11 @@ def _find_roles(table: Table, options: ReadOptions, ignored: set[int | None]) ->
     if label == id_column:
         raise DataError(f"{table.path}: {shown(table.names[label])} cannot be both --id and --label")
     # Only the columns before the first name can be a saved row index.
-    for column, name in enumerate(
-        table.names if table.delimiter and options.features is None and not options.knows_columns else ()
-    ):
+    for column, name in enumerate(table.names if table.delimiter and options.features is None else ()):
         if not name and any(table.names[:column]) and len(table.blank_rows([column])) < len(table):
             raise DataError(f"{table.path}: column {column + 1} has values but no name")
-    return Roles(
-        id_column, None if label in ignored else label, None if split in {label, *ignored} else split
-    )
+    split = None if split in {label, *ignored} else split
+    return Roles(id_column, None if label in ignored else label, split)
 
 
 def _find_id(table: Table) -> int:
@@ -118,7 +114,7 @@ def _find_id(table: Table) -> int:
                     raise table.error(0, other, "has the ids in another order; name the right ones with --id")
         return column
     if "" not in table.names:
-        raise DataError(f"{table.path}: has no column 'id' among {some_of(table.names)}; {_ID_ADVICE}")
+        raise DataError(f"{table.path}: has no column 'id' among {some_of(table.names)}; {ID_ADVICE}")
     # The unnamed row index serves, unless a column has an id's name, or the index's values in another order.
     index, top = table.text(table.names.index("")), table.take(np.arange(min(len(table), 100)))
     for column, name in enumerate(table.names):
@@ -146,63 +142,3 @@ def _fit_rows(table: Table, graph: Dataset) -> Table:
     graph.notes.append(f"only in the edges, and so without a label: {count:,} nodes")
     columns = [pa.chunked_array([*old.chunks, pa.nulls(count, old.type)]) for old in table.columns]
     return replace(table, columns=columns, lines=np.pad(table.lines, (0, count)))
-
-
-def read_node_table(path: Path, keys: Collection[str] = ID_KEYS, needs_header: bool = True) -> Table:
-    """The rows below the header, which is the first full row with a name whose key is among `keys`.
-
-    Unless it `needs_header`, a table may have none. Its columns are then named "1", "2" and so on.
-    """
-    table = read_parquet(path) if is_parquet(path) else _read_text(path, keys, needs_header)
-    if not len(table):
-        raise DataError(f"{path}: has no rows below its header")
-    return table
-
-
-def _read_text(path: Path, keys: Collection[str], needs_header: bool) -> Table:
-    file = DelimitedFile(path, read_text_bytes(path))
-    samples = {delimiter: file.first_rows(delimiter) for delimiter in DELIMITERS}
-    headers = {d: (_find_header if needs_header else _header_on_top)(samples[d], keys) for d in DELIMITERS}
-    delimiter = max(DELIMITERS, key=lambda d: (headers[d] is not None, looks_tabular(samples[d])))
-    rows = [row for row in samples[delimiter] if not row.is_comment]
-    if header := headers[delimiter]:
-        table = file.read(delimiter, header.last_line + 1, header.cells)
-    elif rows and not needs_header:
-        width = max(len(row.cells) for row in rows)
-        table = file.read(delimiter, rows[0].line, [str(place + 1) for place in range(width)])
-    else:
-        line, text = next((k, text.strip()) for k, text in enumerate(file.first_lines, 1) if text.strip())
-        raise DataError(
-            f"{path}: has no header with a column {min(keys)!r}; line {line} is {shown(text)}; {_ID_ADVICE}"
-        )
-    if len(table.names) == 1:
-        return table
-    # In a padded file a comment has as many cells as a node, but only the first is filled.
-    comments = comment_rows(table.columns[0])
-    return table.without(comments[table.take(comments).blank_rows(range(1, len(table.names)))])
-
-
-def _header_on_top(rows: list[Row], keys: Collection[str]) -> Row | None:
-    """The first full row, if it has a known name, or has only words while a column below has only numbers."""
-    rows = [row for row in rows if not row.is_comment]
-    width = usual_width([len(row.cells) for row in rows])
-    if not (rows := [row for row in rows if len(row.cells) >= width]):
-        return None
-    columns = zip(*(row.cells for row in rows[1:]), strict=False)
-    has_numbers = any(all(re.fullmatch(f"({PLAIN})?", cell) for cell in cells) for cells in columns)
-    is_worded = has_numbers and not any(re.fullmatch(PLAIN, cell) for cell in rows[0].cells)
-    return rows[0] if is_worded or any(name_key(cell) in keys for cell in rows[0].cells) else None
-
-
-def _find_header(rows: list[Row], id_keys: Collection[str]) -> Row | None:
-    width = usual_width([len(row.cells) for row in rows if not row.is_comment])
-    # Rows of numbers are passed over whole, which saves time on wide tables.
-    worded = (row for row in rows if not name_key("".join(row.cells)).isdecimal())
-    named = [row for row in worded if not set(id_keys).isdisjoint(map(name_key, row.cells))]
-    # pandas and R leave the name of the row index empty.
-    indexed = [row for row in rows if len(row.cells) >= width][:1]
-    indexed = [row for row in indexed if not column_name(row.cells[0])]
-    full = [
-        row for row in named if len(row.cells) == width or (len(row.cells) > width and not row.is_comment)
-    ]
-    return next(iter(full or indexed or [row for row in named if not row.is_comment]), None)

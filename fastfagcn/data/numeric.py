@@ -26,34 +26,35 @@ def _grammar(mark: str, separator: str) -> str:
 _OTHER_MARK = {".": ",", ",": "."}
 _GRAMMARS = {mark: _grammar(mark, other) for mark, other in _OTHER_MARK.items()}
 
-
 PLAIN = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 # Numbers in brackets, or between commas, or fractions between spaces. "555 0123" is none of these.
-_VECTOR = rf"^[\[(]\s*{PLAIN}([\s,;]+{PLAIN})*\s*[\])]$|^{PLAIN}(, ?{PLAIN})+$|^{PLAIN}( -?\d+\.[\de+-]+)+$"
+_VECTOR = rf"^([\[(]\s*{PLAIN}([\s,;]+{PLAIN})+\s*[\])]|{PLAIN}((, ?{PLAIN})+|( -?\d+\.[\de+-]+)+))$"
 _VECTOR_NAMES = ("feat", "feats", "features", "embedding", "vector")
 
 
-def as_vectors(table: Table, column: int) -> pa.ChunkedArray | None:
-    """The column as lists, if it holds lists, or text such as "0.5,2,-1" with as many numbers in every cell."""
-    if table.is_list(column):
-        return table.columns[column]
-    top = table.columns[column][:100]
-    if top.type not in (pa.string(), pa.large_string()) or not matches(top.fill_null(""), "[, ]").any():
-        return None
-    texts = table.text(column)
-    texts = pc.if_else(is_missing(texts), None, texts)
-    # "1,5" is a number with a decimal comma, unless the column's name says otherwise.
-    are_numbers = matches(texts.drop_null(), "|".join(_GRAMMARS.values())).all()
-    if not matches(texts.drop_null(), _VECTOR).all() or (
-        are_numbers and name_key(table.names[column]) not in _VECTOR_NAMES
-    ):
-        return None
-    lists = pc.split_pattern_regex(pc.utf8_trim(texts, "[]() \r\n"), r"[\s,;]+")
-    return (
-        lists.cast(pa.list_(pa.float32()))
-        if pc.count_distinct(pc.list_value_length(lists)).as_py() == 1
-        else None
-    )
+def read_vectors(table: Table, column: int) -> list[pa.ChunkedArray]:
+    """A column for each position, if the cells are lists or text such as "0.5,2,-1"; or else none."""
+    lists = table.columns[column]
+    if not table.is_list(column):
+        is_text = lists.type in (pa.string(), pa.large_string())
+        if not is_text or not matches(lists[:100].drop_null(), _VECTOR).any():
+            return []
+        texts = pc.if_else(is_missing(table.text(column)), None, lists)
+        # "1,5" is a number with a decimal comma, unless the column's name says otherwise.
+        is_number = matches(texts.drop_null(), "|".join(_GRAMMARS.values())).all()
+        is_named = name_key(table.names[column]) in _VECTOR_NAMES
+        if (is_number and not is_named) or not matches(texts.drop_null(), _VECTOR).all():
+            return []
+        lists = pc.split_pattern_regex(pc.utf8_trim(texts, "[]() \r\n"), r"[\s,;]+")
+        lists = lists.cast(pa.list_(pa.float32()))
+    lengths = pc.list_value_length(lists)
+    usual = pc.mode(lengths)[0]["mode"].as_py() if lengths.null_count < len(lengths) else 0
+    is_odd = np.asarray(lengths.fill_null(usual)) != usual
+    if is_odd.mean() > 0.1 and not table.is_list(column):
+        return []  # Lists of any length, such as of tags, are ordinary text.
+    if (row := first(is_odd)) is not None:
+        raise table.error(row, column, f"has {lengths[row]} values, but other rows have {usual}")
+    return [pc.list_element(lists, position) for position in range(usual)]
 
 
 def read_numbers(

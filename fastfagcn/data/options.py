@@ -57,8 +57,3 @@ class ReadOptions(TableOptions):
     @property
     def reads_weights(self) -> bool:
         return self.weight != "none"
-
-    @property
-    def knows_columns(self) -> bool:
-        """Whether the encoder says which columns are the features. One of unnamed features does not."""
-        return self.encoder is not None and bool(self.encoder.used or not self.encoder.num_features)

@@ -43,7 +43,7 @@ def test_the_options_and_the_encoding_are_remembered(nodes, trained):
     expected = ff.predict("run", device="cpu").filter(like="p_")
     pd.testing.assert_frame_equal(predict(nodes.iloc[:, ::-1].drop(columns=["kind", "secret"])), expected)
     with open("run/run.json") as file:
-        columns = {column["name"]: column for column in json.load(file)["encoding"]["columns"]}
+        columns = {column["name"]: column for column in json.load(file)["encoder"]["columns"]}
     assert columns["plan"]["categories"] == ["a", "b", "c"]
     assert columns["age"]["fill"] == pytest.approx(nodes["age"].mean())
     for data in ({}, {"data": "edges.csv", "nodes": "nodes.csv"}):
@@ -73,15 +73,15 @@ def test_a_gap_is_filled_as_in_training(nodes, trained):
         found = predict(nodes.assign(rate=nodes["rate"].mask(nodes.index > 30)))
     pd.testing.assert_frame_equal(found, filled, atol=1e-6)
     # A table without gaps, or without some category, still has their features.
-    assert len(predict(nodes.assign(age=40, plan="a"))) == 40
+    assert len(predict(nodes.fillna(40).replace({"plan": {"c": "b"}}))) == 40
 
 
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"rate": lambda frame: 100 * frame["rate"]}, "far off the training scale: 'rate';"),
-        ({"rate": lambda frame: frame["rate"] / 100}, "far off the training scale: 'rate';"),
-        ({"age": lambda frame: frame["age"] + 100}, "far off the training scale: 'age';"),
+        ({"rate": lambda frame: 100 * frame["rate"]}, "unlike the training data: 'rate' is"),
+        ({"rate": lambda frame: frame["rate"] / 100}, "unlike the training data: 'rate' is"),
+        ({"age": lambda frame: frame["age"] + 100}, "unlike the training data: 'age' is"),
         ({"plan_d": 1}, "does not know, and does not use, 'plan_d'"),
     ],
 )

@@ -283,6 +283,11 @@ def test_two_numbers_in_a_cell_are_a_vector_only_by_name(load):
     assert found["feat[1] is missing"] == [0, 0, 1]
 
 
+def test_a_vector_of_another_length_is_named(load):
+    with pytest.raises(DataError, match="line 22, column 'v': has 2 values, but other rows have 3"):
+        load(EDGES, table(v=["[1, 2, 3]"] * 20 + ["[1, 2]"]))
+
+
 def test_lists_of_any_length_are_no_vectors(load):
     dataset = load(EDGES, table(friends=[str(list(range(k + 1))) for k in range(30)]))
     assert dataset.x is None and "left out (ids or free text): 'friends'" in dataset.notes
@@ -319,7 +324,7 @@ def test_a_header_of_words_above_words_is_no_node(load):
 @pytest.mark.parametrize("header, label", [("label,f\n", None), ("", 1)])
 def test_ids_by_row_order(load, start, header, label):
     edges, nodes = f"{start},{start + 1}\n{start + 2},{start}\n", header + "a,0.5\nb,1.5\na,2.5\n"
-    with pytest.raises(DataError, match="--id 1 --label 2; .* --id row-from-0 or --id row-from-1"):
+    with pytest.raises(DataError, match=r"--id 1 --label 2; .* --id row-from-0 or --id row-from-1"):
         load(edges, nodes)
     dataset = load(edges, nodes, id=f"row-from-{start}", label=label)
     assert (dataset.edge_index.tolist(), dataset.y.tolist()) == ([[0, 2], [1, 0]], [0, 1, 0])
@@ -329,7 +334,7 @@ def test_ids_by_row_order(load, start, header, label):
 
 
 def test_a_blank_row_does_not_shift_the_row_order(load):
-    with pytest.raises(DataError, match="line 3.* blank"):
+    with pytest.raises(DataError, match=r"line 3.* blank"):
         load(EDGES, "label\na\n\nb\na\n", id="row-from-0")
 
 

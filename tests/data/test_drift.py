@@ -56,7 +56,7 @@ def test_a_fresh_sample_gets_no_warning(compare, seed, old_count, new_count):
         ("score", lambda cells: cells + 2, "is above"),
         ("amount", lambda cells: cells / 10, "is below"),
         ("visits", lambda cells: 0, "is below 1 for 100%"),
-        ("plan", lambda cells: "pro", "is 'pro' for 100% of the nodes, and was for 25%"),
+        ("plan", lambda cells: "pro", "is 'free' for 0% of the nodes, and was for 50%"),
     ],
 )
 def test_a_changed_column_is_named(compare, name, change, message):

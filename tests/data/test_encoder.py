@@ -76,7 +76,7 @@ def test_new_rows_do_not_change_how_old_ones_are_encoded(read, tmp_path, route, 
 def test_columns_and_classes_are_not_judged_again(read):
     frame = people(count=300)
     encoder = Encoder.of(read(frame))
-    found = read(frame.assign(rate=range(300), label=["unknown", *np.arange(299) / 8]), encoder=encoder)
+    found = read(frame.assign(rate=range(300), label=np.arange(300) / 8), encoder=encoder)
     assert found.x[:, 2].tolist() == list(range(300)) and found.num_classes == 300
 
 
@@ -92,9 +92,9 @@ def test_columns_that_are_absent_new_or_of_another_kind(read):
     encoder = Encoder.of(read(frame := people()))
     with pytest.raises(DataError, match="has no column 'town'"):
         read(frame.drop(columns="town"), encoder=encoder)
-    with pytest.raises(DataError, match="'rate': held numbers in training, but holds text, such as 'high'"):
+    with pytest.raises(DataError, match="'rate': held numbers in training, but holds text: 'high'"):
         read(frame.assign(rate="high"), encoder=encoder)
-    with pytest.raises(DataError, match="'town': held categories in training; .* --categorical"):
+    with pytest.raises(DataError, match=r"'town': held categories in training; .* --categorical"):
         load_dataset(read(frame.assign(town=1)), encoder=encoder)
     with pytest.raises(DataError, match=r"has no features.* --nodes"):
         load_dataset(replace(read(frame), x=None), encoder=encoder)

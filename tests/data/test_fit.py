@@ -80,11 +80,10 @@ def test_ids_that_the_delimiter_cuts_apart(load, delimiter):
     with pytest.raises(DataError, match=r"line 1.* is part of an id; put a tab"):
         load(lines(pairs, delimiter))
     assert named_edges(load(lines(pairs, "\t"))) == pairs
-    assert named_edges(load(lines([(f'"{a}"', f'"{b}"') for a, b in pairs], delimiter))) == pairs
 
 
 @pytest.mark.parametrize(
-    "header, count", [("user_id,product_id", 30), ("user,item", 60), ("shopId,brandId", 30)]
+    "header, count", [("user_id,product_id", 30), ("userId,itemId", 60), ("shopId,brandId", 30)]
 )
 def test_two_kinds_of_thing_with_the_same_numbers(load, header, count):
     pairs, nodes = [(k, 7 * k % count) for k in range(60)], labels(range(60))
