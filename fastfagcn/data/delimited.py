@@ -27,8 +27,8 @@ from fastfagcn.data.text_file import COPIES_OF_TEXT, MAX_LINE_BYTES, line_at
 DELIMITERS = ("\t", ";", ",", "|", " ")
 COMMENT = r"^\s*[#%]+(\s|$)"
 MAX_COLUMNS = 100_000
-# Beside its text, a cell takes 8 bytes for where it starts, and as many again as a number or a code.
-_BYTES_FOR_A_CELL = 16
+# Beside its text, a cell takes 8 bytes for where it starts, and about 16 on its way to a feature or a node.
+_BYTES_FOR_A_CELL = 24
 
 # Arrow accepts a quote that is never closed. So a last row starts with this mark, and must come out whole.
 # Unicode keeps these characters out of text. A NUL will not do: up to pyarrow 25, the fast scan stops at one.

@@ -47,7 +47,7 @@ def check_room(where: object, needed: int) -> None:
     """A small file can expand to any size, and the system kills a process that fills the memory."""
     if needed > (available := host_memory()):
         raise DataError(
-            f"{where}: does not fit in memory (reading it takes at least {format_bytes(needed)} "
+            f"{where}: does not fit in memory (reading it takes about {format_bytes(needed)} "
             f"of {format_bytes(available)})"
         )
 
