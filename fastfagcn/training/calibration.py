@@ -75,13 +75,15 @@ def _most_likely(logits: Tensor, labels: Tensor, with_biases: bool) -> tuple[flo
     # Nodes that are all classified rightly prove no certainty, so about one node's worth of doubt is added.
     targets = torch.full_like(logits, 1 / (nodes + 2) / classes)
     targets[torch.arange(nodes), labels] += 1 - 1 / (nodes + 2)
+    # A point is the scale's logarithm, which may have to go far, and then the biases.
+    pull = np.array([0.1] + [1.0] * classes)
 
     def cost_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
         scaled = logits * float(np.exp(point[0]))
         log_p = (scaled + torch.from_numpy(point[1:])).log_softmax(1)
         errors = log_p.exp() - targets
         gradient = np.append((errors * scaled).sum().item(), errors.sum(0).numpy() * with_biases)
-        return point @ point / 2 - (targets * log_p).sum().item(), gradient + point
+        return point @ (pull * point) / 2 - (targets * log_p).sum().item(), gradient + pull * point
 
     found = minimize(cost_and_gradient, np.zeros(1 + classes), jac=True, bounds=[(-20, 20)] * (1 + classes))
     return found.fun, float(np.exp(found.x[0])), found.x[1:]

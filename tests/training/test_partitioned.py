@@ -1,9 +1,11 @@
 """The partitioned engine in real processes, against the engine that holds the whole graph."""
 
 import json
+import os
 import weakref
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -72,7 +74,8 @@ def check_step(device):
         *((unlabelled_rank, "accuracy", {"model": model}) for model in BASELINES),
     ]:
         settings = Settings(dropout=0.0, **options)
-        _, expected = one_step(FullGraphEngine, dataset, metric, settings, CPU)
+        with patch.dict(os.environ, WORLD_SIZE="1"):
+            _, expected = one_step(FullGraphEngine, dataset, metric, settings, CPU)
         engine, results = one_step(PartitionedEngine, dataset, metric, settings, device)
         if dataset is unlabelled_rank and 0 < dist.get_rank() == dist.get_world_size() - 1:
             assert (dataset.y[engine.part.nodes] == -1).all()

@@ -84,7 +84,7 @@ def test_the_roc_auc_of_several_classes_is_the_mean_over_those_that_occur():
 
 def test_test_nodes_of_one_class_have_no_average_precision_and_a_split_needs_training_nodes():
     data = with_rare_classes(1)
-    data.splits = [Split(np.arange(20, 200), np.arange(200, 220), np.arange(20))]
+    data.splits = [Split(np.arange(30, 200), np.r_[20:30, 200:220], np.arange(20))]
     assert ff.train(data, model="mlp", epochs=1).comparisons()["average_precision"] is None
     data.splits = [Split(np.arange(0), np.arange(0), np.arange(20))]
     with pytest.raises(DataError, match=r"no labelled node in train.*--split stratified"):

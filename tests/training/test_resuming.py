@@ -70,14 +70,12 @@ def test_a_model_and_its_results_stay_until_training_has_caught_up(small, tmp_pa
     assert saved(folder) == saved(straight.folder)
 
 
-def test_a_model_with_neither_checkpoint_nor_history_is_kept(small, tmp_path):
-    ff.train(small, model="fagcn", out=tmp_path, epochs=10)
-    assert ff.load_run(tmp_path).epoch > 1
+def test_a_model_needs_neither_its_checkpoint_nor_the_file_of_its_history(small, tmp_path):
+    first, before = ff.train(small, model="fagcn", out=tmp_path, epochs=10), saved(tmp_path)
     for name in (CHECKPOINT, HISTORY):
         (tmp_path / name).unlink()
-    before = (tmp_path / MODEL).read_bytes()
-    interrupt(small, tmp_path, 0, 1)
-    assert (tmp_path / MODEL).read_bytes() == before
+    assert ff.train(small, out=tmp_path, resume=True, progress=StopAt(0, 0)).runs == first.runs
+    assert saved(tmp_path) == before
 
 
 def test_repeated_epochs_that_go_worse_neither_stop_early_nor_replace_the_model(small, tmp_path, monkeypatch):

@@ -198,7 +198,7 @@ def test_any_changed_digit_of_the_manifest_is_noticed_but_not_its_layout_or_path
     values["source"]["data"] = str((tmp_path / "data").rename(tmp_path / "moved"))
     path.write_text(text := json.dumps(values, sort_keys=True))
     assert ff.predict(folder).equals(expected)
-    for number in re.finditer(r"(?<=[ \[-])\d", text):
+    for number in re.finditer(r"(?<=[ \[])\d|(?<=[ \[]-)\d", text):
         path.write_text(f"{text[: number.start()]}{int(number[0]) % 9 + 1}{text[number.end() :]}")
         with pytest.raises(RunFolderError, match=r"run\.json: (damaged|has format version)"):
             ff.load_run(folder)

@@ -24,4 +24,4 @@ def test_a_run_resumes_exactly_and_predicts_and_explains_with_its_draw(tmp_path)
 def test_the_forecast_names_the_option_and_is_not_needed_with_it():
     exact, drawn = (make_settings({"model": "sata", "pairs_per_node": k}) for k in (None, 1024))
     assert forecast.describe_remedies(exact) == "--pairs-per-node 1024 or --no-augment"
-    assert forecast.forecast_epoch_seconds(10**6, drawn, torch.device("cpu")) is None
+    assert forecast.forecast(10**6, drawn, torch.device("cpu")) == []

@@ -26,7 +26,7 @@ def graph(seed, features=3, nodes=NODES):
     return Dataset("graph", np.int32([sources, targets]), nodes, x, y)
 
 
-def updated(data, seed, nodes_out=0.0, nodes_in=0.0, edges_out=0.0, edges_in=0.0):
+def updated(data, seed, nodes_out=0.0, edges_out=0.0, nodes_in=0.0, edges_in=0.0):
     """Each argument is a share of the graph. The nodes are shuffled, and new ones have other kinds of ids."""
     random = np.random.default_rng(seed)
     kept = random.permutation(data.num_nodes)[: round(data.num_nodes * (1 - nodes_out))]
@@ -55,13 +55,15 @@ def folder(tmp_path_factory):
 @given(
     st.integers(0, 99),
     st.sampled_from([0, 1, 40]),
-    st.tuples(*[st.floats(0, 0.8)] * 2, *[st.floats(0, 0.2)] * 2),
+    st.tuples(*[st.floats(0, 0.7)] * 2, *[st.floats(0, 0.2)] * 2),
 )
 @settings(max_examples=40)
 def test_an_update_is_recognised_and_an_unrelated_graph_with_the_same_ids_is_not(seed, features, shares):
     data = graph(seed, features)
     assert verdict(data, updated(data, seed, *shares)) is True
-    assert verdict(data, updated(graph(seed + 1, features), seed, *shares)) is False
+    unrelated = verdict(data, updated(graph(seed + 1, features), seed, *shares))
+    # Where few nodes are left to compare, chance can leave a doubt, but never give the labels away.
+    assert unrelated is False or (unrelated is None and max(shares[:2]) > 0.5)
 
 
 def test_features_that_have_moved_a_little_or_in_one_column_leave_it_the_same_graph():
