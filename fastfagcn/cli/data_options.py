@@ -15,8 +15,8 @@ _COLUMNS: dict[str, Any] = {"metavar": "A,B", "type": _names, "action": "extend"
 # One for each field of `TableOptions`, which is not imported so that help needs no NumPy.
 _OPTIONS = {
     "nodes": ({"metavar": "FILE"}, "the edge list's table of id, label, split and features"),
-    "label": (_COLUMN, "the column of classes (default: label)"),
-    "id": (_COLUMN, "the node table's column of ids (default: id)"),
+    "label": (_COLUMN, "the column of classes, by name or place (default: label)"),
+    "id": (_COLUMN, "the node table's ids: a name, a place from 1, row-from-0 or row-from-1 (default: id)"),
     "ends": (_COLUMNS, "the edge list's columns of sources and targets (default: source,target)"),
     "weight": (_COLUMN, "the edge list's column of weights, or none for any source (default: weight)"),
     "features": (_COLUMNS, "use only these columns as features (default: all others)"),

@@ -43,7 +43,8 @@ class Profile:
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Profile":
-        rows, summaries = sample_rows(dataset), dict[str, Summary]()
+        rows = sample_rows(dataset)
+        summaries: dict[str, Summary] = {}
         for name, values, shares in _measure(dataset, rows):
             quantiles = np.quantile(values, _DECILES, method="nearest").tolist() if len(values) else []
             summaries[name] = Summary(quantiles, {kind: round(share, 4) for kind, share in shares.items()})
@@ -53,7 +54,7 @@ class Profile:
     def from_ranges(cls, encoder: Encoder, ranges: Sequence[Sequence[float]]) -> "Profile":
         """A profile that knows only the lowest, median and highest value, with which each range begins."""
         names = _with_names(encoder).feature_names or []
-        summaries = {name: (values[:3], {}) for name, values in zip(names, ranges, strict=False)}
+        summaries: Any = {name: (values[:3], {}) for name, values in zip(names, ranges, strict=False)}
         return cls.from_json({"nodes": _NODES_BEHIND_RANGES, "summaries": summaries})
 
     def to_json(self) -> dict[str, Any]:

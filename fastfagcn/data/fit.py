@@ -60,10 +60,10 @@ def fit_nodes(edges: EdgeIds, nodes: Nodes | None, options: ReadOptions) -> tupl
         (_ask_if_one_kind if any(table.names) else _ask_for_a_better_column)(edges)
     if nodes is None:
         return nodes_from_edges(texts)
+    if asks and not options.partial and (doubt := _doubt_about_table(texts, numbers, nodes)):
+        raise DataError(f"{table.path}: {doubt}; if both files are right as they are, add --partial")
     if not is_new.any():
         return numbers, nodes.ids
-    if asks and not options.partial:
-        _ask_if_same_range(edges, nodes, int((~is_new).sum()))
     unlisted, similar = f"the id {{}} is not in {nodes.path}", near_misses(texts, nodes.ids)
     for near in np.flatnonzero(is_new & np.asarray(similar.is_valid()))[:1]:
         remark = f", which has {shown(similar[near])}; ids are compared as text"
@@ -108,19 +108,23 @@ def _ask_if_one_kind(edges: EdgeIds) -> None:
     )
 
 
-def _ask_if_same_range(edges: EdgeIds, nodes: Nodes, listed: int) -> None:
-    """Ids that the table lacks may not be new nodes, if the table has others that no edge names."""
-    used: Any = as_integers(edges.texts)
-    ids: Any = as_integers(nodes.ids)
-    doubt = None
-    if 0 < 10 * listed < min(len(edges.texts), len(nodes.ids)):
-        doubt = f"only {listed:,} of its {len(edges.texts):,} ids are in {nodes.path}; name the ids with --id"
+def _doubt_about_table(texts: pa.Array, numbers: np.ndarray, nodes: Nodes) -> str | None:
+    """Why the table may be about other nodes than the edges. `numbers` are the rows of their ids, or -1."""
+    listed = np.count_nonzero(numbers >= 0)
+    used: Any = as_integers(texts) if listed < len(texts) else None
+    ids: Any = None if used is None else as_integers(nodes.ids)
     # One side counts from 0 and the other from 1, and shifted by one, every id would be in the table.
-    are_numbers = used is not None and ids is not None
-    if are_numbers and {used.min(), ids.min()} == {0, 1} and np.ptp(used) <= np.ptp(ids) == len(ids) - 1:
-        doubt = (
+    is_shifted = ids is not None and {used.min(), ids.min()} == {0, 1}
+    if is_shifted and np.ptp(used) <= np.ptp(ids) == len(ids) - 1:
+        return (
             f"its ids run from {used.min()} to {used.max()}, and those of {nodes.path} from {ids.min()} to "
             f"{ids.max()}; number both alike, or give --id row-from-{used.min()} if its rows are in order"
         )
-    if doubt:
-        raise DataError(f"{edges.table.path}: {doubt}; if the table only lacks some nodes, add --partial")
+    if 0 < 10 * listed < min(len(texts), len(nodes.ids)):
+        return f"only {listed:,} of its {len(texts):,} ids are in {nodes.path}; name the ids with --id"
+    if nodes.doubtful_row is not None and listed and nodes.doubtful_row not in numbers:
+        node = shown(nodes.ids[nodes.doubtful_row])
+        return (
+            f"no edge names {node}, so a title, header, units or totals in {nodes.path} may pass for a node"
+        )
+    return None

@@ -18,11 +18,15 @@ _FLOAT = r"^((0|[1-9]\d*)\.(00?|0{4,})|\d(\.\d+)?[eE]\+\d\d)$"
 
 
 class Nodes(NamedTuple):
-    """The ids of a node table. If it `is_partial`, the edges may name further nodes."""
+    """The ids of a node table. If it `is_partial`, the edges may name further nodes.
+
+    Where no header or ids show which rows are nodes, an edge must name the `doubtful_row`.
+    """
 
     path: Path
     ids: pa.Array
     is_partial: bool = False
+    doubtful_row: int | None = None
 
 
 def node_ids(table: Table, column: int) -> pa.Array:

@@ -50,10 +50,6 @@ def add_labels(graph: Dataset, table: Table, column: int, options: ReadOptions) 
     is_insisted = table.names[column].casefold() in map(str.casefold, options.categorical or ())
     if is_judged and not is_insisted:
         _check_are_classes(classes, table.names[column], error)
-        is_unique = names[0] in classes and len(codes) >= 20 and not (codes[1:] == 0).any()
-        if is_unique and table.delimiter and table.names[column] == str(column + 1):
-            advice = f"name the columns as it does, or if it is a node, add --categorical {column + 1}"
-            raise error(names[0], f"may be a header, as no other row has this class; {advice}")
 
     numeric = all(map(_NUMBER.fullmatch, classes))
     spellings: dict[str, str] = {}

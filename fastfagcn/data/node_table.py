@@ -46,7 +46,10 @@ def read_with_nodes(path: Path, read_edges: Callable[[Nodes], Dataset], options:
     # Without features, a row says nothing about a node that has no label, so it need not be there.
     # But a missing row would shift the ids that come from row order.
     is_partial = not features and roles.label is not None and options.id not in _ROW_ORDERS
-    graph = read_edges(Nodes(path, node_ids(table, roles.id), options.partial or is_partial))
+    # A title or header that passes for a node comes first. In row order, any row too many shows at the end.
+    lacks_header = table.names[roles.id] == str(roles.id + 1)
+    doubtful_row = len(table) - 1 if options.id in _ROW_ORDERS else 0 if lacks_header else None
+    graph = read_edges(Nodes(path, node_ids(table, roles.id), options.partial or is_partial, doubtful_row))
     parts = (f"{role} {shown(table.names[k])}" for role, k in roles._asdict().items() if k is not None)
     graph.notes.append(f"nodes: {', '.join(parts)}")
     table = _fit_rows(table, graph)

@@ -288,6 +288,14 @@ def test_a_vector_of_another_length_is_named(load):
         load(EDGES, table(v=["[1, 2, 3]"] * 20 + ["[1, 2]"]))
 
 
+def test_vectors_in_parquet_may_have_gaps(load, tmp_path):
+    load("source,target\n0,1\n2,3\n")
+    columns = {"id": [0, 1, 2], "v": [None, [1, 2], [3, 6]], "text": ["[1 2]", None, "[3 6]"]}
+    pd.DataFrame(columns).to_parquet(tmp_path / "nodes.parquet")
+    found = features(load_dataset(tmp_path / "edges.csv", nodes=tmp_path / "nodes.parquet", partial=True))
+    assert (found["v[1]"], found["text[1]"]) == ([4, 2, 6, 4], [2, 4, 6, 4])
+
+
 def test_lists_of_any_length_are_no_vectors(load):
     dataset = load(EDGES, table(friends=[str(list(range(k + 1))) for k in range(30)]))
     assert dataset.x is None and "left out (ids or free text): 'friends'" in dataset.notes
@@ -307,17 +315,23 @@ ROWS = [(7, 0.5, "cat"), (5, 1.5, "dog"), (6, 2.5, "cat")]
 @pytest.mark.parametrize("delimiter", ",\t ")
 def test_ids_and_labels_by_place(load, header, delimiter):
     text = "# remark\n" + "".join(delimiter.join(map(str, row)) + "\n" for row in [*header, *ROWS])
-    dataset = load("5,6\n", text, id=1, label=3)
+    dataset = load("5,7\n", text, id=1, label=3)
     assert (dataset.ids.tolist(), dataset.y.tolist()) == (["7", "5", "6"], [0, 1, 0])
     assert features(dataset) == {"size" if header else "2": [0.5, 1.5, 2.5]}
 
 
 def test_a_header_of_words_above_words_is_no_node(load):
     text = table(id=[f"u{k}" for k in range(30)], kind=["cat", "dog"] * 15).replace("id", "who")
-    with pytest.raises(DataError, match="line 1, column '2': may be a header"):
+    with pytest.raises(DataError, match=r"no edge names 'who', so a title, header.* --partial"):
         load("u1,u2\n", text, id=1, label=2)
     assert load("u1,u2\n", text, id=1, label="kind").num_nodes == 30
-    assert load("u1,u2\n", text, id=1, label=2, categorical=[2]).num_nodes == 31
+    assert load("u1,u2\n", text, id=1, label=2, partial=True).num_nodes == 31
+
+
+@pytest.mark.parametrize("rows", [",kg\na,1\nb,2\n", "a,1\nb,2\nTotal,3\n"])
+def test_a_row_too_many_does_not_shift_the_row_order(load, rows):
+    with pytest.raises(DataError, match=r"no edge names '2', so .* units or totals"):
+        load(EDGES, "label,weight\n" + rows, id="row-from-0")
 
 
 @pytest.mark.parametrize("start", [0, 1])

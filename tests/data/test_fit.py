@@ -30,7 +30,8 @@ def test_ids_that_are_counted_from_another_start(load, start, linked):
     nodes = labels(range(1 - start, 41 - start))
     with pytest.raises(DataError, match=f"ids run from {start} .* --id row-from-{start} .* --partial"):
         load(edges, nodes)
-    dataset = load(edges, nodes, id=f"row-from-{start}")
+    has_isolated_end = linked < 40 and not start
+    dataset = load(edges, nodes, id=f"row-from-{start}", partial=has_isolated_end)
     assert (dataset.num_nodes, dataset.x, dataset.edge_index[:, 0].tolist()) == (40, None, [0, 1])
     assert load(edges, nodes, partial=True).num_nodes == 41
 
