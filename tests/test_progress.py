@@ -70,7 +70,11 @@ def test_the_commands_report_each_long_step(tmp_path, monkeypatch):
             "testing",
         ],
         "predict run --out p.csv": ["predicting", "embedding: 5/5", "layer 1 of 2: 5/5", "writing 'p.csv'"],
-        "train data --epochs 1": ["preparing the features", "preparing the graph", "run 0: 1/1 epochs"],
+        "train data --epochs 1": [
+            "preparing the features",
+            "preparing the graph",
+            "trial of fagcn: 1/1 epochs",
+        ],
     }.items():
         seen.clear()
         assert main(command.split()) == 0

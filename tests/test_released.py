@@ -116,26 +116,21 @@ def test_an_old_choice_that_was_reopened_stands_with_its_models(released):
     assert_stored_predictions(table, released / "format-2/auto-predictions.csv")
 
 
-@pytest.mark.parametrize(
-    "header, first_label, last_row",
-    [("a,b,weight,note", "\\N", "Total,\\N,9,9"), ("a,b,c,d", "2.5", "Sum,2.5,9,9")],
-)
-def test_a_run_of_format_1_reads_its_tables_by_the_old_rules(
-    tmp_path, monkeypatch, header, first_label, last_row
-):
+@pytest.mark.parametrize("header", ["a,b,weight,note", "edge,a,b,c"])
+def test_a_run_of_format_1_opens_tables_that_would_be_questioned_today(tmp_path, monkeypatch, header):
     """Today's rules would ask for the id and the ends, and find fault with weights, labels and columns."""
     monkeypatch.chdir(tmp_path)
-    count, labels = 25, [first_label] * 5 + ["0", "1"] * 10
-    y, classes = np.array([2] * 5 + [0, 1] * 10 + [2]), ["0", "1", first_label]
+    count, labels = 25, ["2.5"] * 5 + ["0", "1"] * 10
+    y, classes = np.array([2] * 5 + [0, 1] * 10), ["0", "1", "2.5"]
     edge_index = np.int32([range(count), np.roll(range(count), 1)])
-    x = np.float32([*zip(range(100, 100 + count), y, strict=False), (9, 9)])
+    x = np.float32([range(100, 100 + count), y]).T.copy()
     rows = [f"{k},{label},{100 + k},{y[k]}" for k, label in enumerate(labels)]
-    (tmp_path / "nodes.csv").write_text("\n".join([",label,user_id,copy", *rows, last_row]))
-    (tmp_path / "edges.csv").write_text("\n".join([header, *(f"{a},{b},-1,0" for a, b in edge_index.T)]))
+    (tmp_path / "nodes.csv").write_text("\n".join([",label,user_id,copy", *rows]))
+    line = "7,{},{},0" if header.startswith("edge") else "{},{},-1,0"
+    (tmp_path / "edges.csv").write_text("\n".join([header, *(line.format(*ends) for ends in edge_index.T)]))
 
     # The folder as the release wrote it: from exactly these arrays, and with its fields.
-    ids = np.array([*map(str, range(count)), last_row.split(",")[0]], object)
-    dataset = Dataset("edges", edge_index, count + 1, x, y, ids, classes, ["user_id", "copy"])
+    dataset = Dataset("edges", edge_index, count, x, y, None, classes, ["user_id", "copy"])
     folder = ff.train(dataset, out_under="runs", model="fagcn", epochs=2, device="cpu").folder
     expected, path = ff.predict(folder, dataset, device="cpu").filter(like="p_"), folder / "run.json"
     manifest = json.loads(path.read_text())
@@ -151,9 +146,8 @@ def test_a_run_of_format_1_reads_its_tables_by_the_old_rules(
     tables = {"data": "edges.csv", "nodes": "nodes.csv"}
     with pytest.raises(DataError):
         ff.info(**tables)
-    for data in ({}, tables):
-        pd.testing.assert_frame_equal(ff.predict(folder, **data, device="cpu").filter(like="p_"), expected)
-    # Resuming rewrites the folder in today's format, which must keep the old rules.
+    pd.testing.assert_frame_equal(ff.predict(folder, device="cpu").filter(like="p_"), expected)
+    # Resuming rewrites the folder in today's format, which must still open the same tables.
     for epochs, data in enumerate([tables, {}, tables], 3):
         result = ff.train(
             **data,

@@ -11,7 +11,7 @@ from fastfagcn.data.alignment import find_columns
 from fastfagcn.data.delimited import DELIMITERS, DelimitedFile, Row, looks_tabular, usual_width
 from fastfagcn.data.errors import DataError, some_of
 from fastfagcn.data.ids import Nodes, look_up
-from fastfagcn.data.options import TableOptions
+from fastfagcn.data.options import ReadOptions
 from fastfagcn.data.table import ID_NAME, column_name, name_key
 
 _SUFFIX = "(node)?(n?id|name|index)?"
@@ -45,7 +45,7 @@ class Layout(NamedTuple):
     guessed_line: int | None = None
 
 
-def named_ends(names: Sequence[str], options: TableOptions) -> Ends | None:
+def named_ends(names: Sequence[str], options: ReadOptions) -> Ends | None:
     """The columns whose names say that they hold sources and targets."""
     keys = list(map(name_key, names))
     sides = [_SOURCE, _TARGET]
@@ -64,7 +64,7 @@ def column_of(where: object, names: Sequence[str], name: str) -> int:
     return int(name) - 1 if is_place else find_columns(where, names, [name])[0]
 
 
-def choose_ends(where: object, names: Sequence[str], options: TableOptions) -> Ends:
+def choose_ends(where: object, names: Sequence[str], options: ReadOptions) -> Ends:
     """The named ends, or else the first two columns, if there is no header or no other could be an end."""
     if options.ends:
         source, target = (column_of(where, names, end) for end in options.ends)
@@ -80,10 +80,10 @@ def choose_ends(where: object, names: Sequence[str], options: TableOptions) -> E
         # After two columns that could be the ends, "start" and "from" may be times.
         earlier = [key for k, key in keys.items() if k < min(ends) and key not in _NOT_AN_END]
         may_be_times = len(earlier) > 1 and keys.get(ends.source) in ("start", "from")
-        if not (has_rival or may_be_times):
+        if not (options.asks and (has_rival or may_be_times)):
             return ends
     columns = [column for column, key in keys.items() if len(keys) == 2 or key not in _NOT_AN_END]
-    if len(columns) > 1 and columns == list(keys)[:2]:
+    if len(columns) > 1 and (columns == list(keys)[:2] or not options.asks):
         return Ends(*columns[:2])
     raise DataError(
         f"{where}: an edge list needs one column 'source' and one 'target', or name the two with --ends A,B; "
@@ -91,7 +91,7 @@ def choose_ends(where: object, names: Sequence[str], options: TableOptions) -> E
     )
 
 
-def find_layout(file: DelimitedFile, nodes: Nodes | None, options: TableOptions) -> Layout:
+def find_layout(file: DelimitedFile, nodes: Nodes | None, options: ReadOptions) -> Layout:
     """A node table's ids tell edges from titles and headers."""
     samples = {delimiter: file.first_rows(delimiter) for delimiter in DELIMITERS}
     known: set[str] = set()
@@ -110,7 +110,7 @@ class _Sample:
     """The first rows as one delimiter splits them."""
 
     def __init__(
-        self, delimiter: str, rows: list[Row], known: set[str], has_nodes: bool, options: TableOptions
+        self, delimiter: str, rows: list[Row], known: set[str], has_nodes: bool, options: ReadOptions
     ) -> None:
         self.delimiter, self.rows, self.known, self.has_nodes = delimiter, rows, known, has_nodes
         self.options = options
@@ -195,7 +195,7 @@ class _Sample:
             if not is_edge and (is_sure or self.has_nodes or (below and all(map(self.is_id, ends_below)))):
                 guessed_line = None if is_sure else row.line
                 return Layout(self.delimiter, row.last_line + 1, row.cells, guessed_line=guessed_line)
-            if not self.options.ends and (doubt := self.doubt_about([row, *below])):
+            if self.options.asks and not self.options.ends and (doubt := self.doubt_about([row, *below])):
                 raise DataError(f"{where}, line {row.line}: {doubt}")
             names = [""] * max(self.width, 2)
             return Layout(self.delimiter, row.line, names, may_start_with_header=not is_edge)

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from lzma import LZMAError
 from tokenize import TokenError
 
@@ -43,8 +44,22 @@ def reading(source: object) -> Iterator[None]:
         raise DataError(f"{source}: {reason}") from error
 
 
+_demands: ContextVar[list[int]] = ContextVar("demands")
+
+
+@contextmanager
+def memory_demands() -> Iterator[list[int]]:
+    """Collect the bytes that each step of reading in the block expects to take."""
+    token = _demands.set([])
+    try:
+        yield _demands.get()
+    finally:
+        _demands.reset(token)
+
+
 def check_room(where: object, needed: int) -> None:
     """A small file can expand to any size, and the system kills a process that fills the memory."""
+    _demands.get([]).append(needed)
     if needed > (available := host_memory()):
         raise DataError(
             f"{where}: does not fit in memory (reading it takes about {format_bytes(needed)} "

@@ -46,7 +46,7 @@ def fit_nodes(edges: EdgeIds, nodes: Nodes | None, options: ReadOptions) -> tupl
     """The node of each distinct id, and each node's id: those of the table, and then any others."""
     table, ends, codes, texts = edges
     numbers = np.full(len(texts), -1) if nodes is None else look_up(texts, nodes.ids)
-    is_new, asks = numbers < 0, len(table) and "questions" not in options.skip
+    is_new, asks = numbers < 0, len(table) and options.asks
     if is_new.any():
         last = codes[0, -1]
         if is_new[last] and TOTALS.fullmatch(texts[last].as_py()) and np.count_nonzero(codes == last) == 1:

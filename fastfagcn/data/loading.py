@@ -35,8 +35,8 @@ def load_dataset(
         encoder: That of a trained model. The result then has exactly its features, and neither the columns
             nor the classes are judged again.
         skip: Any of "label" and "split", to leave out. A fault in them is then no reason to refuse a node
-            table, an .npz file or a `Data` object. With "questions", edges that do not seem to fit their
-            table are read as they are; this is for data that a checksum will confirm.
+            table, an .npz file or a `Data` object. With "questions", doubts about the ids and the edges
+            are settled by the likeliest reading; this is for data that a checksum will confirm.
         tables: `nodes`, a table of ids, labels, splits and features; `id`, `label`, `ends` and `weight`,
             which name columns; the lists `features`, `ignore`, `categorical` and `unlabelled`; and
             `partial`. docs/data.md describes them.

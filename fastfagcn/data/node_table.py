@@ -96,7 +96,9 @@ def _find_roles(table: Table, options: ReadOptions, ignored: set[int | None]) ->
     if options.label is not None:
         # The data for a trained model need not have labels.
         label = _find_column(table, options.label, options.encoder is None)
-    id_column = _find_id(table) if options.id is None else _find_column(table, options.id, True) or 0
+    id_column = (
+        _find_id(table, options.asks) if options.id is None else _find_column(table, options.id, True) or 0
+    )
     if label == id_column:
         raise DataError(f"{table.path}: {shown(table.names[label])} cannot be both --id and --label")
     # Only the columns before the first name can be a saved row index.
@@ -107,9 +109,9 @@ def _find_roles(table: Table, options: ReadOptions, ignored: set[int | None]) ->
     return Roles(id_column, None if label in ignored else label, split)
 
 
-def _find_id(table: Table) -> int:
+def _find_id(table: Table, asks: bool) -> int:
     if (column := table.find(ID_KEYS)) is not None:
-        for other, name in enumerate(table.names):
+        for other, name in enumerate(table.names if asks else ()):
             # A database's own key may stand beside the one that the edges use, and both would match them.
             if (ID_NAME.search(name) or name_key(name) in ID_KEYS) and not table.is_list(other):
                 ids, cells = table.text(column), table.text(other)
@@ -120,7 +122,7 @@ def _find_id(table: Table) -> int:
         raise DataError(f"{table.path}: has no column 'id' among {some_of(table.names)}; {ID_ADVICE}")
     # The unnamed row index serves, unless a column has an id's name, or the index's values in another order.
     index, top = table.text(table.names.index("")), table.take(np.arange(min(len(table), 100)))
-    for column, name in enumerate(table.names):
+    for column, name in enumerate(table.names if asks else ()):
         cells = index[:100] if table.is_list(column) else top.text(column)
         is_shuffled = not cells.equals(index[:100]) and pc.sum(pc.is_in(index, cells)).as_py() == len(cells)
         if is_shuffled or ID_NAME.search(name):

@@ -55,5 +55,10 @@ class ReadOptions(TableOptions):
     encoder: Encoder | None = None
 
     @property
+    def asks(self) -> bool:
+        """Whether a doubt stops the reading. Otherwise the likeliest reading is taken."""
+        return "questions" not in self.skip
+
+    @property
     def reads_weights(self) -> bool:
         return self.weight != "none"

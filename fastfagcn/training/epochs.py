@@ -90,16 +90,14 @@ class Run:
                 logits = batch.forward(shown)
             return node_losses(logits, batch.labels[batch.rows].long())
 
-        def with_chance(share: float, *shape: int) -> Tensor:
-            return torch.rand(shape, device=self._device) < share
-
         if not self.settings.reads_labels:
             return losses(None).sum()
         if batch.is_sample:
-            return losses(batch.labels.masked_fill(with_chance(BLIND_SHARE), HIDDEN)).sum()
-        # A random half of the labels is hidden, and those nodes stand for all. Masks keep the shapes fixed,
-        # which a CUDA graph needs.
-        is_hidden = with_chance(0.5, len(batch.labels)) | with_chance(BLIND_SHARE)
+            return losses(None if torch.rand((), device="cpu") < BLIND_SHARE else batch.labels).sum()
+        # A random half of the labels is hidden, and those nodes stand for all. A CUDA graph needs the draws
+        # to be made on the device, and masks to keep the shapes fixed.
+        is_hidden = torch.rand(len(batch.labels), device=self._device) < 0.5
+        is_hidden |= torch.rand((), device=self._device) < BLIND_SHARE
         counts = is_hidden[batch.rows]
         hidden_losses = losses(batch.labels.masked_fill(is_hidden, HIDDEN)) * counts
         return hidden_losses.sum() * len(counts) / counts.sum().clamp(min=1)

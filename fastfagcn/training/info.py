@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from fastfagcn.data.errors import memory_demands
 from fastfagcn.data.leaks import refuse_leaks
 from fastfagcn.data.options import TableOptions
 from fastfagcn.data.summary import summarize
@@ -25,8 +26,9 @@ def info(
 ) -> dict[str, Any]:
     """Sizes, degrees, homophily and flaws of the graph, the backend, and the memory that training needs.
 
-    The arguments are those of `train`. The memory is an estimate for the full graph on one device, and
-    for the largest model that "auto" may try. For a module of your own it counts little more than the data.
+    The arguments are those of `train`. The memory is an estimate of the peak while the data is read, or
+    while the largest model that "auto" may try trains on the full graph and one device. For a module of your
+    own it counts little more than the data.
 
     >>> info()["nodes"]
     2000
@@ -34,18 +36,20 @@ def info(
     take_user_model(options)
     tables = TableOptions.take(options)
     device, settings = choose_device(device), make_settings(options, preset)
-    dataset = open_data(data, tables)
+    with memory_demands() as demands:
+        dataset = open_data(data, tables)
     refuse_leaks(dataset, tables)
     facts, tried = summarize(dataset), [settings]
     dataset = weighed(dataset, choose_weighting(dataset, tables, settings, device))
     if named_model(options, preset) is None:
         tried = [each.settings for each in plan_choice(dataset, options, device, 0, 0).candidates]
+    demands += [estimate_memory(dataset, each, symmetric=facts["symmetric"]) for each in tried]
     return {
         **facts,
         "notes": dataset.notes,
         "device": str(device),
         "backend": choose_backend(None, device),
         "available_backends": list(available_backends()),
-        "training_bytes": max(estimate_memory(dataset, each, symmetric=facts["symmetric"]) for each in tried),
+        "training_bytes": max(demands),
         "device_bytes": device_memory(device),
     }

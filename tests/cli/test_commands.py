@@ -162,7 +162,7 @@ def test_a_new_table_is_not_refused_for_columns_that_are_not_needed(cli, nodes):
     nodes.assign(kind=["NA", "ant"] * 40, split="later").to_csv("new.csv", index=False)
     cli("predict run edges.csv --nodes new.csv --out again.csv")
     assert Path("again.csv").read_bytes() == Path("predictions.csv").read_bytes()
-    assert "'NA' may be a class" in cli("explain run edges.csv --nodes new.csv", 1)
+    assert cli("explain run edges.csv --nodes new.csv").startswith("mean within a class")
     nodes.assign(split="later").to_csv("new.csv", index=False)
     assert cli("explain run edges.csv --nodes new.csv") == cli("explain run")
 

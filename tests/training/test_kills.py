@@ -12,11 +12,11 @@ from fastfagcn.training.errors import RunFolderError
 from tests.training.test_label_input import communities
 
 pytestmark = [pytest.mark.usefixtures("every_epoch_is_saved"), pytest.mark.filterwarnings("ignore")]
-OPTIONS = {"hidden": 8, "layers": 2, "runs": 2, "device": "cpu"}
+OPTIONS = {"hidden": 16, "layers": 2, "runs": 2, "device": "cpu"}
 
 
 def states_during(training, folder, monkeypatch):
-    """A copy of the folder from just before each change to it: all that a kill could leave, drafts included."""
+    """A copy of the folder from before each change to it: all that a kill could leave, drafts included."""
     states = []
 
     def watching(change):
@@ -66,17 +66,17 @@ def check_states(states, end, best_val, **resuming):
 @pytest.mark.slow
 def test_a_new_training_and_a_longer_one_survive_a_kill_at_every_write(tmp_path, monkeypatch):
     monkeypatch.setattr(candidates, "TRIAL_STEPS", dict.fromkeys(candidates.TRIAL_STEPS, 1))
-    monkeypatch.setattr(candidates, "_LEAST_EPOCHS", 3)
+    monkeypatch.setattr(candidates, "_LEAST_EPOCHS", 5)
     data, folder, options = communities(0), tmp_path / "first", {**OPTIONS, "lr": 0.1}
     first, states = states_during(
-        lambda: ff.train(data, out=folder, epochs=4, **options), folder, monkeypatch
+        lambda: ff.train(data, out=folder, epochs=6, **options), folder, monkeypatch
     )
     assert first.settings.reads_labels
-    check_states(states, first, None, epochs=4, **options)
+    check_states(states, first, None, epochs=6, **options)
 
     folder, best_val = shutil.copytree(folder, tmp_path / "longer"), max(run.val for run in first.runs)
     longer, more_states = states_during(
-        lambda: ff.train(data, out=folder, resume=True, epochs=7, device="cpu"), folder, monkeypatch
+        lambda: ff.train(data, out=folder, resume=True, epochs=8, device="cpu"), folder, monkeypatch
     )
-    check_states(more_states, longer, best_val, epochs=7, device="cpu")
+    check_states(more_states, longer, best_val, epochs=8, device="cpu")
     assert len(states) + len(more_states) >= 100

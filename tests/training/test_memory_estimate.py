@@ -9,6 +9,7 @@ import torch
 from scipy import sparse
 
 import fastfagcn as ff
+from fastfagcn.data import load_dataset
 from fastfagcn.data.generate import heterophilous_dataset
 from fastfagcn.training import memory, request
 from fastfagcn.training.models import BUILT_IN
@@ -68,3 +69,13 @@ def test_weights_are_written_like_any_other_file(tmp_path):
     with pytest.raises(OSError, match=os.strerror(errno.EFBIG)) as caught, files_of_at_most(2000):
         save_tensors(path, {"a": tied}, {})
     assert caught.value.filename == str(path) and load_tensors(path)[0]["c"].tolist() == [5, 6, 7, 8]
+
+
+def test_the_estimate_covers_the_reading_of_a_file_whose_graph_is_small(tmp_path):
+    rows = (f"{k % 10},{k % 7},{'a remark ' * 100}" for k in range(2000))
+    (path := tmp_path / "edges.csv").write_text("\n".join(["source,target,remark", *rows]))
+    assert (
+        ff.info(path)["training_bytes"]
+        > 3 * path.stat().st_size
+        > 5 * ff.info(load_dataset(path))["training_bytes"]
+    )

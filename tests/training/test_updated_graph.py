@@ -53,9 +53,7 @@ def folder(tmp_path_factory):
 
 
 @given(
-    st.integers(0, 99),
-    st.sampled_from([0, 1, 40]),
-    st.tuples(*[st.floats(0, 0.7)] * 2, *[st.floats(0, 0.2)] * 2),
+    st.integers(0, 99), st.sampled_from([0, 1, 40]), st.tuples(st.floats(0, 0.7), *[st.floats(0, 0.2)] * 3)
 )
 @settings(max_examples=40)
 def test_an_update_is_recognised_and_an_unrelated_graph_with_the_same_ids_is_not(seed, features, shares):
@@ -63,7 +61,12 @@ def test_an_update_is_recognised_and_an_unrelated_graph_with_the_same_ids_is_not
     assert verdict(data, updated(data, seed, *shares)) is True
     unrelated = verdict(data, updated(graph(seed + 1, features), seed, *shares))
     # Where few nodes are left to compare, chance can leave a doubt, but never give the labels away.
-    assert unrelated is False or (unrelated is None and max(shares[:2]) > 0.5)
+    assert unrelated is False or (unrelated is None and shares[0] > 0.5)
+
+
+def test_with_most_edges_gone_only_the_features_can_tell():
+    for features, expected in ((3, True), (0, None)):
+        assert verdict(graph(0, features), updated(graph(0, features), 0, edges_out=0.7)) is expected
 
 
 def test_features_that_have_moved_a_little_or_in_one_column_leave_it_the_same_graph():

@@ -18,6 +18,7 @@ from torch import Tensor
 from fastfagcn.data import Dataset
 from fastfagcn.data.drift import Profile
 from fastfagcn.data.encoder import Encoder
+from fastfagcn.data.folders import musae_features, musae_targets
 from fastfagcn.training.calibration import Calibration
 from fastfagcn.training.runs.known_graph import node_keys
 from fastfagcn.training.runs.saved_model import Epoch, SavedModel
@@ -50,6 +51,14 @@ def _from_format_1(values: dict[str, Any]) -> dict[str, Any]:
     """Format 1 knew only columns of numbers. Where it centred them, its shifts are their means."""
     source, names = dict(values["source"]), values["feature_names"]
     tables = {"nodes": source.pop("nodes", None), "label": source.pop("label", None), "format_1": True}
+    # It named a MUSAE graph by its targets, which today are an ordinary node table.
+    edges = Path(source["data"] or "")
+    if (
+        tables["nodes"]
+        and (features := musae_features(edges))
+        and Path(tables["nodes"]) == musae_targets(edges)
+    ):
+        tables["nodes"] = str(features)
     means = values["scaling"].get("shift") or repeat(None)
     columns = [{"name": name, "fill": mean} for name, mean in zip(names or (), means, strict=False)]
     return {
