@@ -36,6 +36,7 @@ def with_weights(data):
 )
 def test_a_replayed_run_equals_the_eager_one_and_predicts_and_explains(gpu, model, precision, tmp_path):
     data = two_class_dataset(0.1) if model == "auto" else heterophilous_dataset(120)
+    data = replace(data, edge_index=data.edge_index[:, 1:])  # so that "auto" tries the directed model too
     options = {"model": model, "precision": precision, "epochs": 6}
     eager = ff.train(data, capture=False, **options)
     assert not gpu.replays
@@ -52,6 +53,8 @@ def test_a_replayed_run_equals_the_eager_one_and_predicts_and_explains(gpu, mode
     [
         *({"model": model} for model in BUILT_IN),
         {"model": "sata", "pairs_per_node": 3000},
+        {"directed": True},
+        {"directed": True, "batch_size": 1000, "layers": 2},
         {"model": "residual", "batch_size": 1000, "fanout": (-1, -1), "layers": 2},
     ],
     ids=lambda options: "-".join(map(str, options.values())),
@@ -86,13 +89,14 @@ def test_sparse_features_are_tuned_before_the_capture(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("change", [replace, with_words, with_weights], ids=["dense", "sparse", "weighted"])
-@pytest.mark.parametrize("model", ["fagcn", "residual", "gcn", "gat"])
+@pytest.mark.parametrize("model", ["fagcn", "residual", "directed", "gcn", "gat"])
 def test_a_mini_batch_step_waits_at_most_three_times(gpu, model, change):
+    options = {"directed": True} if model == "directed" else {"model": model}
     data = change(heterophilous_dataset(200))  # of which 120 are for training
 
     def waits_in(steps):
         gpu.reset()
-        ff.train(data, model=model, epochs=1, layers=2, batch_size=120 // steps)
+        ff.train(data, epochs=1, layers=2, batch_size=120 // steps, **options)
         return len(gpu.waits)
 
     # The trainings differ only in their batches. The residual model reads each twice, to settle its norms.

@@ -7,15 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastfagcn as ff
+from bench.accuracy.calibration import calibration_error
 from fastfagcn.data import load_dataset
 from fastfagcn.training.calibration import calibrate
 from fastfagcn.training.metrics import Outputs
-
-
-def calibration_error(probabilities, is_true, bins=15):
-    """The mean gap between the probability and the rate, over bins of equal width."""
-    places = np.minimum((probabilities * bins).astype(int), bins - 1)
-    return abs(np.bincount(places, probabilities - is_true)).sum() / len(is_true)
 
 
 @given(st.integers(2, 6), st.floats(0.1, 30), st.floats(0, 3), st.sampled_from(["accuracy", "roc_auc"]))
