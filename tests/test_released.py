@@ -102,6 +102,8 @@ def test_an_old_run_takes_an_updated_graph_on_request_and_recognises_it_once_res
     later = {**tables, "data": released / "later.csv"}
     with pytest.warns(DataWarning, match="--same-graph"):
         assert "split" not in ff.predict(folder, **later)
+    with pytest.warns(DataWarning):
+        assert ff.explain(folder, **later).confusion is None, "it would count training nodes"
     insisted = ff.predict(folder, **later, same_graph=True)
     ff.train(out=folder, resume=True, **tables)
     assert "split" in insisted and ff.predict(folder, **later).equals(insisted)

@@ -22,7 +22,7 @@ from fastfagcn.data.errors import shown, some_of, warn
 _LARGE_CHANGE = 0.5
 _STANDARD_ERRORS = 4
 _DECILES = np.linspace(0, 1, 11)
-# Ranges come without the number of nodes behind them, so they are trusted only as much as a small sample.
+# A profile that is made from ranges does not know its sample's size, so it counts as one of this many nodes.
 _NODES_BEHIND_RANGES = 100
 _MOST_SPARSE_COLUMNS = 1000
 

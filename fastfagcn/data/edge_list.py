@@ -12,9 +12,9 @@ import pyarrow.compute as pc
 from fastfagcn.data.arrays import WEIGHT_ADVICE, as_weights, unusable_weights
 from fastfagcn.data.dataset import MAX_COUNT, Dataset
 from fastfagcn.data.delimited import DelimitedFile, comment_rows
+from fastfagcn.data.edge_ids import EdgeIds, fit_nodes
 from fastfagcn.data.edge_layout import Ends, Layout, choose_ends, column_of, find_layout
 from fastfagcn.data.errors import DataError, shown, some_of
-from fastfagcn.data.fit import EdgeIds, fit_nodes
 from fastfagcn.data.ids import Nodes, as_integers, look_up, stored_ids
 from fastfagcn.data.numeric import read_numbers
 from fastfagcn.data.options import ReadOptions

@@ -24,15 +24,20 @@ def refuse_leaks(dataset: Dataset, options: TableOptions) -> None:
     """Only a table's columns are judged, and not those that the user has listed as the features."""
     if options.features is not None or not dataset.table_columns or dataset.x is None or dataset.y is None:
         return
-    rows = _rows_by_class(dataset.y, sample_size(dataset))
-    cells = Encoder.of(dataset).cells(dataset.x[rows])
-    for names, fault in (
-        (_copies_of_the_label(cells, dataset.y[rows]), "is a copy of the label, or gives it away;"),
-        (_spellings_of_a_split(cells), "looks like a split; give that as one column named 'split', or"),
-    ):
-        if names:
-            advice = "leave it out with --ignore, or insist on it with --features"
-            raise DataError(f"{options.nodes or dataset.name}, column {some_of(names)}: {fault} {advice}")
+    y, x, encoder = dataset.y, dataset.x, Encoder.of(dataset)
+    # A column may hold the labels of the training rows alone, so those are also judged by themselves.
+    of_training = [np.where(np.isin(np.arange(len(y)), split.train), y, -1) for split in dataset.splits[:1]]
+    leave_out = "leave it out with --ignore" if options.nodes else "read its table again with --ignore"
+    for labels in (y, *of_training):
+        rows = _rows_by_class(labels, sample_size(dataset))
+        cells = encoder.cells(x[rows])
+        for names, fault in (
+            (_copies_of_the_label(cells, y[rows]), "is a copy of the label, or gives it away;"),
+            (_spellings_of_a_split(cells), "looks like a split; give that as one column named 'split', or"),
+        ):
+            if names:
+                where = f"{options.nodes or dataset.name}, column {some_of(names)}"
+                raise DataError(f"{where}: {fault} {leave_out}, or insist on it with --features")
 
 
 def _rows_by_class(y: np.ndarray, count: int) -> np.ndarray:
@@ -80,7 +85,8 @@ def _groups_of_classes(values: np.ndarray, y: np.ndarray, are_categories: bool) 
     if (values != values[starts][y]).any():
         needed = _MIN_ROWS_APART
         if are_categories:
-            # Categories have no order, so each stands for the first class that has it. That costs a row each.
+            # Categories have no order, so each is replaced by the first class that has it. Its first row
+            # then agrees by construction, and does not count as evidence.
             _, first_rows, codes = np.unique(values, return_index=True, return_inverse=True)
             values, needed = y[first_rows][codes], needed + len(first_rows)
     lowest, highest = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)

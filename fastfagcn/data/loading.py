@@ -64,7 +64,12 @@ def load_dataset(
     if isinstance(source, Dataset):
         dataset = checked_dataset(dataset)
     if not options.nodes:  # A node table has chosen its columns already.
-        dataset = align_features(dataset, options.features)
+        # A prepared table's column may have become several features, such as one for each category.
+        spread = {column.name: column.feature_names for column in dataset.table_columns}
+        wanted = options.features and [
+            each for name in options.features for each in spread.get(name) or [name]
+        ]
+        dataset = align_features(dataset, wanted)
     if encoder is not None:
         dataset = encoder.apply(dataset, options.nodes or dataset.name, options.ignore or ())
     if (y := dataset.y) is not None and y.min(initial=0) < 0:

@@ -125,7 +125,7 @@ class ResidualFAGCN(LayeredModel):
             graph = graph if isinstance(graph, Directions) else Directions.of_signed(graph)
             if layer == 0:
                 own = own + self.direction_encoder(graph.degrees.to(self.encoder.weight.dtype).log1p())
-        # The first row speaks for all. A sum also serves if there is no row.
+        # `embed` put the same flag in every row. Summing the first row reads it, and gives 0 for no rows.
         shows_labels = h0.detach()[:1, -1].sum(0, keepdim=True).long()
         return self._block(layer)(h, own, graph, shows_labels, self._dropout_now)
 

@@ -10,14 +10,14 @@ import torch
 from fastfagcn.data import Dataset
 from fastfagcn.sampling.model_input import is_mostly_zero
 from fastfagcn.training import ranks
-from fastfagcn.training.edges import is_directed
+from fastfagcn.training.edges import has_direction
 from fastfagcn.training.memory import can_sort_edges, has_room
 from fastfagcn.training.settings import Settings, make_settings, preset_settings
 
 WITHOUT_GRAPH, DIRECTED = "mlp", "directed-residual"
 # The most optimisation steps in each candidate's trial. FAGCN gets its whole default training, so the choice
 # never validates worse than FAGCN alone. The others cost more for each step, or need fewer.
-TRIAL_STEPS = {"fagcn": 500, "deep-fagcn": 200, "residual": 100, DIRECTED: 100, WITHOUT_GRAPH: 200}
+TRIAL_STEPS = {"fagcn": 500, "deep-fagcn": 200, "residual": 100, DIRECTED: 70, WITHOUT_GRAPH: 200}
 # A trial in mini-batches has at least this many epochs, however many steps they take.
 _LEAST_EPOCHS = 5
 # If a smaller share of the nodes trains, labels are few, and the paper's settings for that case are tried.
@@ -103,7 +103,7 @@ def plan_choice(
         scaling = "rows" if is_mostly_zero(dataset.x[:1000]) else first.scaling
         rivals["deep-fagcn"] = {"model": "fagcn", **preset_settings("fagcn", "cora"), "scaling": scaling}
     rivals["residual"] = {"model": "residual"}
-    if can_sort_edges(dataset) and is_directed(dataset):
+    if can_sort_edges(dataset) and has_direction(dataset):
         rivals[DIRECTED] = {"model": "residual", "directed": True}
     if dataset.x is not None:
         rivals[WITHOUT_GRAPH] = {"model": "mlp"}

@@ -9,7 +9,7 @@ from fastfagcn.training import ranks
 from fastfagcn.training.candidates import WITHOUT_GRAPH
 from fastfagcn.training.errors import DivergedError
 from fastfagcn.training.fit import Fitted, fit
-from fastfagcn.training.preparation import Supervision, open_training
+from fastfagcn.training.preparation import Task, open_training
 from fastfagcn.training.results import Progress
 from fastfagcn.training.results.report import make_report
 from fastfagcn.training.runs.manifest import Manifest
@@ -32,7 +32,7 @@ def choose(
     def try_out(trial: Manifest, name: str, is_optional: bool) -> tuple[Fitted, float | None]:
         own_folder = folder.trial(name)
         with open_training(dataset, trial, device, own_folder, progress, is_optional=is_optional) as training:
-            task = Supervision(training, 0)
+            task = Task(training, 0)
             fitted = fit(training, task, f"trial of {name}")
             return fitted, make_report(training, task, fitted.best).score if name == WITHOUT_GRAPH else None
 

@@ -20,6 +20,8 @@ WEIGHTINGS = {
     "repeats": "and repeated edges add up",
     "given": "with their weights",
 }
+# The edges follow an order of the nodes if this share of them runs along it.
+_ONE_WAY_SHARE, _SAMPLED_EDGES = 0.95, 100_000
 
 
 def choose_weighting(dataset: Dataset, tables: TableOptions, settings: Settings, device: torch.device) -> str:
@@ -32,10 +34,14 @@ def choose_weighting(dataset: Dataset, tables: TableOptions, settings: Settings,
     is_link = sources != targets
     keys = edge_keys(sources[is_link], targets[is_link], dataset.num_nodes)
     has_repeats = (keys[1:] == keys[:-1]).any()
-    return "repeats" if has_repeats and has_room(weighed(dataset, "repeats"), settings, device) else "none"
+    return (
+        "repeats"
+        if has_repeats and has_room(with_weighting(dataset, "repeats"), settings, device)
+        else "none"
+    )
 
 
-def weighed(dataset: Dataset, weighting: str) -> Dataset:
+def with_weighting(dataset: Dataset, weighting: str) -> Dataset:
     """The data with weights if and only if the model trains with them. Models add up an edge's repeats."""
     weights = dataset.edge_weight
     if weighting == "none" and weights is not None:
@@ -49,13 +55,23 @@ def weighed(dataset: Dataset, weighting: str) -> Dataset:
     )
 
 
-def is_directed(dataset: Dataset) -> bool:
-    """Whether some edge lacks its reverse. A sum of the edges' hashes tells, without sorting them."""
+def has_direction(dataset: Dataset) -> bool:
+    """Whether some edge lacks its reverse, and the edges are not simply listed with the lesser node first.
+
+    That is how an undirected graph is often saved. A model that heard such directions would learn each node's
+    place in the list, which gives the label away if the list is sorted by it.
+    """
+    # The sums of the hashes are equal if every edge has its reverse, so nothing need be sorted.
     difference = 0
     for _, pairs in row_blocks(dataset.edge_index.T):
         for sign, (sources, targets) in ((1, pairs.T), (-1, pairs.T[::-1])):
             difference += sign * int(pd.util.hash_array(sources.astype(np.int64) << 32 | targets).sum())
-    return difference % 2**64 != 0
+    ends = dataset.edge_index[:, :: dataset.num_edges // _SAMPLED_EDGES + 1]
+    orders = [ends := ends[:, ends[0] != ends[1]]]
+    if dataset.ids is not None:
+        orders += [ids := dataset.ids[ends], pd.to_numeric(ids.ravel(), errors="coerce").reshape(ids.shape)]
+    one_way = max(np.count_nonzero(first < last) for keys in orders for first, last in (keys, keys[::-1]))
+    return difference % 2**64 != 0 and one_way < _ONE_WAY_SHARE * ends.shape[1]
 
 
 def describe_edges(settings: Settings, weighting: str) -> str:

@@ -16,7 +16,7 @@ from fastfagcn.training.engines.base import Batch
 from fastfagcn.training.errors import DivergedError
 from fastfagcn.training.metrics import loss_and_score, node_losses
 from fastfagcn.training.optimizer import Optimizer, autocast
-from fastfagcn.training.preparation import Supervision, Training
+from fastfagcn.training.preparation import Task, Training
 from fastfagcn.training.runs.saved_model import Epoch, SavedModel
 
 # On a GPU, captured epochs are queued for about this long before the host waits for their results.
@@ -33,7 +33,7 @@ class Run:
     It trains for `least_epochs` even if it could stop early, in order to catch up with a saved model.
     """
 
-    def __init__(self, training: Training, task: Supervision, least_epochs: int = 0) -> None:
+    def __init__(self, training: Training, task: Task, least_epochs: int = 0) -> None:
         self.history: list[Epoch] = []
         self.best_epoch, self.least_epochs = 0, least_epochs
         self.settings, self._metric = training.manifest.settings, training.manifest.metric

@@ -15,7 +15,7 @@ from fastfagcn.training.calibration import calibrate, rarity
 from fastfagcn.training.epochs import Run
 from fastfagcn.training.errors import DivergedError, RunFolderError
 from fastfagcn.training.optimizer import autocast
-from fastfagcn.training.preparation import Supervision, Training
+from fastfagcn.training.preparation import Task, Training
 from fastfagcn.training.runs.saved_model import SavedModel
 
 # Checkpoints are this far apart, or further if they would take more than the given share of the time.
@@ -31,7 +31,7 @@ class Fitted(NamedTuple):
     best: SavedModel
 
 
-def fit(training: Training, task: Supervision, title: str, begun: Fitted | None = None) -> Fitted:
+def fit(training: Training, task: Task, title: str, begun: Fitted | None = None) -> Fitted:
     """Train one run to its end, from where `begun` or the run folder left off."""
     settings, folder, progress = training.manifest.settings, training.folder, training.progress
     folder.save_nodes(task.index, task.known_nodes)
@@ -81,7 +81,7 @@ def fit(training: Training, task: Supervision, title: str, begun: Fitted | None 
 class _Keeper:
     """Saves a run. A model is finished before it is written, and replaces only one that it has surpassed."""
 
-    def __init__(self, training: Training, task: Supervision, run: Run, best: SavedModel | None) -> None:
+    def __init__(self, training: Training, task: Task, run: Run, best: SavedModel | None) -> None:
         self._training, self._task, self._run = training, task, run
         self.best, self._finished_epoch = best, 0
         # Finishing a model takes passes over the graph, which must not make checkpoints rarer.

@@ -10,7 +10,7 @@ from fastfagcn.data.options import TableOptions
 from fastfagcn.data.summary import summarize
 from fastfagcn.kernels.backends import available_backends, choose_backend
 from fastfagcn.training.candidates import plan_choice
-from fastfagcn.training.edges import choose_weighting, weighed
+from fastfagcn.training.edges import choose_weighting, with_weighting
 from fastfagcn.training.memory import device_memory, estimate_memory
 from fastfagcn.training.ranks import choose_device
 from fastfagcn.training.runs.source import open_data
@@ -40,7 +40,7 @@ def info(
         dataset = open_data(data, tables)
     refuse_leaks(dataset, tables)
     facts, tried = summarize(dataset), [settings]
-    dataset = weighed(dataset, choose_weighting(dataset, tables, settings, device))
+    dataset = with_weighting(dataset, choose_weighting(dataset, tables, settings, device))
     if named_model(options, preset) is None:
         tried = [each.settings for each in plan_choice(dataset, options, device, 0, 0).candidates]
     demands += [estimate_memory(dataset, each, symmetric=facts["symmetric"]) for each in tried]

@@ -96,8 +96,8 @@ def _first_weights(training: Training, is_module: bool) -> dict[str, Tensor] | N
     return weights
 
 
-class Supervision:
-    """The split of run number `index`. A model is only ever shown the labels of its training nodes."""
+class Task:
+    """What run number `index` is to learn: its split. A model is only ever shown its training labels."""
 
     def __init__(self, training: Training, index: int) -> None:
         y, settings, home = labels_of(training.labels), training.manifest.settings, training.engine.home

@@ -15,7 +15,7 @@ from fastfagcn.data.loading import name_of_file
 from fastfagcn.data.options import TableOptions
 from fastfagcn.training import ranks
 from fastfagcn.training.candidates import first_settings, plan_choice
-from fastfagcn.training.edges import choose_weighting, weighed
+from fastfagcn.training.edges import choose_weighting, with_weighting
 from fastfagcn.training.errors import RunFolderError, SettingsError, missing_module
 from fastfagcn.training.memory import refuse_if_too_large
 from fastfagcn.training.models import AUTO
@@ -91,7 +91,7 @@ class Request:
         metric = choose_metric(as_read, settings)
         refuse_if_too_large(as_read, settings, device)
         weighting = ranks.from_main(choose_weighting, as_read, self.tables, settings, device)
-        dataset = weighed(as_read, weighting)
+        dataset = with_weighting(as_read, weighting)
         if self._model == AUTO:
             sizes = map(len, split_of_run(dataset, settings, 0)[:2])
             choice = ranks.from_main(plan_choice, dataset, self.options, device, *sizes)
@@ -130,7 +130,7 @@ class Request:
         if ranks.from_main(data_checksum, dataset) != saved.checksum:
             raise RunFolderError(f"{dataset.name} is not the data that {folder} was trained on")
         checked_splits(dataset, settings, first_run=saved.settings.runs)
-        dataset = weighed(dataset, saved.weighting)
+        dataset = with_weighting(dataset, saved.weighting)
         refuse_if_too_large(dataset, settings, self.device)
         return dataset, replace(
             saved,

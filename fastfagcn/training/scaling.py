@@ -15,6 +15,10 @@ LARGE_VALUE, SMALL_VALUE = 10.0, 1e-3
 # A column is lopsided if it correlates less than this with its own ranks on a normal scale. A uniform column
 # has 0.98, and a log-normal one 0.76. With a single large outlier it has nearly 0.
 _LEAST_CORRELATION = 0.85
+# It is lopsided too if a quarter of its distinct values span less than this share of its standard deviation,
+# as they do beside a code such as -9999.
+_LEAST_SPAN = 0.05
+_MEASURED_SHARE = 0.8
 _KNOTS, _RANKED_ROWS, _BLOCK_ELEMENTS = 65, 1 << 14, 1 << 22
 
 
@@ -96,17 +100,17 @@ def fit_scaling(x: Matrix | None, kind: str) -> FeatureScaling:
         return FeatureScaling(kind)
     moments, curves = _measure(x, []), []
     chosen = ~moments.is_flag if kind == "auto" else np.full(x.shape[1], True)
-    is_dense = moments.nonzeros[chosen].sum() >= SPARSE_SHARE * x.shape[0] * chosen.sum()
+    # Among sparse columns, such as the counts of words, one that nearly every row has is a measurement.
+    is_dense = moments.nonzeros >= _MEASURED_SHARE * x.shape[0]
+    is_dense |= moments.nonzeros[chosen].sum() >= SPARSE_SHARE * x.shape[0] * chosen.sum()
     if kind == "auto":
-        doubted = chosen & (moments.spread > 0) & (is_dense or moments.size > LARGE_VALUE)
+        doubted = chosen & (moments.spread > 0) & (is_dense | (moments.size > LARGE_VALUE))
         if curves := _fit_curves(x, np.flatnonzero(doubted), moments.spread):
             moments = _measure(x, curves)
-    if is_dense:
-        spread, shift = moments.spread, (moments.mean * chosen).tolist()
-        is_usual = (abs(moments.mean) <= 1) & (spread >= 0.5) & (spread <= 2)
-    else:
-        spread, shift = moments.size, None
-        is_usual = (spread >= SMALL_VALUE) & (spread <= LARGE_VALUE)
+    spread, is_centred = np.where(is_dense, moments.spread, moments.size), chosen & is_dense
+    shift = (moments.mean * is_centred).tolist() if is_centred.any() else None
+    is_standard = (abs(moments.mean) <= 1) & (spread >= 0.5) & (spread <= 2)
+    is_usual = np.where(is_dense, is_standard, (spread >= SMALL_VALUE) & (spread <= LARGE_VALUE))
     if kind == "auto" and is_usual[chosen].all() and not curves:
         return FeatureScaling()
     factor = 1 / np.where(chosen & (spread > 1e-30), spread, 1)
@@ -147,7 +151,9 @@ def _fit_curves(x: Matrix, columns: np.ndarray, spreads: np.ndarray) -> list[Cur
         scores = ndtri(shares.cumsum() - shares / 2)
         scores -= shares @ scores
         # The spread is that of all rows, so an outlier that the sample missed still counts.
-        if shares @ (values * scores) < _LEAST_CORRELATION * spreads[column] * np.sqrt(shares @ scores**2):
+        correlation = shares @ (values * scores) / (spreads[column] * np.sqrt(shares @ scores**2) or np.inf)
+        span = np.diff(np.quantile(values, np.linspace(0, 1, 5))).min() / spreads[column]
+        if len(values) > 1 and (correlation < _LEAST_CORRELATION or span < _LEAST_SPAN):
             kept = np.searchsorted(scores, np.linspace(scores[0], scores[-1], _KNOTS)).clip(
                 max=len(values) - 1
             )

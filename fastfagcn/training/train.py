@@ -16,7 +16,7 @@ from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.fit import Fitted, fit
 from fastfagcn.training.forecast import forecast
 from fastfagcn.training.metrics import METRIC_NAMES
-from fastfagcn.training.preparation import Supervision, Training, open_training
+from fastfagcn.training.preparation import Task, Training, open_training
 from fastfagcn.training.request import Request
 from fastfagcn.training.results import Progress, RunResult, TrainResult
 from fastfagcn.training.results.report import make_report
@@ -82,7 +82,7 @@ def train(
 def _train_runs(training: Training, trial: Fitted | None) -> TrainResult:
     manifest, folder, runs = training.manifest, training.folder, list[RunResult]()
     for index in range(manifest.settings.runs):
-        task = Supervision(training, index)
+        task = Task(training, index)
         saved = fit(training, task, f"run {index}", trial if index == 0 else None).best
         report = make_report(training, task, saved)
         folder.save_report(index, saved, vars(report))

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastfagcn.data import DataError
+from fastfagcn.data import DataError, load_dataset, save_dataset
 from fastfagcn.data.leaks import refuse_leaks
 from fastfagcn.data.options import TableOptions
 
@@ -96,3 +96,26 @@ def test_other_trains_and_tests(judge, columns):
 
 def test_a_table_without_labels_has_nothing_to_give_away(judge):
     assert judge({"f": NOISE}).num_features == 1
+
+
+def test_a_column_with_the_labels_of_the_training_rows_alone(judge):
+    y, is_training = ROWS % 3, NOISE < 0.6
+    columns = {
+        "label": y,
+        "split": np.where(is_training, "train", "test"),
+        "known": np.where(is_training, y, -1),
+    }
+    with pytest.raises(DataError, match="'known': is a copy of the label"):
+        judge(columns)
+
+
+def test_a_prepared_table_can_insist_on_a_column_of_categories(judge, tmp_path):
+    names = ["noise", "kind"]
+    save_dataset(
+        judge({"label": ROWS % 3, "noise": NOISE, "kind": words(ROWS % 3)}, features=names), tmp_path / "p"
+    )
+    with pytest.raises(
+        DataError, match="read its table again with --ignore, or insist on it with --features"
+    ):
+        refuse_leaks(load_dataset(tmp_path / "p"), TableOptions())
+    assert load_dataset(tmp_path / "p", features=names).num_features == 4

@@ -23,7 +23,7 @@ from fastfagcn.training.engines.partitioned import PartitionedEngine
 from fastfagcn.training.epochs import Run
 from fastfagcn.training.errors import SettingsError
 from fastfagcn.training.metrics import loss_and_score
-from fastfagcn.training.preparation import Supervision, Training
+from fastfagcn.training.preparation import Task, Training
 from fastfagcn.training.results import Progress
 from fastfagcn.training.scaling import FeatureScaling
 from fastfagcn.training.settings import Settings
@@ -48,7 +48,7 @@ def start(engine_type, dataset, settings, scaling, device, metric="accuracy"):
     """A run on that engine, with the first weights of seed 0."""
     manifest = SimpleNamespace(settings=settings, metric=metric)
     training = Training(manifest, engine_type(dataset, settings, scaling, device), dataset, None, None)
-    task = Supervision(training, 0)
+    task = Task(training, 0)
     return training.engine, task, Run(training, task)
 
 

@@ -96,6 +96,23 @@ def test_a_column_with_an_outlier_keeps_its_order_and_its_spread(share, size, si
     assert share == 1 or scaling(stored).nnz == stored.nnz
 
 
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda s: 2000 + s,
+        lambda s: s / 200,
+        lambda s: np.r_[300, s[1:] / 200],
+        lambda s: np.where(np.arange(200) < 110, -99999, s),
+    ],
+)
+@pytest.mark.parametrize("share", [0.03, 1])
+def test_a_measurement_keeps_its_spread_whatever_stands_beside_it(spoil, share):
+    x, signal = matrix(share), np.random.default_rng(1).normal(size=200)
+    x[:, 0] = spoil(signal)
+    scaled = dense(fit_scaling(x, "auto")(x))[110:, 0]
+    assert scaled.std() > 0.4 and abs(scaled).max() < 5 and np.corrcoef(scaled, signal[110:])[0, 1] > 0.9
+
+
 def test_an_outlier_that_the_sample_of_rows_misses_is_tamed_too():
     x = np.random.default_rng(0).normal(size=(100_000, 2)).astype(np.float32)
     x[1, 0] = 1e9

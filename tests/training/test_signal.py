@@ -9,6 +9,7 @@ from scipy import sparse
 import fastfagcn as ff
 from fastfagcn.data import Dataset
 from fastfagcn.training import memory
+from fastfagcn.training.edges import has_direction
 from tests.training.test_auto import Watcher
 
 NODES = 400
@@ -57,6 +58,17 @@ def test_the_direction_is_heard_where_validation_prefers_it(tmp_path, device, sa
     listed = {(a, b) for a, b in data.edge_index.T.tolist() if a != b}
     for is_against, ends in ((False, ["source", "target"]), (True, ["target", "source"])):
         assert sorted(map(tuple, edges[edges["against"] == is_against][ends].to_numpy())) == sorted(listed)
+
+
+@pytest.mark.parametrize("order", ["rows", "numbers", "texts"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_edges_that_are_only_listed_with_the_lesser_node_first_have_no_direction(order, step):
+    """In a table sorted by class, the two degrees would give the label away."""
+    data, numbers = payments(), np.random.default_rng(0).permutation(NODES)
+    data.ids = np.array([f"n{k}" if order == "texts" else str(k) for k in numbers], object)
+    keys = {"rows": np.arange(NODES), "numbers": numbers, "texts": data.ids}[order][data.edge_index]
+    listed = np.where(keys[0] < keys[1], data.edge_index, data.edge_index[::-1])[::step]
+    assert has_direction(data) and not has_direction(replace(data, edge_index=listed))
 
 
 def test_a_named_model_says_that_it_drops_the_direction():

@@ -71,8 +71,12 @@ def test_with_most_edges_gone_only_the_features_can_tell():
 
 def test_features_that_have_moved_a_little_or_in_one_column_leave_it_the_same_graph():
     data, other = graph(0), graph(1)
-    for x in (2 * data.x + 0.3 * other.x, np.c_[data.x[:, :2], other.x[:, 0]], 0 * data.x):
+    for x in (2 * data.x + other.x, np.where(np.arange(NODES)[:, None] % 7, data.x, other.x), 0 * data.x):
         assert verdict(data, replace(data, x=x)) is True
+    one_column = replace(data, x=np.c_[data.x[:, :2], other.x[:, 0]])
+    assert verdict(data, updated(one_column, 0, edges_out=0.05)) is True
+    # With the very same edges it may be another grid, of which the first two columns are the coordinates.
+    assert verdict(data, one_column) is None
 
 
 def test_a_small_graph_that_reuses_the_first_ids_of_a_large_one_is_another():

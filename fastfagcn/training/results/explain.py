@@ -179,7 +179,7 @@ def explain(
         arguments = unlabelled, settings, manifest.scaling, device
         engine: Any = FullGraphEngine(*arguments) if model is None else open_engine(*arguments, model)
         answers = inference.calibration.decide(inference.logits(engine))
-        if is_given and (dataset.y is not None or not inference.is_same_graph):
+        if is_given and (dataset.y is not None or inference.known is None):
             confusion = _confusion_matrix(_held_out_cells(inference, answers), class_names)
         explanation = replace(explanation, name=dataset.name, confusion=confusion)
         if values is None:
@@ -193,14 +193,12 @@ def explain(
 def _held_out_cells(inference: Inference, answers: np.ndarray) -> list[Cell]:
     """Of the labelled nodes, only those that the run tested on or has never seen."""
     labels = classes_by_name(inference.dataset, inference.trained.manifest.class_names)
-    is_counted = labels >= 0
-    if inference.is_same_graph:
-        is_held_out = inference.is_new_node.copy()
-        if inference.known is not None:
-            parts = inference.known.parts
-            # The last part is test, or val if the split has no test nodes.
-            is_held_out |= parts == max(parts.max(), Split._fields.index("val"))
-        is_counted &= is_held_out
+    is_counted = inference.is_unseen
+    if inference.known is not None:
+        parts = inference.known.parts
+        # The last part is test, or val if the split has no test nodes.
+        is_counted = is_counted | (parts == max(parts.max(), Split._fields.index("val")))
+    is_counted = is_counted & (labels >= 0)
     return count_cells(labels[is_counted], answers[is_counted])
 
 

@@ -13,7 +13,7 @@ from fastfagcn.data.errors import shown, warn
 from fastfagcn.data.options import TableOptions
 from fastfagcn.nn.node_inputs import HIDDEN
 from fastfagcn.training.calibration import Calibration
-from fastfagcn.training.edges import weighed
+from fastfagcn.training.edges import with_weighting
 from fastfagcn.training.engines.base import Engine
 from fastfagcn.training.errors import RunFolderError
 from fastfagcn.training.results.trained import TrainedModel
@@ -26,16 +26,14 @@ class Inference:
     """A model and a graph.
 
     Attributes:
-        is_same_graph: Whether it is the training graph, or an update of it.
-        is_new_node: For each node, whether the training graph lacked its id.
-        known: On the same graph, the run's split and training labels, provided that the folder has them.
+        is_unseen: For each node, whether it is sure that training did not have it.
+        known: On the training graph or an update of it, the run's split and training labels, if it has them.
         shown: For each node, the label that the model is given, or -1. None if it is given none.
     """
 
     trained: TrainedModel
     dataset: Dataset
-    is_same_graph: bool
-    is_new_node: np.ndarray
+    is_unseen: np.ndarray
     known: KnownNodes | None
     shown: Tensor | None
 
@@ -54,7 +52,7 @@ class Inference:
         manifest, folder = trained.manifest, trained.folder
         is_given = data is not None or bool(tables.given())
         dataset = _read_new(trained, data, tables, skip) if is_given else _read_training_data(trained)
-        dataset = weighed(dataset, manifest.weighting)
+        dataset = with_weighting(dataset, manifest.weighting)
         if manifest.settings.kind.has_node_table(manifest.settings) and (
             ids_checksum(dataset.ids, dataset.num_nodes) != manifest.ids_checksum
         ):
@@ -63,6 +61,8 @@ class Inference:
                 f"it needs the {manifest.num_nodes} nodes of {manifest.name} in their order"
             )
         places = folder.places_of(dataset, manifest) if is_given else np.arange(dataset.num_nodes)
+        # Without a sketch, an updated graph passes for another, so its ids may still be those of training.
+        may_be_same = same_graph is None and not folder.sketch_path.exists()
         if same_graph is None and (same_graph := not is_given or folder.recognises(dataset, places)) is None:
             raise DataError(
                 f"{dataset.name}: has ids of the training graph, but its edges and features leave it in "
@@ -72,7 +72,7 @@ class Inference:
         known = None if known is None else known.at(places)
         labels = _labels_to_show(trained, dataset, same_graph, known, known_labels)
         to_show = None if labels is None else torch.from_numpy(labels)
-        return cls(trained, dataset, same_graph, places < 0, known, to_show)
+        return cls(trained, dataset, (places < 0) | (not (same_graph or may_be_same)), known, to_show)
 
     @property
     def calibration(self) -> Calibration:
@@ -138,8 +138,8 @@ def _labels_to_show(
         raise RunFolderError(
             f"{trained.folder.path} has lost its training labels: restore them with --resume"
         )
-    if known is not None and (known.labels != HIDDEN).any():
-        return known.labels
+    if known is not None:
+        return known.labels if (known.labels != HIDDEN).any() else None
     warn(
         f"{dataset.name} is not the training graph, so the model works without its neighbours' labels, and "
         "may score far lower than in training; give any that are known with --known-labels, or add "

@@ -9,7 +9,7 @@ import pandas as pd
 from fastfagcn.progress import stage
 from fastfagcn.training.calibration import Calibration
 from fastfagcn.training.metrics import Outputs, average_precision, roc_auc
-from fastfagcn.training.preparation import Supervision, Training
+from fastfagcn.training.preparation import Task, Training
 from fastfagcn.training.runs.saved_model import SavedModel
 
 
@@ -44,7 +44,7 @@ class Report:
 
 
 @stage("testing")
-def make_report(training: Training, task: Supervision, saved: SavedModel) -> Report:
+def make_report(training: Training, task: Task, saved: SavedModel) -> Report:
     """This is the only use of the test labels."""
     model, metric = training.new_model(task.index, saved.weights), training.manifest.metric
     part, sizes = "test" if len(task.split.test) else "val", task.class_sizes

@@ -27,7 +27,8 @@ _NO_NEIGHBOR = np.iinfo(np.int64).max
 _LEAST_NODES = 10
 # Of the neighbours, this share in common beyond chance means the same graph, or another.
 _SAME_EDGES, _OTHER_EDGES = 0.5, 0.1
-_SAME_FEATURE_CORRELATION = 0.9
+# How a group of columns correlates in rank with its old self, if it is unchanged, changed or unrelated.
+_UNCHANGED, _CHANGED, _UNRELATED = 0.8, 0.5, 0.2
 
 
 class KnownNodes(NamedTuple):
@@ -101,7 +102,7 @@ class Sketch(NamedTuple):
         is_telling = np.isin(old.neighbors, _hashes(places[places >= 0])) & (new.neighbors != _NO_NEIGHBOR)
         votes = {
             _compare_neighbors(old.neighbors[is_telling], new.neighbors[is_telling]),
-            _compare_features(old.features, new.features),
+            _compare_features(old.features, new.features, np.array_equal(self.neighbors, new.neighbors)),
         } - {None}
         return votes.pop() if len(votes) == 1 else None
 
@@ -141,13 +142,17 @@ def _compare_neighbors(old: np.ndarray, new: np.ndarray) -> bool | None:
     return False if beyond_chance < _OTHER_EDGES * room else None
 
 
-def _compare_features(old: np.ndarray, new: np.ndarray) -> bool | None:
-    """A group of columns is unchanged if it still puts the nodes in about the same order."""
+def _compare_features(old: np.ndarray, new: np.ndarray, has_same_edges: bool) -> bool | None:
     varies = (old != old[:1]).any(0) & (new != new[:1]).any(0)
     if not varies.any():
         return None
-    old_ranks, new_ranks = (pd.DataFrame(each[:, varies]).rank() for each in (old, new))
     if len(old) < _LEAST_NODES:
         return None if (old == new)[:, varies].all(0).any() else False
-    unchanged = (old_ranks.corrwith(new_ranks) >= _SAME_FEATURE_CORRELATION).mean()
-    return True if unchanged >= 0.5 else None if unchanged else False
+    old_ranks, new_ranks = (pd.DataFrame(each[:, varies]).rank() for each in (old, new))
+    correlations = old_ranks.corrwith(new_ranks)
+    if correlations.max() < min(_CHANGED + len(old) ** -0.5, _UNCHANGED):  # Few nodes correlate by chance.
+        return False
+    # Two unrelated grids have the very same edges and coordinates, and differ only in their measurements.
+    if has_same_edges and correlations.min() < _UNRELATED:
+        return False
+    return True if (correlations >= _UNCHANGED).mean() >= 0.5 else None

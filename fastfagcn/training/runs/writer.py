@@ -131,7 +131,11 @@ class FolderWriter(RunFolder):
     def _read_progress(self, run: int) -> tuple[dict[str, Tensor] | None, SavedModel | None]:
         """The run's checkpoint and its model. Either may be missing, or older than the other."""
         path = self.checkpoint_path(run)
-        return load_tensors(path)[0] if path.exists() else None, self.read_model(run)
+        try:
+            state = load_tensors(path)[0] if path.exists() else None
+        except RunFolderError as error:
+            raise RunFolderError(f"{error}; delete it to resume without it") from error
+        return state, self.read_model(run)
 
     load_progress = _on_rank_0(_read_progress)
 
