@@ -35,8 +35,8 @@ def load_dataset(
         encoder: That of a trained model. The result then has exactly its features, and neither the columns
             nor the classes are judged again.
         skip: Any of "label" and "split", to leave out. A fault in them is then no reason to refuse a node
-            table, an .npz file or a `Data` object. With "questions", edges that do not seem to fit their
-            table are read as they are; this is for data that a checksum will confirm.
+            table, an .npz file or a `Data` object. With "questions", doubts about the ids and the edges
+            are settled by the likeliest reading; this is for data that a checksum will confirm.
         tables: `nodes`, a table of ids, labels, splits and features; `id`, `label`, `ends` and `weight`,
             which name columns; the lists `features`, `ignore`, `categorical` and `unlabelled`; and
             `partial`. docs/data.md describes them.
@@ -64,7 +64,12 @@ def load_dataset(
     if isinstance(source, Dataset):
         dataset = checked_dataset(dataset)
     if not options.nodes:  # A node table has chosen its columns already.
-        dataset = align_features(dataset, options.features)
+        # A prepared table's column may have become several features, such as one for each category.
+        spread = {column.name: column.feature_names for column in dataset.table_columns}
+        wanted = options.features and [
+            each for name in options.features for each in spread.get(name) or [name]
+        ]
+        dataset = align_features(dataset, wanted)
     if encoder is not None:
         dataset = encoder.apply(dataset, options.nodes or dataset.name, options.ignore or ())
     if (y := dataset.y) is not None and y.min(initial=0) < 0:

@@ -55,10 +55,10 @@ class ReadOptions(TableOptions):
     encoder: Encoder | None = None
 
     @property
-    def reads_weights(self) -> bool:
-        return self.weight != "none"
+    def asks(self) -> bool:
+        """Whether a doubt stops the reading. Otherwise the likeliest reading is taken."""
+        return "questions" not in self.skip
 
     @property
-    def knows_columns(self) -> bool:
-        """Whether the encoder says which columns are the features. One of unnamed features does not."""
-        return self.encoder is not None and bool(self.encoder.used or not self.encoder.num_features)
+    def reads_weights(self) -> bool:
+        return self.weight != "none"

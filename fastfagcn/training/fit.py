@@ -15,7 +15,7 @@ from fastfagcn.training.calibration import calibrate, rarity
 from fastfagcn.training.epochs import Run
 from fastfagcn.training.errors import DivergedError, RunFolderError
 from fastfagcn.training.optimizer import autocast
-from fastfagcn.training.preparation import Supervision, Training
+from fastfagcn.training.preparation import Task, Training
 from fastfagcn.training.runs.saved_model import SavedModel
 
 # Checkpoints are this far apart, or further if they would take more than the given share of the time.
@@ -31,7 +31,7 @@ class Fitted(NamedTuple):
     best: SavedModel
 
 
-def fit(training: Training, task: Supervision, title: str, begun: Fitted | None = None) -> Fitted:
+def fit(training: Training, task: Task, title: str, begun: Fitted | None = None) -> Fitted:
     """Train one run to its end, from where `begun` or the run folder left off."""
     settings, folder, progress = training.manifest.settings, training.folder, training.progress
     folder.save_nodes(task.index, task.known_nodes)
@@ -81,7 +81,7 @@ def fit(training: Training, task: Supervision, title: str, begun: Fitted | None 
 class _Keeper:
     """Saves a run. A model is finished before it is written, and replaces only one that it has surpassed."""
 
-    def __init__(self, training: Training, task: Supervision, run: Run, best: SavedModel | None) -> None:
+    def __init__(self, training: Training, task: Task, run: Run, best: SavedModel | None) -> None:
         self._training, self._task, self._run = training, task, run
         self.best, self._finished_epoch = best, 0
         # Finishing a model takes passes over the graph, which must not make checkpoints rarer.
@@ -106,16 +106,16 @@ class _Keeper:
     def _finish(self) -> SavedModel:
         """The best weights with all else that predicting needs. It works on a copy, so training goes on."""
         training, task, run = self._training, self._task, self._run
-        settings, engine = training.manifest.settings, training.engine
+        settings, metric, engine = training.manifest.settings, training.manifest.metric, training.engine
         model = training.new_model(task.index, run.best_weights)
-        rarities = rarity(task.class_sizes, training.manifest.metric) * settings.balance
-        calibration = without_labels = calibrate(task.outputs(model, "val"), rarities)
+        rarities = rarity(task.class_sizes, metric) * settings.balance
+        calibration = without_labels = calibrate(task.outputs(model, "val"), metric, rarities)
         if settings.reads_labels:
             # Few steps hid all labels, so the norms' statistics for that case lag far behind the weights.
             batches = islice(task.batches(model)(), _SETTLING_BATCHES)
             with autocast(settings, engine.device):
                 model.settle_statistics(partial(batch.forward, None) for batch in batches)
-            without_labels = calibrate(task.outputs(model, "val", show_labels=False), rarities)
+            without_labels = calibrate(task.outputs(model, "val", show_labels=False), metric, rarities)
         return SavedModel(model.state_dict(), run.best_epoch, run.history, calibration, without_labels)
 
 

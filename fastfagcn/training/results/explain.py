@@ -40,6 +40,7 @@ class Explanation:
         edges: `source`, `target`, `source_class` and `target_class` (empty for a node with no label), then
             FAGCN's signed `coefficient` or GAT's `attention`, the mean of `layer_1`, `layer_2`, ..., or
             SATA's `kept_weight`, from 0 for a pruned edge to 1. None if the model learns no edge weights.
+            A directed model has each edge once more, turned round, with True in a last column `against`.
         added: For SATA, the strongest edges that its last layer adds, with their `added_weight`.
         classes_are_predicted: Whether predictions stand in for labels, as no edge joins two labelled nodes.
         history: `epoch`, `train_loss`, `val_loss` and `val`.
@@ -178,7 +179,7 @@ def explain(
         arguments = unlabelled, settings, manifest.scaling, device
         engine: Any = FullGraphEngine(*arguments) if model is None else open_engine(*arguments, model)
         answers = inference.calibration.decide(inference.logits(engine))
-        if is_given and (dataset.y is not None or not inference.is_same_graph):
+        if is_given and (dataset.y is not None or inference.known is None):
             confusion = _confusion_matrix(_held_out_cells(inference, answers), class_names)
         explanation = replace(explanation, name=dataset.name, confusion=confusion)
         if values is None:
@@ -192,14 +193,12 @@ def explain(
 def _held_out_cells(inference: Inference, answers: np.ndarray) -> list[Cell]:
     """Of the labelled nodes, only those that the run tested on or has never seen."""
     labels = classes_by_name(inference.dataset, inference.trained.manifest.class_names)
-    is_counted = labels >= 0
-    if inference.is_same_graph:
-        is_held_out = inference.is_new_node.copy()
-        if inference.known is not None:
-            parts = inference.known.parts
-            # The last part is test, or val if the split has no test nodes.
-            is_held_out |= parts == max(parts.max(), Split._fields.index("val"))
-        is_counted &= is_held_out
+    is_counted = inference.is_unseen
+    if inference.known is not None:
+        parts = inference.known.parts
+        # The last part is test, or val if the split has no test nodes.
+        is_counted = is_counted | (parts == max(parts.max(), Split._fields.index("val")))
+    is_counted = is_counted & (labels >= 0)
     return count_cells(labels[is_counted], answers[is_counted])
 
 
@@ -228,4 +227,7 @@ def _edge_tables(
     shown = [] if inference.shown is None else [inference.shown.to(engine.device)]
     gates = model.coefficients(engine.x, graph, *shown)[:, is_link]
     layers = {f"layer_{number}": gate for number, gate in enumerate(gates, start=1)}
-    return {"edges": table(edge_index[:, is_link], **{values.column: gates.mean(0)}, **layers)}
+    edges = table(edge_index[:, is_link], **{values.column: gates.mean(0)}, **layers)
+    if model.directed:  # It lists each edge as given, and then turned round.
+        edges["against"] = edges.index >= len(edges) // 2
+    return {"edges": edges}
