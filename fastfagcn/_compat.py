@@ -19,7 +19,7 @@ def in_transform() -> bool:
     return (
         torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
+        or torch._C._get_tracing_state() is not None  # `torch.jit.is_tracing`, without two calls of Python
         or (torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export())  # the cheap test first
     )
 

@@ -30,12 +30,12 @@ class Walk(NamedTuple):
     weights: Tensor | None
     weights_are_listed: bool
     seed: Tensor | None
+    backward: bool
     row_terms: Tensor | None
     column_terms: Tensor | None
     softmax_terms: Tensor | None
     edge_scores: Tensor | None
     # The rest is the same in every call of one plan.
-    backward: bool
     dtype: int
     batch: int
     heads: int
@@ -43,9 +43,9 @@ class Walk(NamedTuple):
     gate_kind: int
     negative_slope: float
     dropout: float
+    core_cache_bytes: int
     tile_bytes: int
     streamed: bool
-    core_cache_bytes: int
 
 
 class Aggregate(NamedTuple):

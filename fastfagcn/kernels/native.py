@@ -1,6 +1,6 @@
 """The compiled extension, and what its calls need from torch: threads, streams and memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -14,29 +14,22 @@ from fastfagcn._compat import raw_stream
 extension: Any = import_module("fastfagcn._native")
 
 CPU = torch.device("cpu")  # Comparing with it is much quicker than asking for a device's type.
-Form = tuple[tuple[int, ...], torch.dtype, torch.device]  # of a tensor that is yet to be made
 HUGE_PAGES_FROM = 4 << 20  # bytes, the least that is sure to contain a whole huge page
 
 
-def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """An empty tensor. A large one gets huge pages: faulting in small ones can take longer than a kernel."""
-    # torch reads the sizes sooner one by one than as a tuple.
-    tensor = torch.empty(*shape or [()], dtype=dtype, device=device)
+def on_huge_pages(tensor: Tensor) -> Tensor:
+    """Ask for huge pages for a new, large tensor: faulting in small ones can take longer than a kernel."""
     if type(tensor) is Tensor and tensor.nbytes >= HUGE_PAGES_FROM and tensor.is_cpu:
         extension.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)
     return tensor
 
 
+def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return on_huge_pages(torch.empty(shape, dtype=dtype, device=device))
+
+
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
-
-
-def form_of(tensor: Tensor) -> Form:
-    return tensor.shape, tensor.dtype, tensor.device
-
-
-def new_tensors(forms: Sequence[Form | None]) -> list[Any]:
-    return [form and new_tensor(*form) for form in forms]
 
 
 def _new_bytes(count: int, device: torch.device) -> Tensor:

@@ -1,85 +1,85 @@
 """What is worked out once for all calls of the same sizes, and how such a plan runs the kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from math import prod
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels.backends import KERNELS
 from fastfagcn.kernels.cache_use import CPU_CACHES, cache_plan
 from fastfagcn.kernels.interface import DTYPE_CODES, GATE_KINDS, Aggregate, EdgeDot, Walk
-from fastfagcn.kernels.layout import MAX_SIZE
-from fastfagcn.kernels.native import HUGE_PAGES_FROM, Form, new_tensors, run_on
+from fastfagcn.kernels.native import HUGE_PAGES_FROM, on_huge_pages, run_on
 from fastfagcn.kernels.streams import keep_for_current_stream
 
 
-class Plan:
-    """The forms of the tensors that a call makes."""
-
-    saved: Any = None  # the signature of what a forward pass keeps
-
-    def __init__(self, forms: Sequence[Form | None]) -> None:
-        self._forms, self._is_small = forms, True
-        self.backward: dict[Any, Plan] = {}
-        for form in forms:
-            if form is not None and prod(form[0]) * form[1].itemsize >= HUGE_PAGES_FROM:
-                self._is_small = False
-
-    def new_tensors(self) -> list[Any]:
-        if self._is_small:  # Two calls of Python for each tensor would be a tenth of a small graph's time.
-            return [form and torch.empty(*form[0], dtype=form[1], device=form[2]) for form in self._forms]
-        return new_tensors(self._forms)
+def _new_on_huge_pages(like: Tensor, *shape: int, **options: Any) -> Tensor:
+    return on_huge_pages(like.new_empty(*shape, **options))
 
 
-class WalkPlan(Plan):
-    """How a checked `call` walks its graph to gather rows like those of `gathered`.
+class Shapes:
+    """Those of the tensors in a gather of rows like x's: (..., nodes, width), or (nodes, heads, width).
 
-    `gathered` is (..., nodes, width), or if `heads` is given (nodes, heads, width). A walk gathers sources
-    for each target, unless it is `transposed` or is the `backward` pass of a gate.
+    A tracer, whose sizes may be symbols, gets no more of a plan than this.
     """
 
-    def __init__(
-        self,
-        call: Any,
-        gathered: Tensor,
-        forms: Sequence[Form | None],
-        backward: bool = False,
-        heads: int | None = None,
-        gate: str | None = None,
-        negative_slope: float = 0.0,
-        scores_edges: bool = False,
-        transposed: bool = False,
-    ) -> None:
-        Plan.__init__(self, forms)
-        self._backend, self._device, self._is_on_gpu = call.backend, gathered.device, gathered.is_cuda
-        self._transposed, self.scores_edges = transposed or backward, scores_edges
-        lists = call.graph.outgoing if self._transposed else call.graph.incoming
-        *leading, _, width = gathered.shape
-        batch, heads = (prod(leading), 1) if heads is None else (1, heads)
-        if scores_edges and (count := lists.edges * heads) > MAX_SIZE:
-            raise ValueError(f"edge_score has {count:,} values, but at most {MAX_SIZE:,} are supported")
-        self._is_empty = not (batch and heads and width)
-        cache_use = *cache_plan(lists, width * gathered.itemsize, batch * heads, gathered), CPU_CACHES.core
-        sizes = DTYPE_CODES[gathered.dtype], batch, heads, width
-        self._settings = backward, *sizes, GATE_KINDS.index(gate), negative_slope, call.dropout, *cache_use
+    new: Callable[..., Tensor] = staticmethod(Tensor.new_empty)
 
-    def walk(self, graph: Any, gathered: Tensor, weights: Any, seed: Any, terms: tuple[Any, ...]) -> Walk:
-        """The planned walk over one call's tensors.
+    def __init__(self, graph: Any, x: Tensor, has_heads: bool = False) -> None:
+        *rows, width = x.shape
+        rows[place := 0 if has_heads else -1] = graph.num_targets
+        # A table of terms has two numbers, such as a score and a scale, for each row.
+        self.targets, self.target_terms = (*rows, width), (*rows, 2)
+        rows[place] = graph.num_nodes
+        self.sources, self.source_terms = (*rows, width), (*rows, 2)
+        self.sums = accumulator_dtype(x.dtype)
+
+    def new_terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Room for the terms of the targets and of the sources."""
+        return self.new(x, *self.target_terms, dtype=self.sums), self.new(
+            x, *self.source_terms, dtype=self.sums
+        )
+
+
+class Plan(Shapes):
+    """How a checked `call` and its backward pass walk the graph, to gather rows like those of `x`."""
+
+    saved_forms: list[Any] | None = None  # of the output, and of the tensors that its backward pass gets
+
+    def __init__(
+        self, call: Any, x: Tensor, has_heads: bool = False, gate: str | None = None, slope: float = 0.0
+    ) -> None:
+        Shapes.__init__(self, call.graph, x, has_heads)
+        self._backend, self._device, self._is_on_gpu = call.backend, x.device, x.is_cuda
+        shape, (incoming, outgoing, _, _) = self.sources, call.graph
+        (batch, heads), width = (1, prod(shape[1:-1])) if has_heads else (prod(shape[:-2]), 1), shape[-1]
+        planes, row_bytes = batch * heads, width * x.itemsize
+        self._is_empty = not (planes and width)
+        # Seeing that a tensor is too small for huge pages takes a third as long as making it.
+        most_bytes = 8 * (incoming.rows + incoming.columns + incoming.edges) * planes * (width + 2)
+        self.new = Tensor.new_empty if most_bytes < HUGE_PAGES_FROM else _new_on_huge_pages
+        common = DTYPE_CODES[x.dtype], batch, heads, width, GATE_KINDS.index(gate), slope, call.dropout
+        self._of_incoming = *common, CPU_CACHES.core, *cache_plan(incoming, row_bytes, planes, x)
+        self._of_outgoing = *common, CPU_CACHES.core, *cache_plan(outgoing, row_bytes, planes, x)
+
+    def walk(
+        self, call: Any, gathered: Tensor, weights: Any, terms: Any, transposed: bool, backward: bool = False
+    ) -> Walk:
+        """A walk that gathers rows of the sources for each target, or if `transposed` the other way round.
 
         `terms` are those of the rows, the columns and the softmax, and then the edges' scores. Each is
-        contiguous, or None.
+        contiguous, or None. Only the gradient of a gate walks `backward`.
         """
-        if self._transposed:
-            _, lists, column_scale, row_scale = graph
+        if transposed:
+            (_, lists, column_scale, row_scale), settings = call.graph, self._of_outgoing
         else:
-            lists, _, row_scale, column_scale = graph
+            (lists, _, row_scale, column_scale), settings = call.graph, self._of_incoming
         if self._is_on_gpu:
-            keep_for_current_stream(graph.transposed() if self._transposed else graph, weights)
+            keep_for_current_stream(call.graph.transposed() if transposed else call.graph, weights)
         weights = None if weights is None else weights.contiguous()
-        given = lists, row_scale, column_scale, gathered.contiguous(), weights, False, seed
-        return tuple.__new__(Walk, given + terms + self._settings)  # the quickest way to fill a NamedTuple
+        given = lists, row_scale, column_scale, gathered.contiguous(), weights, False, call.seed, backward
+        return tuple.__new__(Walk, given + terms + settings)  # the quickest way to fill a NamedTuple
 
     def gather(self, work: Aggregate, grad_weights: Tensor | None = None) -> None:
         """Run a gather. A backward one can be followed by the products that fill `grad_weights`."""

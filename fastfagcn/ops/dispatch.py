@@ -13,11 +13,9 @@ from typing import Any, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 
-from fastfagcn import _compat
-from fastfagcn._compat import count_dispatch_modes, in_transform
+from fastfagcn._compat import apply_outside_transforms, count_dispatch_modes, in_transform
 from fastfagcn.checks import PLAIN_TYPES
 from fastfagcn.kernels.layout import Layout
-from fastfagcn.kernels.native import Form, new_tensors
 from fastfagcn.kernels.plan import Plan
 from fastfagcn.ops.graph_handle import Handle
 from fastfagcn.ops.plans import find_plan
@@ -30,89 +28,79 @@ Gradients = tuple[Tensor | None, ...]
 def define_op(
     name: str,
     compute: Callable[[Call, Any], Any],
-    forms: Callable[[Call], Sequence[Form | None]],
+    fake: Callable[[Call], Any],
     check: Callable[[Call], None] = lambda _: None,
-    make_plan: Callable[[Call], Plan] | None = None,
+    make_plan: Callable[[Call], Any] = lambda _: True,
     function: Any = None,
     reference: Callable[[Call], Tensor] | None = None,
 ) -> Callable[..., Any]:
-    """The function that sends a call down its route. A backward pass may hand it the plan too.
+    """The function that sends a call down its route. Given a plan as well, it simply runs that.
 
     Args:
-        compute: from a call and its plan to a tensor, or a NamedTuple of tensors. Its annotations become the
+        compute: from a call and its plan to a tensor, or a tuple of tensors. Its annotations become the
             registered op's schema.
-        forms: the shape, dtype and device of each result.
+        fake: the results of `compute`, without their values.
         check: raises an error for a call that the kernel cannot take. It comes first on every route.
-        make_plan: by default the plan is only the `forms`.
+        make_plan: from a checked call to its plan. An op without a graph has nothing to plan.
         function: the `autograd.Function` of an op that has gradients. Its `forward` takes the first fields of
             the call, which are the tensors that can be trained, and then the call and its plan. Its `save`
             keeps what its `backward` needs. Of several results, the caller gets only the first.
         reference: the op in plain torch. It also serves calls whose `backend` is "reference".
     """
     call_type, _, results_type = get_type_hints(compute).values()
-    planner = make_plan or (lambda call: Plan(forms(call)))
-
-    def check_and_compute(call: Any) -> Any:
-        """A traced program can be run on other tensors than it was traced with."""
-        if (plan := find_plan(call, check, planner)) is None:
-            check(call)
-        return compute(call, plan or planner(call))
-
-    described = check_and_compute, forms, function, call_type, results_type
     has_graph = leaves_of(call_type, Layout) != leaves_of(call_type, Handle)
-    registered = _register(name, *described, Layout)
-    by_handle = _register(f"{name}_by_handle", *described, Handle) if has_graph else registered
+    keeps_results = function is not None and results_type is not Tensor
     if function is not None:
-        apply = _compat.apply_outside_transforms(function)
-        num_trained = len(signature(function.forward).parameters) - 3
+        apply, num_trained = (
+            apply_outside_transforms(function),
+            len(signature(function.forward).parameters) - 3,
+        )
 
     def run(call: Any, plan: Plan | None = None) -> Any:
+        if plan is not None:
+            return compute(call, plan)
         if reference is not None and (in_transform() or (has_graph and call.backend == "reference")):
             check(call)
             return reference(call)
-        plan = plan or find_plan(call, check, planner)
+        plan = find_plan(call, check, make_plan)
         if plan is None:
             check(call)
             results = (by_handle if has_handle(call) else registered)(*flatten(call))
         elif function is not None and torch.is_grad_enabled():
-            return apply(*call[:num_trained], call, plan)
+            return apply(*(*call[:num_trained], call, plan))
         else:
             results = compute(call, plan)
-        return results if function is None or results_type is Tensor else results[0]
+        return results[0] if keeps_results else results
 
-    return run
+    def register(name: str, graph_type: type, *tags: torch.Tag) -> Any:
+        """The op for `torch.ops.fastfagcn`, whose graph arrives as the fields of a `graph_type`."""
+        count = len(leaves_of(call_type, graph_type))
 
+        def kernel(*arguments: Any) -> Any:
+            call = unflatten(call_type, graph_type, iter(arguments), resolve=True)
+            if (plan := find_plan(call, check, make_plan)) is None:
+                check(call)  # A traced program can be run on other tensors than it was traced with.
+            return compute(call, plan or make_plan(call))
 
-def _register(
-    name: str, compute: Any, forms: Any, function: Any, call_type: type, results_type: type, graph_type: type
-) -> Any:
-    """The op for `torch.ops.fastfagcn`, whose graph arrives as the fields of a `graph_type`."""
-    num_arguments = len(leaves_of(call_type, graph_type))
+        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+            if keeps_results:
+                ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
+            function.save(ctx, unflatten(call_type, graph_type, iter(inputs)), None, output)
 
-    def kernel(*arguments: Any) -> Any:
-        results = compute(unflatten(call_type, graph_type, iter(arguments), resolve=True))
-        return results if results_type is Tensor else tuple(results)
+        def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Gradients:
+            return (*function.backward(ctx, grad), *[None] * count)[:count]
 
-    def fake(*arguments: Any) -> Any:
-        results = new_tensors(forms(unflatten(call_type, graph_type, iter(arguments))))
-        return results[0] if results_type is Tensor else tuple(results)
+        schema = schema_of(call_type, graph_type, results_type)
+        op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=(), schema=schema, tags=tags)
+        op.register_fake(lambda *arguments: fake(unflatten(call_type, graph_type, iter(arguments))))
+        if function is not None:
+            op.register_autograd(backward, setup_context=setup_context)
+        return op
 
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        if results_type is not Tensor:
-            ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
-        function.save(ctx, unflatten(call_type, graph_type, iter(inputs)), None, output)
-
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Gradients:
-        return (*function.backward(ctx, grad), *[None] * num_arguments)[:num_arguments]
-
+    registered = register(name, Layout)
     # A replayed CUDA graph would skip a handle's look-up, and go on using the first edges that it saw.
-    tags = (torch.Tag.cudagraph_unsafe,) if graph_type is Handle else ()
-    schema = schema_of(call_type, graph_type, results_type)
-    op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=(), schema=schema, tags=tags)
-    op.register_fake(fake)
-    if function is not None:
-        op.register_autograd(backward, setup_context=setup_context)
-    return op
+    by_handle = register(f"{name}_by_handle", Handle, torch.Tag.cudagraph_unsafe) if has_graph else registered
+    return run
 
 
 def is_traced(x: Tensor) -> bool:
@@ -126,11 +114,6 @@ def needs_gradient(*tensors: Tensor | None) -> bool:
             if tensor is not None and tensor.requires_grad:
                 return True
     return False
-
-
-def kernels_can_take(grad: Tensor) -> bool:
-    """Whether a backward pass is outside any transform, and `grad` is not a whole batch of gradients."""
-    return not (in_transform() or _compat.is_batch_of_gradients(grad))
 
 
 def differentiate(

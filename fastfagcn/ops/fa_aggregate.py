@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import check_dense, check_matrix, check_number, check_scalar
+from fastfagcn.checks import check_dense, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate
-from fastfagcn.kernels.native import Form, contiguous, form_of
-from fastfagcn.kernels.plan import WalkPlan
+from fastfagcn.kernels.native import contiguous
+from fastfagcn.kernels.plan import Plan, Shapes
 from fastfagcn.ops import operands
-from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, kernels_can_take, needs_gradient
+from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, needs_gradient
 from fastfagcn.ops.graph_handle import AnyLayout
-from fastfagcn.ops.operands import check_like_sums, terms_form, widened_like_sums
-from fastfagcn.ops.plans import find_backward_plan, save_with_plan
+from fastfagcn.ops.operands import check_like, widened_like_sums
+from fastfagcn.ops.plans import kernels_can_take, restore_tensors, save_tensors
 from fastfagcn.reference import sparse as reference
 
 
@@ -97,80 +97,67 @@ def make_call(
             check_dense("x0", x0)
             x0 = x0.to(x.dtype) if torch.is_autocast_enabled(x.device.type) else x0
         if eps_tensor is None and eps == 0:  # It will not be read, but a wrong one is still a mistake.
-            operands.check_on_nodes("x", x, layout, batched=True)
-            check_matrix("x0", x0, layout.num_targets, x.shape[-1], like=x, batched=True)
+            check_like("x0", x0, Shapes(layout, x).targets, x)
             x0 = None
     elif eps_tensor is not None or eps != 0:
         raise ValueError("x0 is needed unless eps is the number 0")
-    trained = x, gate, bias, x0, eps_tensor, weights
-    return Call(*trained, layout, seed, float(dropout), float(eps), needs_gradient(*trained), backend)
+    trains = needs_gradient(x, gate, bias, x0, eps_tensor, weights)
+    return Call(
+        x, gate, bias, x0, eps_tensor, weights, layout, seed, float(dropout), float(eps), trains, backend
+    )
 
 
-class Results(NamedTuple):
-    """The output, and what the backward pass needs. docs/kernels.md has the formulas."""
-
-    out: Tensor
-    slopes: Tensor | None
-    target_terms: Tensor
-    source_terms: Tensor
+# The output, and for the backward pass the slopes and the terms of the targets and of the sources.
+# docs/kernels.md has the formulas.
+Results = tuple[Tensor, Tensor | None, Tensor, Tensor]
 
 
 class FaAggregate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Any, gate: Any, bias: Any, x0: Any, eps: Any, weights: Any, call: Call, plan: WalkPlan
+        ctx: Any, x: Any, gate: Any, bias: Any, x0: Any, eps: Any, weights: Any, call: Call, plan: Plan
     ) -> Tensor:
-        results = gather(call, plan)
-        FaAggregate.save(ctx, call, plan, results)
-        return results.out
+        return FaAggregate.save(ctx, call, plan, gather(call, plan))
 
     @staticmethod
-    def save(ctx: Any, call: Call, plan: WalkPlan | None, results: Results) -> None:
-        x, gate, bias, x0, eps, weights, ctx.graph, seed, *ctx.options = call
-        out, slopes, target_terms, source_terms = results
+    def save(ctx: Any, call: Call, plan: Plan | None, results: Results) -> Tensor:
+        (x, gate, bias, x0, eps, weights, ctx.graph, seed), ctx.options = call[:8], call[8:]
         x0 = x0 if eps is not None and eps.requires_grad else None  # Only the gradient of eps reads it.
-        save_with_plan(
-            ctx, plan, out, x, gate, bias, x0, eps, weights, seed, slopes, target_terms, source_terms
-        )
+        return save_tensors(ctx, plan, results[0], (*results[1:], x, gate, bias, x0, eps, weights, seed))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        x, gate, bias, x0, eps, weights, seed, slopes, target_terms, source_terms = saved = ctx.saved_tensors
-        call, needs = (
-            Call(x, gate, bias, x0, eps, weights, ctx.graph, seed, *ctx.options),
-            ctx.needs_input_grad,
-        )
+        (slopes, targets, sources, x, gate, bias, x0, eps, weights, seed), plan = restore_tensors(ctx, grad)
+        call = tuple.__new__(Call, (x, gate, bias, x0, eps, weights, ctx.graph, seed, *ctx.options))
+        needs = ctx.needs_input_grad
         for_x0, for_weights = needs[3], needs[5]
-        if torch.is_grad_enabled() or not kernels_can_take(grad):
+        if plan is None and (torch.is_grad_enabled() or not kernels_can_take(grad)):
             if for_x0 and x0 is None:  # It was not saved, and its gradient does not depend on it.
                 call = call._replace(x0=x.new_zeros(grad.shape, requires_grad=True))
             return differentiate(_reference, call, needs, grad)
-        step = GradientsCall(call, grad, slopes, target_terms, source_terms, for_x0, for_weights)
-        plan = find_backward_plan(ctx, grad, saved, step, _plan_gradients)
+        step = GradientsCall(call, grad, slopes, targets, sources, for_x0, for_weights)
         grad_x, grad_x0, parameters, grad_weights = gradients_op(step, plan)
         grad_gate, grad_bias, grad_eps = split_parameters(parameters, call)
         return grad_x, grad_gate, grad_bias, grad_x0, grad_eps, grad_weights, None, None
 
 
 def check_gate(x: Tensor, gate: Tensor, bias: Tensor | None) -> None:
-    if gate.shape != (2, x.shape[-1]):
-        raise ValueError(f"gate must have shape (2, {x.shape[-1]}) to match x, got {tuple(gate.shape)}")
-    check_like_sums("gate", gate, x)
+    check_like("gate", gate, (2, x.shape[-1]), x, of_sums=True, hint=" to match x")
     if bias is not None:
         check_scalar("bias", bias, x.device)
-        check_like_sums("bias", bias, x)
+        check_like("bias", bias, bias.shape, x, of_sums=True)
 
 
 def check(call: Call) -> None:
-    x = call.x
-    operands.check_on_nodes("x", x, call.graph, batched=True)
-    check_gate(x, call.gate, call.bias)
-    if call.x0 is not None:
-        check_matrix("x0", call.x0, call.graph.num_targets, x.shape[-1], like=x, batched=True)
-    if call.eps_tensor is not None:
-        check_scalar("eps", call.eps_tensor, x.device)
-        check_like_sums("eps", call.eps_tensor, x)
-    operands.check_graph_operands(call, x, call.weights)
+    x, gate, bias, x0, eps, weights, graph = call[:7]
+    operands.check_on_nodes("x", x, graph, batched=True)
+    check_gate(x, gate, bias)
+    if x0 is not None:
+        check_like("x0", x0, (*x.shape[:-2], graph.num_targets, x.shape[-1]), x)
+    if eps is not None:
+        check_scalar("eps", eps, x.device)
+        check_like("eps", eps, eps.shape, x, of_sums=True)
+    operands.check_graph_operands(call, x, weights)
 
 
 def _reference(call: Call) -> Tensor:
@@ -181,25 +168,24 @@ def _reference(call: Call) -> Tensor:
     )
 
 
-def _result_forms(call: Call) -> list[Form | None]:
-    x, targets = call.x, call.graph.num_targets
-    (*batch, sources, width), dtype, device = form_of(x)
-    slopes = ((*batch, targets, width), KEPT_DTYPES[dtype], device) if call.for_training else None
-    terms = terms_form(x, *batch, targets), terms_form(x, *batch, sources)
-    return [((*batch, targets, width), dtype, device), slopes, *terms]
+def make_plan(call: Call) -> Plan:
+    return Plan(call, call.x, gate="tanh")
 
 
-def make_plan(call: Call) -> WalkPlan:
-    return WalkPlan(call, call.x, _result_forms(call), gate="tanh")
+def _new_results(call: Call, shapes: Shapes | None = None) -> Results:
+    x, gate, shapes = call.x, call.gate, shapes or Shapes(call.graph, call.x)
+    new, like_slopes = shapes.new, gate if KEPT_DTYPES[x.dtype] is torch.float32 else x
+    slopes = new(like_slopes, *shapes.targets) if call.for_training else None
+    return new(x, *shapes.targets), slopes, new(gate, *shapes.target_terms), new(gate, *shapes.source_terms)
 
 
-def gather(call: Call, plan: WalkPlan) -> Results:
-    x, gate, bias, x0, eps_tensor, weights, graph, seed, _, eps, _, _ = call
-    out, slopes, target_terms, source_terms = plan.new_tensors()
-    walk = plan.walk(graph, x, weights, seed, (target_terms, source_terms, None, None))
+def gather(call: Call, plan: Plan) -> Results:
+    x, gate, bias, x0, eps_tensor, weights, _, _, _, eps, _, _ = call
+    out, slopes, target_terms, source_terms = results = _new_results(call, plan)
+    walk = plan.walk(call, x, weights, (target_terms, source_terms, None, None), False)
     x0 = None if x0 is None else x0.contiguous()
     plan.gather(Aggregate(walk, out, slopes, gate.contiguous(), bias, x0, eps_tensor, eps))
-    return Results(out, slopes, target_terms, source_terms)
+    return results
 
 
 class GradientsCall(NamedTuple):
@@ -215,11 +201,8 @@ class GradientsCall(NamedTuple):
     x0_is_x: bool = False
 
 
-class _Gradients(NamedTuple):
-    x: Tensor
-    x0: Tensor | None
-    parameters: Tensor  # of the gate, the bias and eps, in one row
-    weights: Tensor | None
+# Those of x, of x0, of the gate, the bias and eps in one row, and of the weights.
+_Gradients = tuple[Tensor, Tensor | None, Tensor, Tensor | None]
 
 
 def split_parameters(row: Tensor, call: Call) -> Gradients:
@@ -232,33 +215,35 @@ def split_parameters(row: Tensor, call: Call) -> Gradients:
     )
 
 
-def _gradient_forms(step: GradientsCall) -> list[Form | None]:
-    x, weights = step.call.x, step.call.weights if step.for_weights else None
-    parameters = (2 * x.shape[-1] + 2,), step.call.gate.dtype, x.device
-    x0 = (step.grad.shape, x.dtype, x.device) if step.for_x0 else None
-    return [form_of(x), x0, parameters, None if weights is None else form_of(weights)]
-
-
 def _check_gradients(step: GradientsCall) -> None:
-    kept = step.grad, step.slopes, step.target_terms, step.source_terms
-    operands.check_saved(step.call, check, kept, _result_forms)
+    operands.check_trained(call := step.call)
+    check(call)
+    check_like("the output's gradient", step.grad, Shapes(call.graph, call.x).targets, call.x)
 
 
-def _plan_gradients(step: GradientsCall) -> WalkPlan:
-    return WalkPlan(step.call, step.grad, _gradient_forms(step), backward=True, gate="tanh")
+def _new_gradients(step: GradientsCall, shapes: Shapes | None = None) -> _Gradients:
+    call, shapes = step.call, shapes or Shapes(step.call.graph, step.call.x)
+    new, x, weights = shapes.new, call.x, call.weights
+    return (
+        new(x, *shapes.sources),
+        new(x, *shapes.targets) if step.for_x0 else None,
+        new(call.gate, 2 * shapes.sources[-1] + 2),
+        new(weights, *weights.shape) if step.for_weights and weights is not None else None,
+    )
 
 
-def _gather_gradients(step: GradientsCall, plan: WalkPlan) -> _Gradients:
-    call, grad, slopes, target_terms, source_terms, _, _, *shared_x0 = step
-    grad_x, grad_x0, parameters, grad_weights = plan.new_tensors()
-    x, terms = call.x.contiguous(), (source_terms.contiguous(), target_terms.contiguous(), None, None)
-    walk = plan.walk(call.graph, grad, call.weights, call.seed, terms)
+def _gather_gradients(step: GradientsCall, plan: Plan) -> _Gradients:
+    call, grad, slopes, target_terms, source_terms, _, _, earlier_grad_x0, x0_is_x = step
+    grad_x, grad_x0, parameters, grad_weights = gradients = _new_gradients(step, plan)
+    terms = source_terms.contiguous(), target_terms.contiguous(), None, None
+    walk = plan.walk(call, grad, call.weights, terms, True, True)
     given = slopes.contiguous(), call.gate.contiguous(), None, contiguous(call.x0), call.eps_tensor, call.eps
-    plan.gather(Aggregate(walk, grad_x, *given, x, grad_x0, parameters, *shared_x0), grad_weights)
-    return _Gradients(grad_x, grad_x0, parameters, grad_weights)
+    work = Aggregate(walk, grad_x, *given, call.x.contiguous(), grad_x0, parameters, earlier_grad_x0, x0_is_x)
+    plan.gather(work, grad_weights)
+    return gradients
 
 
 gradients_op = define_op(
-    "fa_aggregate_backward", _gather_gradients, _gradient_forms, _check_gradients, _plan_gradients
+    "fa_aggregate_backward", _gather_gradients, _new_gradients, _check_gradients, lambda s: make_plan(s.call)
 )
-op = define_op("fa_aggregate", gather, _result_forms, check, make_plan, FaAggregate, _reference)
+op = define_op("fa_aggregate", gather, _new_results, check, make_plan, FaAggregate, _reference)

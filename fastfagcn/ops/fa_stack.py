@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 from fastfagcn._compat import apply_outside_transforms, in_transform, release_saved_tensors
 from fastfagcn.graph.graph import Graph
 from fastfagcn.ops import fa_aggregate as layer
-from fastfagcn.ops.dispatch import Gradients, differentiate, kernels_can_take
-from fastfagcn.ops.plans import find_plan
+from fastfagcn.ops.dispatch import Gradients, differentiate
+from fastfagcn.ops.plans import find_plan, kernels_can_take, restore_tensors, save_tensors
 
 
 def fa_stack(
@@ -77,18 +77,17 @@ def _trained_in(calls: Sequence[layer.Call]) -> list[Tensor | None]:
 class FaStack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, calls: list[layer.Call], recompute: bool, x: Tensor, *_: Tensor) -> Tensor:
-        h, saved, ctx.layers = x, [], []
+        h, saved, ctx.layers = x, list[Tensor | None](), []
         for call in calls:
             call = call._replace(x=h, for_training=not recompute)
             h, *kept = layer.gather(call, _plan_of(call))
             saved += call.x, call.gate, call.bias, call.weights, call.seed, *kept
             ctx.layers.append((call.graph, call.dropout, call.eps, call.for_training, call.backend))
-        ctx.save_for_backward(*saved)
-        return h
+        return save_tensors(ctx, None, h, saved)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        layers = _saved_layers(ctx)
+        layers = _saved_layers(ctx, grad)
         if torch.is_grad_enabled() or not kernels_can_take(grad):
             calls = [call for call, _ in layers]
             apart = partial(_apart, calls)
@@ -98,7 +97,7 @@ class FaStack(torch.autograd.Function):
         while layers:
             call, kept = layers.pop()
             if not call.for_training:
-                layer.check(call := call._replace(for_training=True))
+                call = call._replace(for_training=True)
                 kept = layer.gather(call, layer.make_plan(call))[1:]
             step = layer.GradientsCall._make((call, grad, *kept, bool(layers), False, grad_x0, not layers))
             grad, grad_x0, parameters, _ = layer.gradients_op(step)
@@ -107,9 +106,9 @@ class FaStack(torch.autograd.Function):
         return None, None, grad, *of_parameters
 
 
-def _saved_layers(ctx: Any) -> list[tuple[layer.Call, Any]]:
+def _saved_layers(ctx: Any, grad: Tensor) -> list[tuple[layer.Call, Any]]:
     """Each layer's call, without x0, and its results but the first."""
-    saved, layers = iter(ctx.saved_tensors), []
+    saved, layers = iter(restore_tensors(ctx, grad)[0]), []
     for graph, *options in ctx.layers:
         x, gate, bias, weights, seed, *kept = islice(saved, 8)
         layers.append((layer.Call(x, gate, bias, None, None, weights, graph, seed, *options), kept))

@@ -9,10 +9,10 @@ from fastfagcn._compat import in_transform
 from fastfagcn.checks import FEATURE_DTYPES, check_probability
 from fastfagcn.kernels.backends import INSTRUCTION_SET
 from fastfagcn.kernels.interface import DTYPE_CODES
-from fastfagcn.kernels.native import contiguous, extension, form_of, run_on
-from fastfagcn.kernels.plan import Plan
-from fastfagcn.ops.dispatch import Gradients, define_op, kernels_can_take
+from fastfagcn.kernels.native import contiguous, extension, new_tensor, run_on
+from fastfagcn.ops.dispatch import Gradients, define_op
 from fastfagcn.ops.operands import dropout_seed
+from fastfagcn.ops.plans import kernels_can_take
 from fastfagcn.reference.dropout import dropout_factors
 
 
@@ -73,9 +73,13 @@ def _check(call: _Call) -> None:
         raise ValueError("dropout needs terms of one shape, dtype and device")
 
 
-def _drop(call: _Call, plan: Plan) -> Tensor:
+def _new_result(call: _Call) -> Tensor:
+    return new_tensor(call.x.shape, call.x.dtype, call.x.device)
+
+
+def _drop(call: _Call, plan: Any) -> Tensor:
     x, base, signs, seed, p = call
-    (out,), kernel = plan.new_tensors(), extension.KERNELS[INSTRUCTION_SET].drop_elements
+    out, kernel = _new_result(call), extension.KERNELS[INSTRUCTION_SET].drop_elements
     run_on(
         x.device, kernel, DTYPE_CODES[x.dtype], x.numel(), *map(contiguous, (x, signs, base)), seed, p, out
     )
@@ -84,7 +88,7 @@ def _drop(call: _Call, plan: Plan) -> Tensor:
 
 class Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, base: Tensor | None, call: _Call, plan: Plan) -> Tensor:
+    def forward(ctx: Any, x: Tensor, base: Tensor | None, call: _Call, plan: Any) -> Tensor:
         Dropout.save(ctx, call)
         return _drop(call, plan)
 
@@ -102,4 +106,4 @@ class Dropout(torch.autograd.Function):
         return (grad if signs is None else grad.masked_fill(signs <= 0, 0)) * factors, grad_base, None, None
 
 
-_op = define_op("feature_dropout", _drop, lambda call: [form_of(call.x)], _check, function=Dropout)
+_op = define_op("feature_dropout", _drop, _new_result, _check, function=Dropout)

@@ -9,13 +9,13 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype, check_finite
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.interface import KEPT_DTYPES, Aggregate
-from fastfagcn.kernels.native import Form, contiguous, form_of
-from fastfagcn.kernels.plan import WalkPlan
+from fastfagcn.kernels.native import contiguous
+from fastfagcn.kernels.plan import Plan, Shapes
 from fastfagcn.ops import operands
-from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, kernels_can_take, needs_gradient
+from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, needs_gradient
 from fastfagcn.ops.graph_handle import AnyLayout
-from fastfagcn.ops.operands import count_heads, terms_form
-from fastfagcn.ops.plans import find_backward_plan, save_with_plan
+from fastfagcn.ops.operands import check_like, count_heads
+from fastfagcn.ops.plans import kernels_can_take, restore_tensors, save_tensors
 from fastfagcn.reference import gates as reference
 
 Scores = Sequence[Tensor | None]  # of the targets, the sources and the edges
@@ -87,12 +87,14 @@ def cast_scores(graph: Graph, like: Tensor, scores: Scores, gate: str, negative_
 def check_scores(graph: Graph | AnyLayout, like: Tensor, heads: Sequence[int], scores: Scores) -> None:
     targets, sources, edges = scores
     if targets is not None:
-        operands.check_score("target_score", targets, graph.num_targets, "target", heads, like)
+        check_like(
+            "target_score", targets, (graph.num_targets, *heads), like, True, ", a row for each target"
+        )
     if sources is not None:
-        operands.check_score("source_score", sources, graph.num_nodes, "source", heads, like)
+        check_like("source_score", sources, (graph.num_nodes, *heads), like, True, ", a row for each source")
     if edges is not None:
-        per = "edge of graph.edge_index, added loops included"
-        operands.check_score("edge_score", edges, graph.num_edges, per, heads, like)
+        hint = ", a row for each edge of graph.edge_index, added loops included"
+        check_like("edge_score", edges, (graph.num_edges, *heads), like, True, hint)
 
 
 def as_columns(score: Tensor | None) -> Tensor | None:
@@ -115,63 +117,41 @@ class _Call(NamedTuple):
     backend: str
 
 
-class _Results(NamedTuple):
-    """The output, and what the backward pass needs. docs/kernels.md has the formulas."""
-
-    out: Tensor
-    slopes: Tensor | None
-    softmax_terms: Tensor | None
-    unrounded_out: Tensor | None
+# The output, and for the backward pass the slopes, the softmax's terms, and the output before rounding.
+# docs/kernels.md has the formulas.
+_Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 
 class GatedAggregate(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        values: Any,
-        targets: Any,
-        sources: Any,
-        edges: Any,
-        weights: Any,
-        call: _Call,
-        plan: WalkPlan,
+        ctx: Any, values: Any, targets: Any, sources: Any, edges: Any, weights: Any, call: _Call, plan: Plan
     ) -> Tensor:
-        results = _gather(call, plan)
-        GatedAggregate.save(ctx, call, plan, results)
-        return results.out
+        return GatedAggregate.save(ctx, call, plan, _gather(call, plan))
 
     @staticmethod
-    def save(ctx: Any, call: _Call, plan: WalkPlan | None, results: _Results) -> None:
+    def save(ctx: Any, call: _Call, plan: Plan | None, results: _Results) -> Tensor:
         values, targets, sources, edges, weights, ctx.graph, seed, *ctx.options = call
-        out, slopes, softmax_terms, unrounded_out = results
-        kept = None if softmax_terms is None else out if unrounded_out is None else unrounded_out
-        save_with_plan(
-            ctx, plan, out, values, targets, sources, edges, weights, seed, kept, slopes, softmax_terms
-        )
+        out, slopes, terms, unrounded_out = results
+        kept = None if terms is None else out if unrounded_out is None else unrounded_out, slopes, terms
+        return save_tensors(ctx, plan, out, (*kept, values, targets, sources, edges, weights, seed))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        *trained, seed, out, slopes, softmax_terms = saved = ctx.saved_tensors
+        (out, slopes, softmax_terms, *trained, seed), plan = restore_tensors(ctx, grad)
         call, needs = _Call._make((*trained, ctx.graph, seed, *ctx.options)), ctx.needs_input_grad
-        if torch.is_grad_enabled() or not kernels_can_take(grad):
+        if plan is None and (torch.is_grad_enabled() or not kernels_can_take(grad)):
             return differentiate(_reference, call, needs, grad)
         step = _GradientsCall(call, grad, out, slopes, softmax_terms, needs[3], needs[4])
-        plan = find_backward_plan(ctx, grad, saved, step, _plan_gradients)
-        values, targets, sources, edges, weights = _gradients_op(step, plan)
-        return (
-            values,
-            targets if needs[1] else None,
-            sources if needs[2] else None,
-            edges,
-            weights,
-            None,
-            None,
-        )
+        values, targets, sources, *of_edges = _gradients_op(step, plan)
+        return values, targets if needs[1] else None, sources if needs[2] else None, *of_edges, None, None
 
 
 def _check(call: _Call) -> None:
     operands.check_heads("values", call.values, call.graph.num_nodes, call.graph)
     check_scores(call.graph, call.values, call.values.shape[1:-1], call[1:4])
+    if call.edge_score is not None:
+        operands.check_edge_heads("edge_score", call.graph, count_heads(call.values))
     operands.check_graph_operands(call, call.values, call.weights)
 
 
@@ -192,38 +172,32 @@ def _reference(call: _Call) -> Tensor:
     return (out if has_heads else out.squeeze(1)).to(values.dtype).contiguous()
 
 
-def _result_forms(call: _Call) -> list[Form | None]:
-    values, is_softmax = call.values, call.gate == "softmax"
-    shape, dtype, device = (call.graph.num_targets, *values.shape[1:]), values.dtype, values.device
+def _plan(call: _Call) -> Plan:
+    return Plan(call, call.values, True, call.gate, call.negative_slope)
+
+
+def _new_results(call: _Call, shapes: Shapes | None = None) -> _Results:
+    values, shapes = call.values, shapes or Shapes(call.graph, call.values, has_heads=True)
+    new, is_softmax = shapes.new, call.gate == "softmax"
     has_slopes = call.for_training and call.target_score is not None  # Only its gradient reads them.
-    return [
-        (shape, dtype, device),
-        (shape, KEPT_DTYPES[dtype], device) if has_slopes else None,
-        terms_form(values, *shape[:-1]) if is_softmax else None,
-        (shape, torch.float32, device) if is_softmax and call.for_training and dtype.itemsize == 2 else None,
-    ]
-
-
-def _plan_walk(call: _Call, results: list[Form | None], backward: bool = False) -> WalkPlan:
-    """After the results, the plan makes room for the terms of the targets and of the sources."""
-    values, counts = call.values, (call.graph.num_targets, call.graph.num_nodes)
-    forms = results + [terms_form(values, count, *values.shape[1:-1]) for count in counts]
-    gating = call.gate, call.negative_slope, call.edge_score is not None
-    return WalkPlan(call, values, forms, backward, count_heads(values), *gating)
-
-
-def _plan(call: _Call) -> WalkPlan:
-    return _plan_walk(call, _result_forms(call))
-
-
-def _gather(call: _Call, plan: WalkPlan) -> _Results:
-    out, slopes, softmax_terms, unrounded_out, *terms = plan.new_tensors()
-    targets, sources, edges = map(contiguous, call[1:4])
-    walk = plan.walk(call.graph, call.values, call.weights, call.seed, (*terms, softmax_terms, edges))
-    plan.gather(
-        Aggregate(walk, out, slopes, row_scores=targets, column_scores=sources, unrounded_out=unrounded_out)
+    is_rounded = call.for_training and is_softmax and values.itemsize == 2
+    return (
+        new(values, *shapes.targets),
+        new(values, *shapes.targets, dtype=KEPT_DTYPES[values.dtype]) if has_slopes else None,
+        new(values, *shapes.target_terms, dtype=shapes.sums) if is_softmax else None,
+        new(values, *shapes.targets, dtype=shapes.sums) if is_rounded else None,
     )
-    return _Results(out, slopes, softmax_terms, unrounded_out)
+
+
+def _gather(call: _Call, plan: Plan) -> _Results:
+    out, slopes, softmax_terms, unrounded_out = results = _new_results(call, plan)
+    targets, sources, edges = map(contiguous, call[1:4])
+    walk = plan.walk(call, call.values, call.weights, (*plan.new_terms(out), softmax_terms, edges), False)
+    work = Aggregate(
+        walk, out, slopes, row_scores=targets, column_scores=sources, unrounded_out=unrounded_out
+    )
+    plan.gather(work)
+    return results
 
 
 class _GradientsCall(NamedTuple):
@@ -236,67 +210,56 @@ class _GradientsCall(NamedTuple):
     for_weights: bool
 
 
-class _Gradients(NamedTuple):
-    values: Tensor
-    target_score: Tensor
-    source_score: Tensor
-    edge_score: Tensor | None
-    weights: Tensor | None
-
-
-def _gradient_forms(step: _GradientsCall) -> list[Form | None]:
-    values, edges, weights = step.call.values, step.call.edge_score, step.call.weights
-    return [
-        form_of(values),
-        # The kernels write these two even for scores that are None.
-        *[(x.shape[:-1], accumulator_dtype(x.dtype), x.device) for x in (step.grad, values)],
-        form_of(edges) if step.for_edge_score and edges is not None else None,
-        form_of(weights) if step.for_weights and weights is not None else None,
-    ]
-
-
-def _kept_forms(call: _Call) -> list[Form | None]:
-    """Those of the output's gradient, and of what `save` keeps of the results."""
-    out, slopes, softmax_terms, unrounded_out = _result_forms(call)
-    return [out, softmax_terms and (unrounded_out or out), slopes, softmax_terms]
+# Those of the values, of the three scores and of the weights.
+_Gradients = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]
 
 
 def _check_gradients(step: _GradientsCall) -> None:
-    operands.check_saved(step.call, _check, step[1:5], _kept_forms)
-
-
-def _plan_gradients(step: _GradientsCall) -> WalkPlan:
-    softmax_terms = None if step.softmax_terms is None else form_of(step.softmax_terms)
-    return _plan_walk(step.call, [*_gradient_forms(step), softmax_terms], backward=True)
-
-
-def _gather_gradients(step: _GradientsCall, plan: WalkPlan) -> _Gradients:
-    call, (*found, softmax_terms, target_terms, source_terms) = step.call, plan.new_tensors()
-    gradients, values = _Gradients(*found), call.values.contiguous()
-    targets, sources, edges = map(contiguous, call[1:4])
-    walk = plan.walk(
-        call.graph, step.grad, call.weights, call.seed, (source_terms, target_terms, softmax_terms, edges)
+    operands.check_trained(call := step.call)
+    _check(call)
+    check_like(
+        "the output's gradient", step.grad, (call.graph.num_targets, *call.values.shape[1:]), call.values
     )
-    if gradients.edge_score is not None and call.seed is not None:  # Dropped edges may be left unwritten.
-        gradients.edge_score.zero_()
+
+
+def _new_gradients(step: _GradientsCall, shapes: Shapes | None = None) -> _Gradients:
+    values, _, _, edges, weights, graph = step.call[:6]
+    new = (shapes := shapes or Shapes(graph, values, has_heads=True)).new
+    return (
+        new(values, *shapes.sources),
+        # The kernels write these two even for scores that are None.
+        new(values, *shapes.targets[:-1], dtype=shapes.sums),
+        new(values, *shapes.sources[:-1], dtype=shapes.sums),
+        new(edges, *edges.shape) if step.for_edge_score and edges is not None else None,
+        new(weights, *weights.shape) if step.for_weights and weights is not None else None,
+    )
+
+
+def _gather_gradients(step: _GradientsCall, plan: Plan) -> _Gradients:
+    grad_values, grad_targets, grad_sources, grad_edges, grad_weights = found = _new_gradients(step, plan)
+    call, grad, values = step.call, step.grad, step.call.values.contiguous()
+    targets, sources, edges = map(contiguous, call[1:4])
+    softmax_terms = None if step.softmax_terms is None else plan.new(step.softmax_terms, *plan.target_terms)
+    if grad_edges is not None and call.seed is not None:  # Dropped edges may be left unwritten.
+        grad_edges.zero_()
     work = Aggregate(
-        walk,
-        out=gradients.values,
+        plan.walk(call, grad, call.weights, (*plan.new_terms(grad)[::-1], softmax_terms, edges), True, True),
+        out=grad_values,
         slopes=contiguous(step.slopes),
         x=values,
         row_scores=sources,
         column_scores=targets,
-        grad_row_scores=gradients.source_score,
-        grad_column_scores=gradients.target_score,
-        grad_edge_scores=gradients.edge_score,
+        grad_row_scores=grad_sources,
+        grad_column_scores=grad_targets,
+        grad_edge_scores=grad_edges,
         saved_out=contiguous(step.out),
         saved_softmax_terms=contiguous(step.softmax_terms),
     )
-    plan.gather(work, gradients.weights)
-    return gradients
+    plan.gather(work, grad_weights)
+    return found
 
 
 _gradients_op = define_op(
-    "gated_aggregate_backward", _gather_gradients, _gradient_forms, _check_gradients, _plan_gradients
+    "gated_aggregate_backward", _gather_gradients, _new_gradients, _check_gradients, lambda s: _plan(s.call)
 )
-_op = define_op("gated_aggregate", _gather, _result_forms, _check, _plan, GatedAggregate, _reference)
+_op = define_op("gated_aggregate", _gather, _new_results, _check, _plan, GatedAggregate, _reference)

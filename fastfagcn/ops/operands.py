@@ -1,7 +1,7 @@
 """What the sparse ops share: checking features against a graph, and a graph's part in an op's arguments."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,8 +11,7 @@ from fastfagcn import checks
 from fastfagcn.checks import MAX_WIDTH, accumulator_dtype
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
-from fastfagcn.kernels.layout import MAX_SIZE
-from fastfagcn.kernels.native import Form, form_of
+from fastfagcn.kernels.layout import MAX_SIZE, Layout
 from fastfagcn.ops.graph_handle import AnyLayout
 from fastfagcn.reference.dropout import dropout_factors
 
@@ -28,7 +27,8 @@ def graph_operands(
     if type(dropout) is not float or dropout:
         checks.check_probability("dropout", dropout)
         seed = dropout_seed(dropout, x.device)
-    return *graph.operands(x, heads), backend, seed
+    layout, weights = graph.operands(x, heads)
+    return layout, weights, backend, seed
 
 
 def dropout_seed(dropout: float, device: torch.device) -> Tensor | None:
@@ -38,9 +38,9 @@ def dropout_seed(dropout: float, device: torch.device) -> Tensor | None:
 
 def check_graph(graph: object) -> None:
     if not isinstance(graph, Graph):
-        raise TypeError(
-            f"graph must be a Graph, got {type(graph).__name__}: use Graph(edge_index, num_nodes)"
-        )
+        is_sparse = isinstance(graph, Tensor) and graph.layout is not torch.strided
+        advice = "Graph.from_sparse(matrix)" if is_sparse else "Graph(edge_index, num_nodes)"
+        raise TypeError(f"graph must be a Graph, got {type(graph).__name__}: use {advice}")
 
 
 def check_one_kind_of_node(graph: Graph) -> None:
@@ -87,7 +87,7 @@ def _check_reach(name: str, x: Tensor, graph: Graph | AnyLayout, heads: int | No
 
 
 def widened_like_sums(name: str, parameter: Tensor, x: Tensor) -> Tensor:
-    """A parameter in the dtype of x's sums, if it may be cast to that. If not, `check_like_sums` says so."""
+    """A parameter in the dtype of x's sums, if it may be cast to that. If not, `check_like` says so."""
     if not isinstance(parameter, Tensor):
         checks.check_dense(name, parameter)
     if parameter.dtype is (dtype := accumulator_dtype(x.dtype)):
@@ -96,21 +96,17 @@ def widened_like_sums(name: str, parameter: Tensor, x: Tensor) -> Tensor:
     return parameter.to(dtype) if parameter.dtype is x.dtype or is_autocast else parameter
 
 
-def check_like_sums(name: str, parameter: Tensor, x: Tensor) -> None:
-    checks.check_dense(name, parameter)
-    checks.check_device(name, parameter, x.device)
-    if parameter.dtype is not (dtype := accumulator_dtype(x.dtype)):
+def check_like(
+    name: str, tensor: Tensor, shape: Sequence[int], x: Tensor, of_sums: bool = False, hint: str = ""
+) -> None:
+    """Require a dense tensor of this shape on x's device, in x's dtype or in that of its sums."""
+    checks.check_dense(name, tensor)
+    if tensor.shape != shape:
+        raise ValueError(f"{name} must have shape {tuple(shape)}{hint}, got {tuple(tensor.shape)}")
+    if tensor.dtype is not (dtype := accumulator_dtype(x.dtype) if of_sums else x.dtype):
         allowed = dtype if x.dtype is dtype else f"{x.dtype} or {dtype}"
-        raise TypeError(f"{name} must have dtype {allowed} to match the features, got {parameter.dtype}")
-
-
-def check_score(name: str, score: Tensor, rows: int, per: str, heads: Sequence[int], x: Tensor) -> None:
-    """Require a number for each head of each node or edge, in the dtype of x's sums."""
-    check_like_sums(name, score, x)
-    if score.shape != (rows, *heads):
-        raise ValueError(
-            f"{name} must have shape {(rows, *heads)}, a row for each {per}, got {tuple(score.shape)}"
-        )
+        raise TypeError(f"{name} must have dtype {allowed} to match the features, got {tensor.dtype}")
+    checks.check_device(name, tensor, x.device)
 
 
 def check_graph_operands(call: Any, x: Tensor, weights: Tensor | None) -> None:
@@ -119,33 +115,22 @@ def check_graph_operands(call: Any, x: Tensor, weights: Tensor | None) -> None:
     if call.seed is not None:
         checks.check_vector("the dropout seed", call.seed, 1, x.device, "call")
     if weights is not None:
-        check_like_sums("edge_weight", weights, x)
         if (count := weights.numel()) != (edges := call.graph.num_edges):  # Trained ones can be resized.
             raise ValueError(f"edge_weight has {count} values, but the graph has {edges} edges")
+        check_like("edge_weight", weights, (edges,), x, of_sums=True)
 
 
-def check_saved(
-    call: Any, check: Callable[[Any], None], kept: Sequence[Tensor | None], forms: Callable[[Any], Any]
-) -> None:
-    """Require a saved call to pass `check` again, and the `kept` tensors to have its results' `forms`.
+def check_edge_heads(name: str, graph: AnyLayout, heads: int) -> None:
+    """The kernels number the heads of all edges with 32 bits. Only a prepared graph has a count to test."""
+    if isinstance(graph, Layout) and not torch.compiler.is_compiling() and graph.num_edges * heads > MAX_SIZE:
+        raise ValueError(
+            f"{name} has {graph.num_edges * heads:,} values, but at most {MAX_SIZE:,} are supported"
+        )
 
-    Assigning to `.data`, as `Module.to` does, escapes autograd's check for edits, and so does a hook.
-    """
-    if not getattr(call, "for_training", True):
+
+def check_trained(call: Any) -> None:
+    if not call.for_training:
         raise RuntimeError("this op was traced with no input requiring a gradient, so it cannot be trained")
-    message = "a saved tensor has changed its shape, dtype or device since the forward pass"
-    try:
-        check(call)
-    except (TypeError, ValueError) as error:
-        raise RuntimeError(f"{message}: {error}") from None
-    for tensor, form in zip(kept, forms(call), strict=True):
-        if (None if tensor is None else form_of(tensor)) != form:
-            raise RuntimeError(message)
-
-
-def terms_form(x: Tensor, *shape: int) -> Form:
-    """Room for two numbers, such as a score and a scale, for each entry of `shape`, in a gather of `x`."""
-    return (*shape, 2), accumulator_dtype(x.dtype), x.device
 
 
 def explicit_edges(call: Any, weights: Tensor | None, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -159,6 +144,4 @@ def with_dropout(call: Any, weights: Tensor) -> Tensor:
     """Drops what the kernels do, which number the entries of (..., E) or of (E, heads) in order."""
     if call.seed is None:
         return weights
-    return weights * dropout_factors(weights.numel(), call.seed, call.dropout, weights.dtype).view(
-        weights.shape
-    )
+    return weights * dropout_factors(weights.numel(), call.seed, call.dropout, weights.dtype).view_as(weights)

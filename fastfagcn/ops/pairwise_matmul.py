@@ -11,11 +11,9 @@ from torch.nn import functional
 from fastfagcn.checks import check_finite, check_matrix
 from fastfagcn.kernels import pairwise_tiles
 from fastfagcn.kernels.backends import DEVICE_TYPES, choose_backend
-from fastfagcn.kernels.native import Form, form_of
 from fastfagcn.kernels.pairwise_tiling import triton_can_run
-from fastfagcn.kernels.plan import Plan
-from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, kernels_can_take
-from fastfagcn.ops.operands import check_saved
+from fastfagcn.ops.dispatch import Gradients, define_op, differentiate
+from fastfagcn.ops.plans import kernels_can_take, restore_tensors, save_tensors
 from fastfagcn.ops.unlinked_product import is_autocast, unlinked_product
 from fastfagcn.reference import pairwise_matmul as reference
 
@@ -112,30 +110,29 @@ def _check(call: _Call) -> None:
     _check_factors(call.q, call.q if call.k is None else call.k, call.v)
 
 
-def _result_forms(call: _Call) -> list[Form]:
-    return [((call.q.shape[0], call.v.shape[1]), call.v.dtype, call.v.device)]
+def _zero_result(call: _Call) -> Tensor:
+    return call.v.new_zeros((call.q.shape[0], call.v.shape[1]))
 
 
-def _multiply(call: _Call, plan: Plan) -> Tensor:
+def _multiply(call: _Call, plan: Any) -> Tensor:
     if call.is_empty:
-        return plan.new_tensors()[0].zero_()
+        return _zero_result(call)
     return _kernels(call).forward(call.q, call.k, call.v, call.link, call.shift)
 
 
 class PairwiseMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor | None, v: Tensor, call: _Call, plan: Plan) -> Tensor:
-        PairwiseMatmul.save(ctx, call)
-        return _multiply(call, plan)
+    def forward(ctx: Any, q: Tensor, k: Tensor | None, v: Tensor, call: _Call, plan: Any) -> Tensor:
+        return PairwiseMatmul.save(ctx, call, plan, _multiply(call, plan))
 
     @staticmethod
-    def save(ctx: Any, call: _Call, *_: Any) -> None:
+    def save(ctx: Any, call: _Call, plan: Any, out: Tensor) -> Tensor:
         q, k, v, *ctx.options = call
-        ctx.save_for_backward(q, k, v)
+        return save_tensors(ctx, None, out, (q, k, v))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        call, needs = _Call(*ctx.saved_tensors, *ctx.options), ctx.needs_input_grad
+        call, needs = _Call(*restore_tensors(ctx, grad)[0], *ctx.options), ctx.needs_input_grad
         if torch.is_grad_enabled() or not kernels_can_take(grad):
             return differentiate(_reference, call, needs, grad)
         return *_gradients_op(_GradientsCall(call, grad, *needs[:3])), None, None
@@ -149,30 +146,24 @@ class _GradientsCall(NamedTuple):
     for_v: bool
 
 
-class _Gradients(NamedTuple):
-    q: Tensor | None
-    k: Tensor | None
-    v: Tensor | None
+_Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]  # of q, k and v
 
 
-def _gradient_forms(step: _GradientsCall) -> list[Form | None]:
+def _zero_gradients(step: _GradientsCall) -> Any:
     inputs: Any = zip(step.call[:3], step[2:], strict=True)
-    return [form_of(x) if is_wanted else None for x, is_wanted in inputs]
+    return tuple(x.new_zeros(x.shape) if is_wanted else None for x, is_wanted in inputs)
 
 
-def _check_gradients(step: _GradientsCall) -> None:
-    check_saved(step.call, _check, [step.grad], _result_forms)
-
-
-def _gradients(step: _GradientsCall, plan: Plan) -> _Gradients:
+def _gradients(step: _GradientsCall, plan: Any) -> _Gradients:
     call, grad, *wanted = step
     if call.is_empty:
-        return _Gradients(*(None if x is None else x.zero_() for x in plan.new_tensors()))
+        return _zero_gradients(step)
     found = iter(_kernels(call).backward(grad, call.q, call.k, call.v, call.link, call.shift, wanted))
-    return _Gradients(*(next(found) if is_wanted else None for is_wanted in wanted))
+    of_q, of_k, of_v = (next(found) if is_wanted else None for is_wanted in wanted)
+    return of_q, of_k, of_v
 
 
-_gradients_op = define_op("pairwise_matmul_backward", _gradients, _gradient_forms, _check_gradients)
+_gradients_op = define_op("pairwise_matmul_backward", _gradients, _zero_gradients)
 _op = define_op(
-    "pairwise_matmul", _multiply, _result_forms, _check, function=PairwiseMatmul, reference=_reference
+    "pairwise_matmul", _multiply, _zero_result, _check, function=PairwiseMatmul, reference=_reference
 )

@@ -5,26 +5,35 @@ only what follows from its signature: no tensor, graph, stream or number of thre
 """
 
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from functools import partial
+from operator import attrgetter, is_not
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastfagcn._compat import count_dispatch_modes, is_zero_without_memory
+from fastfagcn._compat import (
+    count_dispatch_modes,
+    in_transform,
+    is_batch_of_gradients,
+    is_zero_without_memory,
+)
 from fastfagcn.kernels.layout import Layout
 from fastfagcn.kernels.plan import Plan
 from fastfagcn.ops.graph_handle import Handle
 
-MOST_PLANS = 1024  # of a few kilobytes each
-PLANS: dict[tuple[Any, ...], Plan] = {}
+MOST_PLANS = 1024  # of about two kilobytes each
+PLANS: dict[tuple[Any, ...], Any] = {}
 
 _OPTION_TYPES = frozenset((type(None), int, float, bool, str))
-_of_tensor = attrgetter("shape", "dtype", "device", "layout")
+# These work without a loop in Python, which a call on a small graph would feel.
+_is_given = partial(is_not, None)
+_form_of = attrgetter("__class__", "shape", "dtype", "device")
+_of_tensor = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
 _of_lists = attrgetter("rows", "columns", "edges", "is_local", "offsets.device")
 
 
-def signature_of(call: Sequence[Any]) -> tuple[Any, ...] | None:
+def _signature_of(call: Sequence[Any]) -> tuple[Any, ...] | None:
     """The options of a call, and all about its tensors and its graph but their contents.
 
     There is none unless a kernel may read each tensor at its address. A subclass may only wrap its data.
@@ -37,19 +46,19 @@ def signature_of(call: Sequence[Any]) -> tuple[Any, ...] | None:
             signature.append(_of_tensor(field))
         elif kind is Layout:
             signature += _of_lists(field.incoming), field.target_scale is None
-        elif kind is not Handle and isinstance(field, tuple) and (inner := signature_of(field)):
+        elif kind is not Handle and isinstance(field, tuple) and (inner := _signature_of(field)):
             signature.append(inner)
         else:
             return None
     return tuple(signature)
 
 
-def find_plan(call: Any, check: Callable[[Any], None], make_plan: Callable[[Any], Plan]) -> Any:
+def find_plan(call: Any, check: Callable[[Any], None], make_plan: Callable[[Any], Any]) -> Any:
     """The plan of a call, or None if the call is being watched or has no signature.
 
     `check` and `make_plan` run for a new signature only, so they must read nothing else of the call.
     """
-    if torch.compiler.is_compiling() or count_dispatch_modes() or not (signature := signature_of(call)):
+    if torch.compiler.is_compiling() or count_dispatch_modes() or not (signature := _signature_of(call)):
         return None
     plan = PLANS.get(key := (make_plan, signature))
     if plan is None:
@@ -60,26 +69,31 @@ def find_plan(call: Any, check: Callable[[Any], None], make_plan: Callable[[Any]
     return plan
 
 
-def save_with_plan(ctx: Any, plan: Plan | None, out: Tensor, *tensors: Tensor | None) -> None:
-    """`ctx.save_for_backward(*tensors)`, in a way that lets `find_backward_plan` spare the checks."""
+def save_tensors(ctx: Any, plan: Plan | None, out: Tensor, tensors: Sequence[Tensor | None]) -> Tensor:
+    """Keep `tensors` for `restore_tensors`, and return `out`. The signature must decide which are None."""
     ctx.save_for_backward(*tensors)
-    ctx.plan = plan
-    if plan is not None and plan.saved is None:
-        plan.saved = signature_of((out, *tensors))
+    if plan is None or (forms := plan.saved_forms) is None:
+        forms = [*map(_form_of, filter(_is_given, (out, *tensors)))]
+        if plan is not None:
+            plan.saved_forms = forms
+    ctx.plan, ctx.forms = plan, forms
+    return out
 
 
-def find_backward_plan(
-    ctx: Any, grad: Tensor, saved: Sequence[Any], step: Any, make_plan: Callable[[Any], Plan]
-) -> Plan | None:
-    """The plan of the backward `step`, if its tensors are like those that the forward pass checked.
+def restore_tensors(ctx: Any, grad: Tensor) -> tuple[Any, Plan | None]:
+    """The saved tensors, and the forward pass's plan if the backward pass need do no more than run it."""
+    saved = ctx.saved_tensors
+    forms = [*map(_form_of, filter(_is_given, (grad, *saved)))]
+    is_watched = torch.is_grad_enabled() or torch.compiler.is_compiling() or count_dispatch_modes()
+    if ctx.plan and not is_watched and forms == ctx.forms:
+        return saved, ctx.plan if kernels_can_take(grad) and not is_zero_without_memory(grad) else None
+    # Assigning to `.data`, as `Module.to` does, escapes autograd's check for edits, and kernels trust sizes.
+    # A hook may change a tensor's class, which only decides the route.
+    if any(now[1:] != before[1:] for now, before in zip(forms[1:], ctx.forms[1:], strict=True)):
+        raise RuntimeError("a saved tensor has changed its shape, dtype or device since the forward pass")
+    return saved, None
 
-    They need not be: a hook or an assignment to `.data` can change them unseen by autograd.
-    """
-    forward = ctx.plan
-    is_watched = forward is None or torch.compiler.is_compiling() or count_dispatch_modes()
-    if is_watched or signature_of((grad, *saved)) != forward.saved:
-        return None
-    plan = forward.backward.get(key := (make_plan, ctx.needs_input_grad))
-    if plan is None:
-        plan = forward.backward[key] = make_plan(step)
-    return plan
+
+def kernels_can_take(grad: Tensor) -> bool:
+    """Whether a backward pass is outside any transform, and `grad` is not a whole batch of gradients."""
+    return not (in_transform() or is_batch_of_gradients(grad))

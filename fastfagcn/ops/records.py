@@ -5,7 +5,7 @@ A field annotated `AnyLayout` is a `Layout` in one registered op and a `Handle` 
 
 from collections.abc import Iterator
 from functools import cache
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import torch
 from torch import Tensor
@@ -42,9 +42,9 @@ def leaves_of(record_type: type, graph_type: type) -> dict[str, str]:
 
 def schema_of(call_type: type, graph_type: type, results_type: type) -> str:
     arguments = ", ".join(f"{kind} {name}" for name, kind in leaves_of(call_type, graph_type).items())
-    if results_type is Tensor:
-        return f"({arguments}) -> Tensor"
-    return f"({arguments}) -> ({', '.join(leaves_of(results_type, graph_type).values())})"
+    return (
+        f"({arguments}) -> ({', '.join(map(_SCHEMA_TYPES.__getitem__, get_args(results_type) or [Tensor]))})"
+    )
 
 
 def flatten(record: Any) -> list[Any]:

@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_dense, check_matrix
+from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_dense
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.interface import Aggregate, EdgeDot
-from fastfagcn.kernels.native import Form
-from fastfagcn.kernels.plan import WalkPlan
+from fastfagcn.kernels.plan import Plan, Shapes
 from fastfagcn.ops import operands
-from fastfagcn.ops.dispatch import Gradients, define_op, kernels_can_take
+from fastfagcn.ops.dispatch import Gradients, define_op
 from fastfagcn.ops.graph_handle import AnyLayout
-from fastfagcn.ops.operands import check_graph, explicit_edges, terms_form, with_dropout
+from fastfagcn.ops.operands import check_graph, check_like, explicit_edges, with_dropout
+from fastfagcn.ops.plans import kernels_can_take, restore_tensors, save_tensors
 from fastfagcn.reference import sparse as reference
 from fastfagcn.reference.gates import weigh_heads
 
@@ -87,34 +87,29 @@ class Spmm(NamedTuple):
     def has_heads(self) -> bool:
         return self.weights is not None and self.weights.dim() == 2
 
-    @property
-    def num_rows(self) -> int:
-        return self.graph.num_nodes if self.transpose else self.graph.num_targets
-
 
 class SpmmFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weights: Tensor | None, call: Spmm, plan: WalkPlan) -> Tensor:
-        SpmmFunction.save(ctx, call)
-        return _gather(call, plan)
+    def forward(ctx: Any, x: Tensor, weights: Tensor | None, call: Spmm, plan: Plan) -> Tensor:
+        return SpmmFunction.save(ctx, call, plan, _gather(call, plan))
 
     @staticmethod
-    def save(ctx: Any, call: Spmm, *_: Any) -> None:
+    def save(ctx: Any, call: Spmm, plan: Plan | None, out: Tensor) -> Tensor:
         x, weights, ctx.graph, ctx.backend, seed, *ctx.options = call
-        ctx.save_for_backward(x if weights is not None and weights.requires_grad else None, weights, seed)
+        reads_x = weights is not None and weights.requires_grad
+        return save_tensors(ctx, plan, out, (x if reads_x else None, weights, seed))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (x, weights, seed), (dropout, transpose, shift) = ctx.saved_tensors, ctx.options
-        backend = ctx.backend if kernels_can_take(grad) else "reference"
+        ((x, weights, seed), plan), (dropout, transpose, shift) = restore_tensors(ctx, grad), ctx.options
+        same = ctx.graph, ctx.backend if plan or kernels_can_take(grad) else "reference", seed, dropout
         grad_x = grad_weights = None
         if ctx.needs_input_grad[0]:
-            grad_x = spmm_op(Spmm(grad, weights, ctx.graph, backend, seed, dropout, not transpose, shift))
+            grad_x = spmm_op(Spmm(grad, weights, *same, not transpose, shift), plan)
         if ctx.needs_input_grad[1]:  # Trained weights are final, so the graph has no scales.
             if x.dim() == 3 and weights.dim() == 1:  # a batch, which must not pass for heads
                 x, grad = x.unsqueeze(0), grad.unsqueeze(0)
-            left, right = (x, grad) if transpose else (grad, x)
-            grad_weights = _edge_dot_op(_Dots(left, right, ctx.graph, backend, seed, dropout))
+            grad_weights = _edge_dot_op(_Dots(x, grad, *same) if transpose else _Dots(grad, x, *same), plan)
         return grad_x, grad_weights, None, None
 
 
@@ -122,7 +117,8 @@ def _check_spmm(call: Spmm) -> None:
     x, weights, graph = call.x, call.weights, call.graph
     if weights is not None and call.has_heads:
         operands.check_heads("x", x, graph.num_targets if call.transpose else graph.num_nodes, graph)
-        operands.check_score("edge_weight", weights, graph.num_edges, "edge", x.shape[1:-1], x)
+        check_like("edge_weight", weights, (graph.num_edges, *x.shape[1:-1]), x, of_sums=True)
+        operands.check_edge_heads("edge_weight", graph, x.shape[1])
         weights = None
     else:
         operands.check_on_nodes("x", x, graph, of_targets=call.transpose, batched=True)
@@ -130,39 +126,34 @@ def _check_spmm(call: Spmm) -> None:
 
 
 def _spmm_reference(call: Spmm) -> Tensor:
+    rows = call.graph.num_nodes if call.transpose else call.graph.num_targets
     if call.weights is not None and call.has_heads:
         edge_index, _ = call.graph.list_weighted_edges(call.weights.dtype)
         edge_index = edge_index.flip(0) if call.transpose else edge_index
-        out = weigh_heads(call.x, edge_index, with_dropout(call, call.weights), call.num_rows)
+        out = weigh_heads(call.x, edge_index, with_dropout(call, call.weights), rows)
         return out.to(call.x.dtype)
     edge_index, weights = explicit_edges(call, call.weights, call.x)
-    out = reference.spmm(call.x, edge_index.flip(0) if call.transpose else edge_index, weights, call.num_rows)
+    out = reference.spmm(call.x, edge_index.flip(0) if call.transpose else edge_index, weights, rows)
     return (out.add(call.x, alpha=call.shift) if call.shift else out).to(call.x.dtype)
 
 
-def _product_forms(call: Spmm) -> list[Form | None]:
-    x, shape = call.x, [*call.x.shape]
-    shape[0 if call.has_heads else -2] = call.num_rows
-    return [(tuple(shape), x.dtype, x.device)]
+def _plan_spmm(call: Spmm) -> Plan:
+    """Weights that have heads are edge scores which pass the identity gate."""
+    return Plan(call, call.x, call.has_heads, "identity" if call.has_heads else None)
 
 
-def _plan_spmm(call: Spmm) -> WalkPlan:
-    x, ((shape, *_),) = call.x, (forms := _product_forms(call))
-    is_scaled = call.graph.target_scale is not None
-    forms += [terms_form(x, *shape[:-1]), terms_form(x, *x.shape[:-1])] if is_scaled else [None, None]
-    if call.has_heads:  # The weights are then edge scores that pass the identity gate.
-        return WalkPlan(
-            call, x, forms, heads=x.shape[1], gate="identity", scores_edges=True, transposed=call.transpose
-        )
-    return WalkPlan(call, x, forms, transposed=call.transpose)
+def _new_product(call: Spmm, shapes: Shapes | None = None) -> Tensor:
+    shapes = shapes or Shapes(call.graph, call.x, call.has_heads)
+    return shapes.new(call.x, *shapes.sources if call.transpose else shapes.targets)
 
 
-def _gather(call: Spmm, plan: WalkPlan) -> Tensor:
-    x, weights, graph, _, seed, _, _, shift = call
-    (out, row_terms, column_terms), scores = plan.new_tensors(), None
-    if weights is not None and plan.scores_edges:
-        weights, scores = None, weights.contiguous()
-    walk = plan.walk(graph, x, weights, seed, (row_terms, column_terms, None, scores))
+def _gather(call: Spmm, plan: Plan) -> Tensor:
+    x, weights, graph, _, _, _, transpose, shift = call
+    out, scores = _new_product(call, plan), None
+    terms = (None, None) if graph.target_scale is None else plan.new_terms(x)  # type: ignore[union-attr]
+    if weights is not None and call.has_heads:
+        scores, weights = weights.contiguous(), None
+    walk = plan.walk(call, x, weights, (terms[::-1] if transpose else terms) + (None, scores), transpose)
     plan.gather(Aggregate(walk, out, x0=walk.gathered, eps=shift) if shift else Aggregate(walk, out))
     return out
 
@@ -181,43 +172,42 @@ class _Dots(NamedTuple):
     seed: Tensor | None = None
     dropout: float = 0.0
 
+    @property
+    def has_heads(self) -> bool:
+        return self.right.dim() == 3
+
 
 class EdgeDotFunction(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, call: _Dots, plan: WalkPlan) -> Tensor:
-        EdgeDotFunction.save(ctx, call)
-        return _dot(call, plan)
+    def forward(ctx: Any, left: Tensor, right: Tensor, call: _Dots, plan: Plan) -> Tensor:
+        return EdgeDotFunction.save(ctx, call, plan, _dot(call, plan))
 
     @staticmethod
-    def save(ctx: Any, call: _Dots, *_: Any) -> None:
+    def save(ctx: Any, call: _Dots, plan: Plan | None, out: Tensor) -> Tensor:
         left, right, ctx.graph, ctx.backend, seed, ctx.dropout = call
-        ctx.save_for_backward(left, right, seed)
+        return save_tensors(ctx, plan, out, (left, right, seed))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Gradients:
-        (left, right, seed), needs = ctx.saved_tensors, ctx.needs_input_grad
-        rest = grad, ctx.graph, ctx.backend if kernels_can_take(grad) else "reference", seed, ctx.dropout
-        grad_left = spmm_op(Spmm(right, *rest)) if needs[0] else None
-        return grad_left, spmm_op(Spmm(left, *rest, transpose=True)) if needs[1] else None, None, None
+        ((left, right, seed), plan), needs = restore_tensors(ctx, grad), ctx.needs_input_grad
+        same = ctx.graph, ctx.backend if plan or kernels_can_take(grad) else "reference", seed, ctx.dropout
+        grad_left = spmm_op(Spmm(right, grad, *same), plan) if needs[0] else None
+        return grad_left, spmm_op(Spmm(left, grad, *same, True), plan) if needs[1] else None, None, None
 
 
 def _check_dots(call: _Dots) -> None:
     left, right, graph = call.left, call.right, call.graph
-    if right.dim() == 3:
+    if call.has_heads:
         operands.check_heads("right", right, graph.num_nodes, graph)
-        if left.shape != (shape := (graph.num_targets, *right.shape[1:])):
-            raise ValueError(f"left must have shape {shape}, got {tuple(left.shape)}")
-        operands.check_heads("left", left, graph.num_targets, graph)
-        if left.dtype is not right.dtype:
-            raise TypeError(f"left must have dtype {right.dtype}, got {left.dtype}")
+        operands.check_edge_heads("the result", graph, right.shape[1])
     else:
         operands.check_on_nodes("right", right, graph, batched=True)
-        check_matrix("left", left, graph.num_targets, right.shape[-1], like=right, batched=True)
+    check_like("left", left, Shapes(graph, right, call.has_heads).targets, right)
     operands.check_graph_operands(call, right, None)
 
 
 def _dots_reference(call: _Dots) -> Tensor:
-    if call.right.dim() == 3:
+    if call.has_heads:
         edge_index, _ = call.graph.list_weighted_edges(accumulator_dtype(call.right.dtype))
         products = reference.edge_dot(call.left.transpose(0, 1), call.right.transpose(0, 1), edge_index)
         return with_dropout(call, products.t().contiguous())
@@ -226,29 +216,24 @@ def _dots_reference(call: _Dots) -> Tensor:
     return products.sum_to_size(edge_index.shape[1])
 
 
-def _dots_forms(call: _Dots) -> list[Form | None]:
-    right, edges = call.right, call.graph.num_edges
-    return [
-        (
-            (edges, right.shape[1]) if right.dim() == 3 else (edges,),
-            accumulator_dtype(right.dtype),
-            right.device,
-        )
-    ]
+def _plan_dots(call: _Dots) -> Plan:
+    """The plan of the `spmm` that is its gradient, so that each can run on the other's."""
+    return Plan(call, call.right, call.has_heads, "identity" if call.has_heads else None)
 
 
-def _plan_dots(call: _Dots) -> WalkPlan:
-    heads, gate = (call.right.shape[1], "identity") if call.right.dim() == 3 else (None, None)
-    return WalkPlan(call, call.right, _dots_forms(call), heads=heads, gate=gate)
+def _new_dots(call: _Dots, shapes: Shapes | None = None) -> Tensor:
+    shapes = shapes or Shapes(call.graph, call.right, call.has_heads)
+    heads = shapes.sources[1:2] if call.has_heads else ()
+    return shapes.new(call.right, call.graph.num_edges, *heads, dtype=shapes.sums)
 
 
-def _dot(call: _Dots, plan: WalkPlan) -> Tensor:
-    (out,), walk = plan.new_tensors(), plan.walk(call.graph, call.right, None, call.seed, (None,) * 4)
+def _dot(call: _Dots, plan: Plan) -> Tensor:
+    out, walk = _new_dots(call, plan), plan.walk(call, call.right, None, (None,) * 4, False)
     plan.dot(EdgeDot(walk, call.left.contiguous(), out, out.dim() == 2))
     return out
 
 
-spmm_op = define_op("spmm", _gather, _product_forms, _check_spmm, _plan_spmm, SpmmFunction, _spmm_reference)
+spmm_op = define_op("spmm", _gather, _new_product, _check_spmm, _plan_spmm, SpmmFunction, _spmm_reference)
 _edge_dot_op = define_op(
-    "edge_dot", _dot, _dots_forms, _check_dots, _plan_dots, EdgeDotFunction, _dots_reference
+    "edge_dot", _dot, _new_dots, _check_dots, _plan_dots, EdgeDotFunction, _dots_reference
 )

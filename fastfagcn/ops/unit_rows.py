@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype
-from fastfagcn.kernels.native import form_of
-from fastfagcn.kernels.plan import Plan
-from fastfagcn.ops.dispatch import Gradients, define_op, differentiate, kernels_can_take
+from fastfagcn.kernels.native import new_tensor
+from fastfagcn.ops.dispatch import Gradients, define_op, differentiate
+from fastfagcn.ops.plans import kernels_can_take
 
 _MIN_NORM = 1e-12
 
@@ -33,13 +33,17 @@ def _reference(call: _Call) -> Tensor:
     return (call.x * (call.length * _inverse_norms(call.x))).to(call.x.dtype)
 
 
-def _scale(call: _Call, plan: Plan) -> Tensor:
-    return torch.mul(call.x, call.length * _inverse_norms(call.x), out=plan.new_tensors()[0])
+def _new_result(call: _Call) -> Tensor:
+    return new_tensor(call.x.shape, call.x.dtype, call.x.device)
+
+
+def _scale(call: _Call, plan: Any) -> Tensor:
+    return torch.mul(call.x, call.length * _inverse_norms(call.x), out=_new_result(call))
 
 
 class UnitRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, call: _Call, plan: Plan) -> Tensor:
+    def forward(ctx: Any, x: Tensor, call: _Call, plan: Any) -> Tensor:
         UnitRows.save(ctx, call)
         return _scale(call, plan)
 
@@ -60,4 +64,4 @@ class UnitRows(torch.autograd.Function):
         return scaled.addcmul_(x, along, value=-1).to(x.dtype), None, None
 
 
-_op = define_op("unit_rows", _scale, lambda call: [form_of(call.x)], function=UnitRows, reference=_reference)
+_op = define_op("unit_rows", _scale, _new_result, function=UnitRows, reference=_reference)

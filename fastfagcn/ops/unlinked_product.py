@@ -13,9 +13,9 @@ from torch import Tensor
 from fastfagcn._compat import in_transform
 from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels import pairwise_tiles
-from fastfagcn.kernels.native import Form
-from fastfagcn.kernels.plan import Plan
-from fastfagcn.ops.dispatch import Gradients, define_op, kernels_can_take
+from fastfagcn.kernels.native import new_tensor
+from fastfagcn.ops.dispatch import Gradients, define_op
+from fastfagcn.ops.plans import kernels_can_take
 
 
 def unlinked_product(q: Tensor, k: Tensor, v: Tensor, *, scale: float = 1.0, shift: float = 0.0) -> Tensor:
@@ -75,7 +75,7 @@ def _save_factors(ctx: Any, call: _Factors, *_: Any) -> None:
     ctx.save_for_backward(*call)
 
 
-def _sum(call: _Factors, plan: Plan) -> Tensor:
+def _sum(call: _Factors, plan: Any) -> Tensor:
     return _sum_blocks(call.left, call.right)
 
 
@@ -83,7 +83,7 @@ class SumOverRows(torch.autograd.Function):
     save = staticmethod(_save_factors)
 
     @staticmethod
-    def forward(ctx: Any, left: Tensor, right: Tensor, call: _Factors, plan: Plan) -> Tensor:
+    def forward(ctx: Any, left: Tensor, right: Tensor, call: _Factors, plan: Any) -> Tensor:
         _save_factors(ctx, call)
         return _sum(call, plan)
 
@@ -94,19 +94,19 @@ class SumOverRows(torch.autograd.Function):
         return grad_left, _times_small(left, grad, is_plain) if needs[1] else None, None, None
 
 
-def _product_form(left: Tensor, right: Tensor) -> Form:
-    return (left.shape[0], right.shape[1]), left.dtype, left.device
+def _new_product(left: Tensor, right: Tensor) -> Tensor:
+    return new_tensor((left.shape[0], right.shape[1]), left.dtype, left.device)
 
 
-def _multiply(call: _Factors, plan: Plan) -> Tensor:
-    return torch.mm(*call, out=plan.new_tensors()[0])
+def _multiply(call: _Factors, plan: Any) -> Tensor:
+    return torch.mm(*call, out=_new_product(*call))
 
 
 class TimesSmall(torch.autograd.Function):
     save = staticmethod(_save_factors)
 
     @staticmethod
-    def forward(ctx: Any, tall: Tensor, small: Tensor, call: _Factors, plan: Plan) -> Tensor:
+    def forward(ctx: Any, tall: Tensor, small: Tensor, call: _Factors, plan: Any) -> Tensor:
         _save_factors(ctx, call)
         return _multiply(call, plan)
 
@@ -120,9 +120,9 @@ class TimesSmall(torch.autograd.Function):
 _sum_over_rows_op = define_op(
     "pairwise_sum_over_rows",
     _sum,
-    lambda call: [_product_form(call.left.T, call.right)],
+    lambda call: _new_product(call.left.T, call.right),
     function=SumOverRows,
 )
 _times_small_op = define_op(
-    "pairwise_times_small", _multiply, lambda call: [_product_form(*call)], function=TimesSmall
+    "pairwise_times_small", _multiply, lambda call: _new_product(*call), function=TimesSmall
 )

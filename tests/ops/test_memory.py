@@ -6,6 +6,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fastfagcn as ff
+from fastfagcn.graph.conventions import Conventions
 from fastfagcn.graph.schedule import MAX_CHUNKS
 from fastfagcn.ops.graph_handle import TracedGraph
 from tests.graphs import random_edges
@@ -66,7 +67,9 @@ def test_freeing_runs_no_python_in_which_ctrl_c_would_be_lost(monkeypatch):
     monkeypatch.setattr("fastfagcn.graph.cache._MAX_ORPHAN_BYTES", 0)
     ff.graph_cache.clear()
     edge_index, x = random_edges(20_000, 50_000)[0], torch.randn(20_000, WIDTH, requires_grad=True)
-    out = ff.fa_aggregate(x, TracedGraph(edge_index, 20_000, True, True, False), torch.randn(2, WIDTH))
+    out = ff.fa_aggregate(
+        x, TracedGraph(edge_index, Conventions(True, True), 20_000, None, -1), torch.randn(2, WIDTH)
+    )
     assert ff.graph_cache.info().entries == 1
     called = []
     sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))

@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastfagcn as ff
+from fastfagcn.graph.conventions import Conventions
 from fastfagcn.ops.graph_handle import TracedGraph, checked_edges
 from fastfagcn.ops.unit_rows import unit_rows
 from tests.graphs import with_hubs
@@ -49,7 +50,7 @@ def record_calls(device, everything):
     with Recorder() as recorder:
         outs = [ff.dropout(x.cpu(), 0.5).to(device), unit_rows(x, 2.0)]
         outs.append(checked_edges(edge_index, nodes, nodes))
-        for graph in (prepared, TracedGraph(edge_index, nodes, not everything, True, False)):
+        for graph in (prepared, TracedGraph(edge_index, Conventions(not everything, True), nodes, None, -1)):
             graph = graph.with_weights(weights) if everything else graph
             outs += [
                 ff.fa_aggregate(x, graph, gate, *((bias, x0, eps, dropout) if everything else ())),

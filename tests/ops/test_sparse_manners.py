@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fastfagcn as ff
+from fastfagcn.graph.conventions import Conventions
 from fastfagcn.ops.graph_handle import TracedGraph
 from tests.graphs import AWKWARD, both_ways, random_edges, with_hubs
 from tests.tolerance import assert_matches
@@ -161,7 +162,10 @@ def test_a_traced_graph_gives_what_a_graph_does_to_the_second_derivative():
     edge_index, nodes = AWKWARD["hubs"]
     x, gate, scalar = (torch.randn(size).double().requires_grad_() for size in ((nodes, 4), (2, 4), 1))
     runs = []
-    for graph in (TracedGraph(edge_index, nodes, True, True, False), ff.Graph(edge_index, nodes)):
+    for graph in (
+        TracedGraph(edge_index, Conventions(True, True), nodes, None, -1),
+        ff.Graph(edge_index, nodes),
+    ):
         out = all_ops(x, graph, gate, scalar)
         (first,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
         runs.append([out, *with_gradients(first, x, gate, scalar), graph.weights(torch.float64)])
