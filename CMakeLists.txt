@@ -34,7 +34,8 @@ set_property(SOURCE csrc/bindings/module.cpp PROPERTY COMPILE_DEFINITIONS "FF_NV
 function(add_instruction_set name)
   add_library(kernels_${name} OBJECT csrc/cpu/kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE FF_ISA=${name})
-  target_compile_options(kernels_${name} PRIVATE -fno-math-errno ${ARGN})
+  # A short loop that straddles two cache lines can take a fifth longer.
+  target_compile_options(kernels_${name} PRIVATE -fno-math-errno -falign-loops=64 ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 

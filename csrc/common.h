@@ -11,7 +11,7 @@
 #define FF_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 #else
 #define FF_INLINE inline __attribute__((always_inline))
-#define FF_UNROLLED(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); ++i)
+#define FF_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); ++i)
 #endif
 
 namespace fastfagcn {

@@ -29,9 +29,12 @@ class SliceRunner {
   FF_NOINLINE void run(const Aggregate& call, char* memory, bool has_team = false) const {
     const Adjacency& adjacency = call.adjacency;
     const GateReduction<T> reduction(call);
-    const SharedItems items(adjacency, threads_, memory + ranges_);
+    // A plain gather is through a small part so soon that taking the next one would show in its time.
+    const int64_t step =
+        larger<int64_t>(part_rows(adjacency), sums_lists(call) ? adjacency.rows / (32 * threads_) : 0);
+    const SharedItems items(adjacency, threads_, step, memory + ranges_);
     const RowGradients<A> row_gradients(call, memory + gradients_);
-    const bool reduces = call.grad_parameters;
+    const bool reduces = call.grad_parameters, hubs_in_turn = sums_hubs_in_turn(call, threads_, step);
     const auto work = [&]() FF_NOINLINE {
       Gather<T> gather(call, {memory + partials_, memory + softmax_partials_}, row_gradients,
                        memory + own_ + omp_get_thread_num() * Gather<T>::bytes(call));
@@ -39,7 +42,7 @@ class SliceRunner {
       else if (fills_terms(call)) fill_node_terms<T>(call);
       fetch_column_terms<A>(call, threads_);
       // Hubs come first, so that a part's gate gradient can be summed while its features are in the cache.
-      if (adjacency.num_hubs) {
+      if (adjacency.num_hubs && !hubs_in_turn) {
         items.each_run_of_chunks(
             [&](int64_t first, int64_t last) { gather.sum_items(first, last, Rows::kChunks); });
 #pragma omp barrier
@@ -47,7 +50,7 @@ class SliceRunner {
         for (int hub = 0; hub < adjacency.num_hubs; ++hub) gather.merge_hub(hub);
       }
       items.each_part([&](int64_t first, int64_t last, int64_t part) {
-        gather.sum_items(first, last, Rows::kWhole);
+        gather.sum_items(first, last, hubs_in_turn ? Rows::kWholeAndHubs : Rows::kWhole);
         if (reduces && !adjacency.ordered) reduction.sum_part(part, row_gradients, memory + gate_sums_);
       });
       if (reduces && adjacency.ordered) {

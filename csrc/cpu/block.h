@@ -113,15 +113,19 @@ class Block {
     const int32_t row = int32_t(first - adjacency.num_chunks), longest = adjacency.longest;
     const int32_t* __restrict offsets = adjacency.offsets + row;
     const int32_t base = offsets[0];
-    int taken = int(last - first), longest_here = 0;
-    for (int r = 0; r < taken; ++r) {
-      rows[r] = row + r, starts[r + 1] = offsets[r + 1] - base;
-      longest_here = larger(longest_here, offsets[r + 1] - offsets[r]);
+    const int offered = int(last - first);
+    int taken = 0;
+    // A vector of rows at a time while all of them fit, and then one by one.
+    for (; taken + kEdgeLanes <= offered && offsets[taken + kEdgeLanes - 1] - base < full_;
+         taken += kEdgeLanes) {
+      const Words ends = read<Words>(offsets + taken + 1);
+      if (bits_of(ends - read<Words>(offsets + taken) > uint32_t(longest))) break;
+      write(rows + taken, Words(lane_numbers<Words>()) + uint32_t(row + taken));
+      write(starts + taken + 1, ends - uint32_t(base));
     }
-    if (longest_here > longest || starts[taken - 1] >= full_) {
-      taken = 0;
-      while (starts[taken] < full_ && starts[taken + 1] - starts[taken] <= longest) ++taken;
-    }
+    for (; taken < offered && offsets[taken] - base < full_ && offsets[taken + 1] - offsets[taken] <= longest;
+         ++taken)
+      rows[taken] = row + taken, starts[taken + 1] = offsets[taken + 1] - base;
     const int count = starts[taken];
     if (base + count > adjacency.edges - kLookAhead) return copy_items(first, last);
     num_rows = taken, num_edges = count;

@@ -111,7 +111,7 @@ void edge_dot(const EdgeDot& call, Allocator& allocator) {
   const size_t blocks = arena.reserve(threads * block_bytes);
   const size_t ranges = arena.reserve(SharedItems::bytes(threads));
   char* const memory = allocator.allocate(arena.bytes);
-  const SharedItems items(call.adjacency, threads, memory + ranges);
+  const SharedItems items(call.adjacency, threads, part_rows(call.adjacency), memory + ranges);
 #pragma omp parallel num_threads(threads)
   {
     EdgeDot slice = call;

@@ -2,13 +2,15 @@
 #pragma once
 #include "cpu/edge_dot.h"
 #include "cpu/node_passes.h"
+#include "cpu/plain_sums.h"
 #include "cpu/softmax_sums.h"
 
 namespace fastfagcn {
 namespace {
 
 // Whole rows go straight to the outputs. A hub's chunks leave partial sums, which are then added in order.
-enum class Rows { kWhole, kChunks, kHubs };
+// A plain gather may instead take its hubs along with the whole rows.
+enum class Rows { kWhole, kChunks, kHubs, kWholeAndHubs };
 
 // What the hubs' chunks leave behind.
 struct Partials {
@@ -47,13 +49,15 @@ class Gather {
         ahead_(edges_ahead(call, row_bytes<T>(call))),
         eps_(call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps)),
         survivor_(A(survivor_scale(call.dropout))),
-        streamed_(call.streamed && fit_of<T>(call.width) == RowFit::kLines &&
+        streamed_(call.streamed && fit_of<T>(tile_heads_ * call.width) == RowFit::kLines &&
                   (call.heads == 1 || tile_heads_ * call.width * sizeof(T) % 64 == 0) &&
                   (uintptr_t(call.out) | uintptr_t(call.slopes) | uintptr_t(call.grad_x0)) % 64 == 0) {
-    if (call.backward) __builtin_memset(dots_, 0, sizeof dots_);  // a short group still sums whole vectors
+    // A short group still sums whole vectors.
+    if (call.backward) __builtin_memset(dots_, 0, larger(3, tile_heads_) * sizeof *dots_);
   }
 
   void sum_items(int64_t first, int64_t last, Rows kind) {
+    if (call_.gate_kind == GateKind::kNone) return sum_plain_items(first, last, kind);
     while (first < last) {
       const int64_t next = block_.take(first, last);
       block_.fetch_first_rows(ahead_, row_bytes<T>(call_));
@@ -94,7 +98,7 @@ class Gather {
   const bool streamed_;
   // Lanes that add up to each row's da, db and share of eps's gradient, or with given scores to each head's
   // db.
-  V dots_[4][kGroupRows];
+  V dots_[kMostHeadsInATile][kGroupRows];
 
   static size_t held_bytes(const Aggregate& call) {
     return larger<size_t>(kGroupBytes, vectors_in<T>(call.width) * sizeof(V));
@@ -104,12 +108,31 @@ class Gather {
     return 2 * sizeof(V) * larger(vectors_in<T>(call.width), kTileVectors);
   }
 
+  void sum_plain_items(int64_t first, int64_t last, Rows kind) {
+    const int ahead =
+        ahead_ ? ahead_ : 16;  // This loop is quick enough to feel a wait for the second-level cache.
+    const int64_t chunks = call_.adjacency.num_chunks;
+    if (kind != Rows::kChunks && sums_lists(call_))
+      return sum_plain_rows<T>(
+          call_, listed_rows<A>(call_, first - chunks, last - chunks, ahead, kind == Rows::kWholeAndHubs),
+          streamed_);
+    while (first < last) {
+      const int64_t next = block_.take(first, last);
+      block_.fetch_first_rows(ahead_, row_bytes<T>(call_));
+      block_.weigh(block_.num_edges);
+      PlainRows<A> rows = {
+          PlainKind::kBlock, 0, block_.num_rows, block_.starts, block_.columns, block_.columns + ahead,
+          block_.values};
+      rows.rows = block_.rows, rows.partials = kind == Rows::kChunks ? partial(first, 0, 0) : nullptr;
+      sum_plain_rows<T>(call_, rows, streamed_);
+      first = next;
+    }
+  }
+
   void run_group(Group group) {
     if (call_.softmax_terms) sum_softmax(group);
     for (; group.head < call_.heads; group.head += tile_heads_) {
       if (group.kind == Rows::kHubs) carry_chunks(group, call_.backward || call_.slopes ? 2 : 1);
-      else if (call_.heads > 1 && tile_heads_ == 1)
-        block_.single_out(group.head, block_.starts[group.begin], block_.starts[group.end]);
       if (call_.backward) sum_heads<Pass::kBackward>(group);
       else if (call_.slopes) sum_heads<Pass::kValuesAndSlopes>(group);
       else sum_heads<Pass::kValues>(group);
@@ -146,7 +169,7 @@ class Gather {
     A sums[kGroupRows];
     for (int r = 0; r < count; r += kLanes<T>) store(sums + r, sum_each<A>(dots + r));
     if (call_.softmax_terms)
-      for (int r = 0; r < count; ++r) sums[r] -= softmax_sums(group, group.begin + r).of_slopes(head);
+      for (int r = 0; r < count; ++r) sums[r] -= softmax_sums(group, group.begin + r).of_slopes()[head];
     A* const out = static_cast<A*>(call_.grad_row_scores) + head;
     for (int64_t r = 0, heads = call_.heads; r < count; ++r)
       out[block_.rows[group.begin + r] * heads] = sums[r];
@@ -176,13 +199,12 @@ class Gather {
   // A function that adds a run of the block's edges to the sums of the tile that lies `shift` channels on.
   template <bool kSlopes, class AnyTile>
   FF_INLINE auto edge_adder(const AnyTile tile, int head) const {
-    constexpr int K = AnyTile::K, kHeads = AnyTile::kHeads;
+    constexpr int K = AnyTile::K;
     const T* gathered = tile.within(call_.gathered);
     const T* gathered_end = static_cast<const T*>(call_.gathered) + tile.offset(call_.adjacency.columns);
     const int32_t *columns = block_.columns, *soon = columns + ahead_;
-    const int64_t step = kHeads > 1 ? call_.heads : 1;
-    const A* edge_values = kHeads > 1 ? block_.values + head : block_.head_values;
-    const A* edge_slopes = kHeads > 1 ? block_.slopes + head : block_.head_slopes;
+    const int64_t step = call_.heads;
+    const A *edge_values = block_.values + head, *edge_slopes = block_.slopes + head;
     const bool fetches_rows = ahead_ > 0;
     return [=](int64_t e, int64_t end, int64_t shift, V* row_values, V* row_slopes) FF_INLINED {
       const T* shifted = gathered + shift;
@@ -192,8 +214,8 @@ class Gather {
         FF_UNROLLED(k, K) {
           V features = tile.get(row, k, gathered_end);
           if (kSlopes) keep_in_register(features);
-          values[k] += edge_values[edge * step + k / AnyTile::kPerHead] * features;
-          if (kSlopes) slopes[k] += edge_slopes[edge * step + k / AnyTile::kPerHead] * features;
+          values[k] += tile.of_heads(edge_values + edge * step, k) * features;
+          if (kSlopes) slopes[k] += tile.of_heads(edge_slopes + edge * step, k) * features;
         }
       };
       // So few accumulators would wait for their own last addition. All passes must add in one order.
@@ -242,13 +264,14 @@ class Gather {
     for (int chunk = hub.begin; chunk < hub.end; ++chunk)
       for (int which = 0; which < sums; ++which) {
         const V* from = partial(chunk, group.head, which);
-        for (int slot = 0; slot < tile_heads_ * vectors_; ++slot) carried_[2 * slot + which] += from[slot];
+        for (int slot = 0; slot < vectors_in<T>(tile_heads_ * call_.width); ++slot)
+          carried_[2 * slot + which] += from[slot];
       }
   }
 
   template <Pass kPass, class AnyTile>
   FF_NOINLINE void sum_rows(const AnyTile tile, const Group group) {
-    constexpr int K = AnyTile::K, kHeads = AnyTile::kHeads, kPerHead = AnyTile::kPerHead;
+    constexpr int K = AnyTile::K, kHeads = AnyTile::kHeads;
     constexpr bool kSlopes = kPass != Pass::kValues, kBackward = kPass == Pass::kBackward;
     // Copies, so that the compiler need not fear that a store to the outputs changes them.
     const T *gathered = tile.within(call_.gathered), *x = tile.within(call_.x), *x0 = tile.within(call_.x0);
@@ -305,13 +328,13 @@ class Gather {
         if (!kBackward && __builtin_expect(is_softmax, false)) {
           const SoftmaxSums<A> sums = softmax_sums(group, r);
           FF_UNROLLED(k, K) {
-            const int head = group.head + k / kPerHead;
-            values[k] *= sums.factor(head);
+            const V factor = tile.of_heads(sums.factors() + group.head, k);
+            values[k] *= factor;
             // Before rounding, as da = G.(S - out sum t') is a small difference.
-            slopes[k] = slopes[k] * sums.factor(head) - sums.of_slopes(head) * values[k];
+            slopes[k] = slopes[k] * factor - tile.of_heads(sums.of_slopes() + group.head, k) * values[k];
           }
         }
-        FF_UNROLLED(k, K) values[k] *= scale;
+        scale_and_round<K>(values, scale);
         if constexpr (kBackward) {
           const int held = r - group.begin;
           const auto own = [&](const auto* matrix) {

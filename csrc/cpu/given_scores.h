@@ -18,30 +18,37 @@ FF_NOINLINE void dot_targets(const AnyTile tile, const Aggregate& call, int64_t 
     const int64_t at = tile.offset(first + node);
     Vec<T> grad[AnyTile::K];
     FF_UNROLLED(k, AnyTile::K) grad[k] = tile.get(grads + at, k);
-    const auto add = [&](Vec<T>& lanes, const auto* matrix) FF_INLINED {
-      const Vec<T> dot = tile.dot(lanes_of(grad), [&](int k) FF_INLINED { return tile.get(matrix + at, k); });
-      lanes = tile.slot() ? lanes + dot : dot;
+    const auto add = [&](Vec<T>* lanes, const auto* matrix) FF_INLINED {
+      Vec<T> other[AnyTile::K];
+      FF_UNROLLED(k, AnyTile::K) other[k] = tile.get(matrix + at, k);
+      FF_UNROLLED(head, AnyTile::kHeads) {
+        const Vec<T> dot = tile.dot(lanes_of(grad), lanes_of(other), head);
+        lanes[head] = tile.slot() ? lanes[head] + dot : dot;
+      }
     };
-    if (slopes) add(with_slopes[node], slopes);
-    if (outs) add(with_out[node], outs);
+    if (slopes) add(with_slopes + node * AnyTile::kHeads, slopes);
+    if (outs) add(with_out + node * AnyTile::kHeads, outs);
   }
 }
 
 // The gradient of the targets' scores, and the softmax's terms for the backward pass. It reads the matrices
-// as rows of one head each.
+// as rows of one tile of heads each.
 template <class T>
 void differentiate_targets(const Aggregate& call) {
   using A = Acc<T>;
-  constexpr int kNodes = 64;
+  constexpr int kNodes = 96;  // a multiple of the heads in any tile, and of the lanes
   const int64_t total = int64_t{call.adjacency.columns} * call.heads;
   const auto* saved = static_cast<const SoftmaxTerm<A>*>(call.saved_softmax_terms);
+  Walk as_rows = call;
+  as_rows.heads = heads_in_a_tile<T>(call);
   Vec<T> lanes[2][kNodes] = {};
   A dots[2][kNodes];
 #pragma omp for schedule(static)
   for (int64_t first = 0; first < total; first += kNodes) {
     const int count = int(smaller<int64_t>(kNodes, total - first));
-    each_tile<T>({call.width},
-                 [&](auto tile) { dot_targets<T>(tile, call, first, count, lanes[0], lanes[1]); });
+    each_tile_of_heads<T>(as_rows, 0, [&](auto tile) {
+      dot_targets<T>(tile, call, first / as_rows.heads, count / as_rows.heads, lanes[0], lanes[1]);
+    });
     for (int which = 0; which < (saved ? 2 : 1); ++which)
       for (int node = 0; node < count; node += kLanes<T>)
         store(dots[which] + node, sum_each<A>(lanes[which] + node));
@@ -61,11 +68,19 @@ void pair_with_scales(const void* all_scores, const double* scales, int64_t node
                       void* all_terms) {
   const A* __restrict scores = static_cast<const A*>(all_scores);
   NodeTerm<A>* __restrict terms = static_cast<NodeTerm<A>*>(all_terms);
+  constexpr int W = kLanes<A>, kNodes = 64;
+  const auto lanes = lane_numbers<Vec<A>>(), in_turn = lanes / 2 + lanes % 2 * W;
 #pragma omp for schedule(static) nowait
-  for (int64_t node = 0; node < nodes; ++node) {
-    const A scale = scales ? A(scales[node]) : 1;
-    for (int64_t at = node * heads; at < (node + 1) * heads; ++at)
-      terms[at] = {scores ? scores[at] : 0, scale};
+  for (int64_t first = 0; first < nodes; first += kNodes) {
+    const int64_t last = smaller(first + kNodes, nodes);
+    for (int64_t node = first; node < last; ++node) {
+      const A scale = scales ? A(scales[node]) : 1;
+      int64_t at = node * heads;
+      // Whole vectors, whose excess the next nodes overwrite, as long as those are this thread's.
+      for (; heads > 1 && at < (node + 1) * heads && at + W <= last * heads; at += W / 2)
+        write(terms + at, shuffle(scores ? load(scores + at) : Vec<A>{}, splat(scale), in_turn));
+      for (; at < (node + 1) * heads; ++at) terms[at] = {scores ? scores[at] : 0, scale};
+    }
   }
 }
 

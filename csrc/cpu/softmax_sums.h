@@ -52,8 +52,8 @@ class SoftmaxSums {
     for (int64_t head = 0; head < heads_; ++head) terms[head].factor = of_values_[head];
   }
 
-  FF_INLINE A factor(int head) const { return of_values_[head]; }
-  FF_INLINE A of_slopes(int head) const { return of_slopes_[head]; }
+  FF_INLINE const A* factors() const { return of_values_; }
+  FF_INLINE const A* of_slopes() const { return of_slopes_; }
 
  private:
   int64_t heads_;

@@ -18,7 +18,8 @@ inline int64_t part_rows(const Adjacency& adjacency) {
   return 128 * larger<int64_t>(1, adjacency.rows >> 17);
 }
 
-// Shares the schedule among the threads of a parallel region. Neither method waits for the other threads.
+// Shares the schedule among the threads of a parallel region, `step` rows at a time. Neither method waits for
+// the other threads.
 class SharedItems {
   struct alignas(64) Range {
     int64_t next, end;
@@ -27,12 +28,12 @@ class SharedItems {
  public:
   static size_t bytes(int threads) { return threads * sizeof(Range); }
 
-  SharedItems(const Adjacency& adjacency, int threads, char* memory)
+  SharedItems(const Adjacency& adjacency, int threads, int64_t step, char* memory)
       : ranges_(reinterpret_cast<Range*>(memory)),
         threads_(threads),
         chunks_(adjacency.num_chunks),
         items_(adjacency.num_items()),
-        step_(part_rows(adjacency)) {
+        step_(step) {
     const int64_t parts = ceil_div(items_ - chunks_, step_);
     for (int t = 0; t < threads; ++t) ranges_[t] = {parts * t / threads, parts * (t + 1) / threads};
   }

@@ -30,7 +30,9 @@ class Tile {
   static constexpr bool kPaired = std::is_same_v<T, BFloat16> && kFit == RowFit::kLines && kVectors % 2 == 0;
 
  public:
-  static constexpr int K = kVectors, kHeads = kWholeHeads, kPerHead = K / kHeads;
+  static constexpr int K = kVectors, kHeads = kWholeHeads;
+  // The vectors of one head, and the heads in one vector.
+  static constexpr int kPerHead = larger(K / kHeads, 1), kPerVector = larger(kHeads / K, 1);
 
   // A repeated tile stands for `repeats` of them side by side, each `kChannels` after the last.
   static constexpr bool kRepeats = kIsRepeated;
@@ -99,11 +101,22 @@ class Tile {
     return shuffle(vectors[k & ~1], vectors[k | 1], lanes / 2 + lanes % 2 * W + k % 2 * W / 2);
   }
 
+  // What each lane of vector `k` gets of `numbers`, which has one for each of the tile's heads.
+  FF_INLINE V of_heads(const Acc<T>* numbers, int k) const {
+#ifdef __AVX512F__
+    if constexpr (kPerVector > 1)
+      return permute(V(_mm512_castps256_ps512(read<__m256>(numbers))),
+                     k * kPerVector + lane_numbers<V>() / (W / kPerVector));
+#endif
+    return splat(numbers[k / kPerHead]);
+  }
+
   // Lanes that add up to the dot product of `left(k)` and `right(k)` over the tile's part of a head.
   template <class Left, class Right>
   FF_INLINE V dot(Left left, Right right, int head = 0) const {
-    const int first = head * kPerHead;
+    const int first = head * kPerHead / kPerVector;
     V sum = left(first + kPerHead - 1) * right(first + kPerHead - 1);
+    if constexpr (kPerVector > 1) sum = lane_numbers<V>() / (W / kPerVector) == head % kPerVector ? sum : V{};
     if constexpr (kFit != RowFit::kLines) {
       const auto lanes = lane_numbers<V>();
       sum =
@@ -113,11 +126,12 @@ class Tile {
     return sum;
   }
 
-  template <Keep kKeep = Keep::kLong, class E>
+  // Asks for the tile's cache lines, or with `kStep` = 128 for the first of each pair.
+  template <Keep kKeep = Keep::kLong, int kStep = 64, class E>
   FF_INLINE void fetch(const E* tile, int64_t elements_on) const {
     constexpr int kBytes = K * W * sizeof(E);
     const int64_t start = elements_on * int64_t{sizeof(E)};
-    FF_UNROLLED(line, (kBytes + 63) / 64) prefetch<kKeep>(tile, start + 64 * line);
+    FF_UNROLLED(line, (kBytes + kStep - 1) / kStep) prefetch<kKeep>(tile, start + kStep * line);
     if constexpr (kFit != RowFit::kLines) prefetch<kKeep>(tile, start + (last_ + W) * int64_t{sizeof(E)} - 1);
   }
 
@@ -181,7 +195,7 @@ FF_INLINE void each_tile(Head head, Body body, int first = 0) {
 }
 
 // The same, but with all tiles of full size as one that repeats. With only `kSums` = 1 accumulator for each
-// vector, AVX2's registers hold twice as many.
+// vector, the registers hold twice as many.
 template <class T, int kSums = 2, class Body>
 FF_INLINE void each_repeated_tile(Head head, Body body) {
   const RowFit fit = fit_of<T>(head.width);
@@ -194,16 +208,23 @@ FF_INLINE void each_repeated_tile(Head head, Body body) {
     else body(Tile<T, K, RowFit::kRagged, 1, true>(head, first, repeats));
     first += repeats * K * kLanes<T>;
   };
-  if constexpr (kSums == 1 && kVectorBytes == 32) repeat(std::integral_constant<int, 2 * kTileVectors>{});
+  if constexpr (kSums == 1 && kVectorBytes >= 32) repeat(std::integral_constant<int, 2 * kTileVectors>{});
   repeat(std::integral_constant<int, kTileVectors>{});
   each_tile<T>(head, body, first);
 }
 
+constexpr int kMostHeadsInATile = 8;
+
 // How many heads go into one tile. More kinds of such tiles would lengthen the build for rarer cases.
 template <class T>
 int heads_in_a_tile(const Walk& walk) {
-  const int heads = walk.width == kLanes<T> ? 4 : walk.width == 2 * kLanes<T> ? 2 : 1;
-  return std::is_same_v<T, float> && walk.heads % heads == 0 ? heads : 1;
+  if (!std::is_same_v<T, float>) return 1;
+  const auto divides = [&](int heads) { return walk.heads % heads == 0; };
+  constexpr bool kIsWide = kVectorBytes == 64;  // with twice as many registers, too
+  if (kIsWide && 2 * walk.width == kLanes<T>) return divides(8) ? 8 : divides(4) ? 4 : 1;
+  if (walk.width == kLanes<T>) return divides(4) ? 4 : divides(3) ? 3 : 1;
+  if (walk.width == 2 * kLanes<T>) return kIsWide && divides(3) ? 3 : divides(2) ? 2 : 1;
+  return 1;
 }
 
 // Calls `body(tile)` for the tiles of the `heads_in_a_tile` heads from `head` on. They repeat if the body
@@ -213,7 +234,14 @@ FF_INLINE void each_tile_of_heads(const Walk& walk, int head, Body body) {
   if constexpr (std::is_same_v<T, float>) {
     const int heads = heads_in_a_tile<T>(walk);
     const Head together = {walk.width * heads, head / heads, walk.heads / heads};
+    if constexpr (kVectorBytes == 64) {
+      const int vectors = together.width / kLanes<T>;
+      if (heads == 8) return body(Tile<T, 4, RowFit::kLines, 8>(together, 0));
+      if (heads == 4 && vectors == 2) return body(Tile<T, 2, RowFit::kLines, 4>(together, 0));
+      if (heads == 3 && vectors == 6) return body(Tile<T, 6, RowFit::kLines, 3>(together, 0));
+    }
     if (heads == 4) return body(Tile<T, 4, RowFit::kLines, 4>(together, 0));
+    if (heads == 3) return body(Tile<T, 3, RowFit::kLines, 3>(together, 0));
     if (heads == 2) return body(Tile<T, 4, RowFit::kLines, 2>(together, 0));
   }
   if constexpr (kSums > 0) each_repeated_tile<T, kSums>({walk.width, head, walk.heads}, body);

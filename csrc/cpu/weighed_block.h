@@ -10,14 +10,12 @@ namespace {
 template <class A>
 class WeighedBlock : public Block {
  public:
-  A *values, *slopes;            // w t and w t', without the row's own scale
-  A *head_values, *head_slopes;  // the same for each edge in one head: see `single_out`
+  A *values, *slopes;  // w t and w t', without the row's own scale
   // For the softmax's sums, which leave out w and count dropped edges: t, and t' (backward: t' D).
   A *bare_values, *bare_slopes;
 
   static size_t bytes(const Walk& walk) {
-    return Block::bytes(walk) + slot_capacity(walk) * 4 * (sizeof(A) + sizeof(int32_t)) +
-           2 * head_capacity(walk) * sizeof(A);
+    return Block::bytes(walk) + slot_capacity(walk) * 4 * (sizeof(A) + sizeof(int32_t));
   }
 
   // `walk` outlives the block, and `memory` holds `bytes`.
@@ -27,9 +25,7 @@ class WeighedBlock : public Block {
     const size_t size = slot_capacity(walk);
     values = reinterpret_cast<A*>(memory + Block::bytes(walk));
     slopes = values + size, bare_values = slopes + size, bare_slopes = bare_values + size;
-    head_values = heads_ > 1 ? bare_slopes + size : values;
-    head_slopes = heads_ > 1 ? head_values + head_capacity(walk) : slopes;
-    slot_columns_ = reinterpret_cast<int32_t*>(bare_slopes + size + 2 * head_capacity(walk));
+    slot_columns_ = reinterpret_cast<int32_t*>(bare_slopes + size);
     slot_ids_ = slot_columns_ + size, slot_edges_ = slot_ids_ + size, head_of_ = slot_edges_ + size;
     for (int slot = 0; slot < heads_ + kEdgeLanes; ++slot) head_of_[slot] = slot % heads_;
   }
@@ -57,12 +53,6 @@ class WeighedBlock : public Block {
     FF_WITH_GATE(walk_.gate_kind, weigh_gates, int64_t{end} * heads_)
   }
 
-  // Puts one of several heads' weights side by side, so that summing it is the same loop as with one head.
-  void single_out(int head, int first_edge, int end) {
-    for (int64_t e = first_edge, slot = e * heads_ + head; e < end; ++e, slot += heads_)
-      head_values[e] = values[slot], head_slopes[e] = slopes[slot];
-  }
-
  private:
   using V = Vec<A>;
   using Ids = typename VectorOf<uint32_t, kLanes<A> * sizeof(uint32_t)>::type;
@@ -80,10 +70,6 @@ class WeighedBlock : public Block {
 
   static bool reads_ids(const Walk& walk) {
     return (walk.weights && !walk.weights_are_listed) || walk.edge_scores || masks_edges(walk);
-  }
-
-  static size_t head_capacity(const Walk& walk) {
-    return walk.heads > 1 ? ceil_div(most_edges(walk), 64) * 64 : 0;
   }
 
   static size_t slot_capacity(const Walk& walk) {
@@ -160,16 +146,25 @@ class WeighedBlock : public Block {
     first = alternate_lanes<0>(low, high), second = alternate_lanes<1>(low, high);
   }
 
+  // Listed weights mostly lie side by side, and so do those of edges that were given in order.
+  static FF_INLINE V pick_weights(const A* weights, const int32_t* indices) {
+    const bool is_run =
+        bits_of(read<Words>(indices) - Words(lane_numbers<Words>()) != uint32_t(*indices)) == 0;
+    return is_run ? load(weights + *indices) : pick<V>(weights, indices);
+  }
+
   void weigh_plainly(int end) {
     const auto* terms = static_cast<const NodeTerm<A>*>(walk_.column_terms);
     const auto* weights = static_cast<const A*>(walk_.weights);
+    const int32_t *const of_column = columns, *const of_edge = weight_ids;
+    A* const to = values;
     int64_t e = weighed_;
     for (; e < end; e += W) {
       V weight = splat(A{1});
       if (terms)
-        weight = alternate_lanes<1>(pick<V>(terms, columns + e), pick<V>(terms, columns + e + W / 2));
-      if (weights) weight *= pick<V>(weights, weight_ids + e);
-      store(values + e, weight);
+        weight = alternate_lanes<1>(pick<V>(terms, of_column + e), pick<V>(terms, of_column + e + W / 2));
+      if (weights) weight *= pick_weights(weights, of_edge + e);
+      store(to + e, weight);
     }
     weighed_ = e;
   }
@@ -191,7 +186,7 @@ class WeighedBlock : public Block {
     const int64_t heads = heads_, last = num_edges;
     const bool fetches_terms =
         terms && has_heads &&
-        walk_.adjacency.columns * heads * int64_t{sizeof *terms} > walk_.core_cache_bytes;
+        walk_.adjacency.columns * heads * int64_t{sizeof *terms} > walk_.core_cache_bytes / 4;
     int64_t first = weighed_, fetched = has_heads ? first / heads : first;
     for (; first < end; first += kWeighed * W) {
       V t[kWeighed], slope[kWeighed], weight[kWeighed], peak[kWeighed] = {}, dot[kWeighed];

@@ -22,6 +22,7 @@ SUITES = [
     "tests/ops/test_sparse_products.py",
     "tests/ops/test_feature_dropout.py",
     "tests/kernels/test_listed_weights.py",
+    "tests/kernels/test_plain_gather.py",
     "tests/graph/test_graph.py",
 ]
 FLAGS = "-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-strict-aliasing"

@@ -124,9 +124,13 @@ def test_bipartite(target, sources, targets):
 
 
 @pytest.mark.parametrize("dtype", FEATURE_DTYPES, ids=str)
-@pytest.mark.parametrize("shape", [(4, 16), (8, 8), (19, 1), (2, 263)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(4, 16), (8, 8), (4, 8), (16, 8), (6, 8), (6, 16), (6, 32), (19, 1), (2, 263)], ids=str
+)
 def test_heads_widths_and_dtypes(target, shape, dtype):
-    if target.is_slow and (shape[0] > 4 or (target.backend == "triton" and dtype is not torch.float16)):
+    if target.is_slow and (
+        shape not in ((4, 16), (2, 263)) or (target.backend == "triton" and dtype is not torch.float16)
+    ):
         pytest.skip("too slow without a GPU; the others take the same paths")
     edges = random_edges(4, 9) if target.is_slow else with_hubs(30, 300)
     check(ff.Graph(*edges), target, shape, dtype, EXTRAS, gate="softmax", dropout=0.2)
@@ -243,7 +247,7 @@ def test_strided_and_misaligned_inputs(target):
         check(ff.Graph(*random_edges(6, 20)), target, extras=EXTRAS, arrange=arrange, gate="softmax")
 
 
-@pytest.mark.parametrize("shape", [(4, 16), (8, 8)], ids=str)
+@pytest.mark.parametrize("shape", [(4, 16), (8, 8), (4, 8), (3, 32)], ids=str)
 def test_a_graph_large_enough_for_prefetching_and_streaming(target, shape):
     if target.is_slow:
         pytest.skip("too slow without a GPU")

@@ -78,7 +78,7 @@ def check_heads(graph, target, shape, dtype):
 
 @pytest.mark.usefixtures("nan_in_new_tensors")
 @pytest.mark.parametrize(
-    "shape", [(1, 1), (3, 2), (8, 8), (4, 16), (2, 32), (19, 5), (2, 263), (0, 4), (2, 0)], ids=str
+    "shape", [(1, 1), (3, 2), (8, 8), (6, 32), (4, 16), (2, 32), (19, 5), (2, 263), (0, 4), (2, 0)], ids=str
 )
 def test_edge_dot_with_heads(target, shape):
     if target.is_slow and shape[0] > 3:
