@@ -37,6 +37,8 @@ TITLES = {
     "baseline-training": "A training step of GCN, GAT and APPNP",
     "sata-training": "A training step of GNN-SATA",
     "inference": "Inference with FAGCN",
+    "spmm-forward": "`spmm` beside `embedding_bag`, forward alone",
+    "spmm": "`spmm` beside `embedding_bag`, forward and backward",
     "ops": "The other sparse operations, forward and backward",
     "tiny": "A call on a tiny graph beside an empty `autograd.Function`",
     "preparation": "Preparing a graph",

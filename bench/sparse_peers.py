@@ -125,6 +125,35 @@ class BagProducts(Products):
 PRODUCTS = {"composed": CsrProducts, "bag": BagProducts}
 
 
+class BagSum:
+    """`embedding_bag` at its quickest: each direction has its weights stored in order, or has none."""
+
+    def __init__(self, edges: SortedEdges, is_weighted: bool) -> None:
+        self._lists = [edges.rows(edges.weights, transpose) for transpose in (False, True)]
+        self._is_weighted = is_weighted
+
+    def product(self, x: Tensor, transpose: bool = False) -> Tensor:
+        offsets, columns, values = self._lists[transpose]
+        weights = values if self._is_weighted else None
+        return embedding_bag(
+            columns, x, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+        )
+
+    def with_gradient(self, x: Tensor) -> Tensor:
+        return _BagSum.apply(self, x)
+
+
+class _BagSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, bag: BagSum, x: Tensor) -> Tensor:
+        ctx.bag = bag
+        return bag.product(x.detach())  # For a leaf, torch would also prepare its own backward pass.
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.bag.product(grad, transpose=True)
+
+
 class Spmm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, products: Products, values: Tensor, x: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from .sparse_peers import SortedEdges
 PLAIN, TANH, NO_EDGE_TERM = f"{OURS} fa_aggregate", f"{OURS} tanh", f"{OURS} without it"
 BLOCK_DIAGONAL = f"{OURS} block-diagonal"
 GRAPHS = ("pubmed", "squirrel", "tolokers", "arxiv-like")
-HEADS = {"1 head": 1, "4 heads": 4, "8 heads": 8}
+HEADS = {"1 head": 1, "3 heads": 3, "4 heads": 4, "8 heads": 8}
 BASELINES = {"heads": PLAIN, "softmax": TANH, "edge-term": NO_EDGE_TERM}
 # Batch dimensions, nodes and channels, as in forecasting traffic: samples, time steps, sensors.
 BATCH_SHAPE, BATCH_EDGES = (32, 12, 207, 32), 1500
@@ -34,9 +34,12 @@ def plan(scope):
         for (group, baseline), detail in product(
             BASELINES.items(), scope.pick(quick=["4 heads"], standard=HEADS)
         ):
-            if width % HEADS[detail] == 0:
+            if width % HEADS[detail] == 0 and detail != "3 heads":
                 rivals = peers if detail == "4 heads" and group != "edge-term" else []
                 yield Case(group, graph, width, detail=detail), [OURS, baseline, *rivals]
+    for graph, width in product(graphs, scope.widths(standard=[96])):
+        if width % 3 == 0:
+            yield Case("heads", graph, width, detail="3 heads"), [OURS, PLAIN]
 
 
 @pytest.mark.plan.with_args(plan)

@@ -1,6 +1,7 @@
-"""The sparse operations other than the layer, forward and backward."""
+"""The sparse operations other than the layer, and `spmm` beside `embedding_bag` at many widths."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import fastfagcn as ff
 from .agreement import assert_same
 from .cases import OURS, Case
 from .layer_peers import EPS, node_scores, tuned_graph
-from .sparse_peers import PRODUCTS, EdgeDot, SortedEdges, Spmm
+from .sparse_peers import PRODUCTS, BagSum, EdgeDot, SortedEdges, Spmm
 
 # Operations on scalars per edge have no sparse product to hand to a library.
 PEERS = {
@@ -23,6 +24,8 @@ PEERS = {
     "gate_coefficients, softmax": ["PyG"],
     "row_sums": ["PyG"],
 }
+SPMM_GRAPHS = ("pubmed", "photo", "tolokers", "arxiv-like")
+WEIGHTS = ("no weights", "normalised", "given weights")
 
 
 def plan(scope):
@@ -114,3 +117,43 @@ def test_operation(case, peer, edges, inputs, shared, measure):
     measure(
         partial(forward_backward, operation), check=lambda found: assert_same(found, forward_backward(ours))
     )
+
+
+def spmm_plan(scope):
+    graphs = scope.graphs(quick=["skewed"], standard=SPMM_GRAPHS, full=["cora"])
+    widths = scope.widths(quick=[64], standard=[16, 32, 64, 128, 256])
+    for graph, width, weights, group in product(graphs, widths, WEIGHTS, ("spmm-forward", "spmm")):
+        yield Case(group, graph, width, detail=weights), [OURS, "bag"]
+
+
+def _weighted(edges, weights):
+    """One matrix twice: as our graph of the edges in their given order, and sorted for the bag."""
+    edge_index, nodes = edges.edge_index, edges.num_nodes
+    if weights == "normalised":
+        return ff.Graph(edge_index, nodes), SortedEdges(edges)
+    values = torch.rand(edge_index.shape[1], device=edge_index.device)
+    graph = ff.Graph(edge_index, nodes, values if weights == "given weights" else None, False, False)
+    return graph, SortedEdges(edges, values)
+
+
+@pytest.mark.plan.with_args(spmm_plan)
+def test_spmm(case, peer, edges, inputs, shared, measure):
+    graph, sorted_edges = shared(case.detail, lambda: _weighted(edges, case.detail))
+    graph = shared(f"tuned, {case.detail}", lambda: graph.tune(case.width), case.width)
+    bag = BagSum(sorted_edges, is_weighted=case.detail != "no weights")
+
+    constant = inputs.x.detach()
+
+    def ours(x):
+        return ff.spmm(x, graph)
+
+    def forward_backward(function):
+        out = function(inputs.x)
+        return out, *torch.autograd.grad(out, inputs.x, inputs.grad_out)
+
+    def forward(function):
+        return (function(constant),)
+
+    run, theirs = (forward_backward, bag.with_gradient) if case.group == "spmm" else (forward, bag.product)
+    timed, other = (ours, theirs) if peer == OURS else (theirs, ours)
+    measure(partial(run, timed), check=lambda found: assert_same(found, run(other)))
