@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn.functional import pad
 
-from fastfagcn._compat import count_dispatch_modes
+from fastfagcn._compat import count_dispatch_modes, in_transform
 from fastfagcn.checks import (
     PLAIN_TYPES,
     accumulator_dtype,
@@ -30,9 +30,11 @@ from fastfagcn.graph.conventions import (
 from fastfagcn.graph.movable import Device, Movable, move
 from fastfagcn.graph.sparse_matrices import matrix_entries
 from fastfagcn.graph.structure import Structure, ordinary_tensors
-from fastfagcn.kernels.layout import Adjacency, Layout
+from fastfagcn.kernels.layout import Adjacency, Layout, ListedLayout
 from fastfagcn.kernels.sort_edges import check_range
-from fastfagcn.kernels.streams import keep_for_current_stream, share_between_streams
+from fastfagcn.kernels.streams import is_capturing, keep_for_current_stream, share_between_streams
+
+_USES_BEFORE_LISTING_WEIGHTS = 2  # Listing them costs about as much as these calls lose without.
 
 
 class Graph(Movable):
@@ -65,6 +67,9 @@ class Graph(Movable):
     # `_positions`, and divided by their degrees if `_normalize_late` is set.
     _positions: Tensor | None = None
     _normalize_late = False
+    # Constant weights are a private copy. As nothing can change it, it may be copied into list order too.
+    _owns_weights, _uses_of_weights = False, 0
+    _listed_weights: tuple[Tensor, ...] = ()
     self_loops = False
     normalize: Normalization = False
     is_bipartite = False
@@ -195,6 +200,7 @@ class Graph(Movable):
                 self._weights = edge_weight
             elif weights is not None:
                 self._weights, self._positions = weights.to(accumulator_dtype(weights.dtype), copy=True), None
+                self._owns_weights = True
             if self.normalize:
                 scales = self._normalizing_scales(weights, degrees, "the degrees from edge_weight")
                 self._normalize_late = is_trained and degrees is None
@@ -228,7 +234,13 @@ class Graph(Movable):
 
     def _tensors(self) -> list[Tensor]:
         """All that the graph refers to, trainable weights included."""
-        optional = self._weights, self._target_scale, self._source_scale, self._positions
+        optional = (
+            self._weights,
+            self._target_scale,
+            self._source_scale,
+            self._positions,
+            *self._listed_weights,
+        )
         return [*self._structure.tensors(), *(tensor for tensor in optional if tensor is not None)]
 
     def _share_between_streams(self) -> None:
@@ -271,7 +283,7 @@ class Graph(Movable):
         if device == self.device:
             return self
         graph = Graph.__new__(Graph)
-        vars(graph).update(vars(self))
+        vars(graph).update(self.__getstate__())
         with ordinary_tensors():
             graph._structure = self._structure.to(device, non_blocking)
             for name in ("_weights", "_positions", "_target_scale", "_source_scale"):
@@ -307,7 +319,7 @@ class Graph(Movable):
 
     def operands(self, x: Tensor, heads: int = 1) -> tuple[Layout, Tensor | None]:
         """The layout and the weights that an op takes in order to gather `x`."""
-        if type(x) in PLAIN_TYPES and not torch.compiler.is_compiling():
+        if is_eager := type(x) in PLAIN_TYPES and not torch.compiler.is_compiling():
             self._structure.note_use(x.shape[-1] * heads * x.itemsize)
         structure, weights = self._structure, self._weights
         layout = Layout(structure.incoming, structure.outgoing, self._target_scale, self._source_scale)
@@ -317,7 +329,28 @@ class Graph(Movable):
         # The kernels give a gradient only to final weights.
         if (has_scales and weights.requires_grad) or self._normalize_late or self._positions is not None:
             return self.pattern(), self.weights(dtype)
+        if is_eager and self._owns_weights and weights.dtype is dtype:
+            return self._with_listed_weights(layout, weights), weights
         return layout, weights.to(self.device, dtype)
+
+    def _with_listed_weights(self, layout: Layout, weights: Tensor) -> Layout:
+        if not self._listed_weights:
+            self._uses_of_weights += 1
+            is_recorded = count_dispatch_modes() or in_transform() or is_capturing(self.device)
+            if self._uses_of_weights <= _USES_BEFORE_LISTING_WEIGHTS or is_recorded:
+                return layout
+            if weights.is_cuda:
+                keep_for_current_stream(layout, weights)
+                keep_for_current_stream(layout.transposed(), None)
+            with ordinary_tensors():
+                copies = tuple(
+                    weights.index_select(0, side.edge_ids) for side in (self.incoming, self.outgoing)
+                )
+            share_between_streams(copies)
+            self._listed_weights = copies
+        listed = ListedLayout(*layout)
+        listed.weights, listed.listed_weights = weights, self._listed_weights
+        return listed
 
     def weights(self, dtype: torch.dtype) -> Tensor:
         """The final weight of each edge of `edge_index`, in `dtype`."""
@@ -330,7 +363,7 @@ class Graph(Movable):
             weights = weights * (target_scale[targets] * source_scale[sources])
         elif self._source_scale is not None:
             weights = weights * self.layout().list_weighted_edges(self._source_scale.dtype)[1]
-        return weights.to(dtype)
+        return weights.to(dtype, copy=self._owns_weights and weights is self._weights)
 
     @property
     def edge_weight(self) -> Tensor:
@@ -394,6 +427,9 @@ class Graph(Movable):
     def nbytes(self) -> int:
         tensors = [*self._tensors(), self._structure.degree_scale]
         return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors if tensor is not None}.values())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_uses_of_weights": 0, "_listed_weights": ()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

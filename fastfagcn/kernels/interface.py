@@ -19,8 +19,7 @@ class Walk(NamedTuple):
 
     `weights` follow the edges' ids, so each must be looked up at a scattered place. Weights that serve many
     calls are better put in list order once, as `weights[adjacency.edge_ids]`, and passed with
-    `weights_are_listed`. Each direction has its own order. Constant scales can be multiplied into them, and a
-    plain gather then needs no scales and no terms. Edge scores, dropout and results always go by edge id.
+    `weights_are_listed`. Each direction has its own order. All else about an edge goes by its id.
     """
 
     adjacency: Adjacency

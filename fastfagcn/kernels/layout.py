@@ -74,3 +74,14 @@ class Layout(NamedTuple):
         if self.target_scale is None or self.source_scale is None:
             return edge_index, torch.ones_like(sources, dtype=dtype)
         return edge_index, (self.target_scale[targets] * self.source_scale[sources]).to(dtype)
+
+
+class ListedLayout(Layout):
+    """A layout that also has one tensor of constant weights in the order of each direction's lists.
+
+    A kernel then reads them in turn, where it would look each one up by its edge's id. They are attributes
+    rather than fields, so a registered op never sees them.
+    """
+
+    weights: Tensor
+    listed_weights: tuple[Tensor, ...]  # for the incoming and the outgoing lists

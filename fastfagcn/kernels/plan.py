@@ -10,6 +10,7 @@ from fastfagcn.checks import accumulator_dtype
 from fastfagcn.kernels.backends import KERNELS
 from fastfagcn.kernels.cache_use import CPU_CACHES, cache_plan
 from fastfagcn.kernels.interface import DTYPE_CODES, GATE_KINDS, Aggregate, EdgeDot, Walk
+from fastfagcn.kernels.layout import ListedLayout
 from fastfagcn.kernels.native import HUGE_PAGES_FROM, on_huge_pages, run_on
 from fastfagcn.kernels.streams import keep_for_current_stream
 
@@ -75,10 +76,12 @@ class Plan(Shapes):
             (_, lists, column_scale, row_scale), settings = call.graph, self._of_outgoing
         else:
             (lists, _, row_scale, column_scale), settings = call.graph, self._of_incoming
+        is_listed = type(call.graph) is ListedLayout and call.graph.weights is weights
+        if weights is not None:
+            weights = call.graph.listed_weights[transposed] if is_listed else weights.contiguous()
         if self._is_on_gpu:
             keep_for_current_stream(call.graph.transposed() if transposed else call.graph, weights)
-        weights = None if weights is None else weights.contiguous()
-        given = lists, row_scale, column_scale, gathered.contiguous(), weights, False, call.seed, backward
+        given = lists, row_scale, column_scale, gathered.contiguous(), weights, is_listed, call.seed, backward
         return tuple.__new__(Walk, given + terms + settings)  # the quickest way to fill a NamedTuple
 
     def gather(self, work: Aggregate, grad_weights: Tensor | None = None) -> None:

@@ -44,7 +44,7 @@ def _signature_of(call: Sequence[Any]) -> tuple[Any, ...] | None:
             signature.append(field)
         elif (kind is Tensor and not is_zero_without_memory(field)) or kind is torch.nn.Parameter:
             signature.append(_of_tensor(field))
-        elif kind is Layout:
+        elif isinstance(field, Layout):
             signature += _of_lists(field.incoming), field.target_scale is None
         elif kind is not Handle and isinstance(field, tuple) and (inner := _signature_of(field)):
             signature.append(inner)

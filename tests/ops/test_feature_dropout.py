@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import fastfagcn as ff
 from fastfagcn.checks import FEATURE_DTYPES
 from fastfagcn.kernels.backends import INSTRUCTION_SETS
 from fastfagcn.ops.feature_dropout import dropout, relu_dropout
@@ -45,3 +46,21 @@ def test_relu_and_addition_have_torchs_gradients(dropout):
     assert torch.autograd.gradgradcheck(fused, operands)
     assert relu_dropout(torch.full((9,), torch.nan), dropout).isnan().all()
     assert relu_dropout(torch.ones(2, 3), dropout, torch.ones(3, dtype=torch.float64)).dtype is torch.float64
+
+
+def test_the_public_function_takes_torchs_arguments(device):
+    x = torch.ones(100, 100, device=device)
+    assert ff.dropout(x, training=False) is x
+    torch.manual_seed(0)
+    out = ff.dropout(x)
+    torch.manual_seed(0)
+    assert torch.equal(ff.dropout(x, p=0.5), out) and not torch.equal(ff.dropout(x), out)
+    assert out.unique().tolist() == [0, 2] and 0.95 < out.mean() < 1.05 and (x == 1).all()
+    assert ff.dropout(x[0, 0]).shape == () and ff.dropout(x[:0]).shape == (0, 100)
+    with pytest.raises(ValueError, match="p must be between 0 and 1"):
+        ff.dropout(x, 1.5, training=False)
+
+
+def test_sparse_features_pass_through_it():
+    words, linear = ff.SparseFeatures(torch.eye(4).to_sparse()), torch.nn.Linear(4, 3)
+    assert torch.equal(linear(ff.dropout(words, 1.0)), linear.bias.expand(4, 3))

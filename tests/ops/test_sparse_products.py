@@ -237,3 +237,10 @@ def test_every_16_bit_value_converts_as_in_torch(target, dtype):
             x, loops.with_weights(torch.full((len(x),), factor, device=x.device)), backend=target.backend
         )
         torch.testing.assert_close(out, (x.float() * factor).to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_advice_for_a_sparse_matrix_works():
+    matrix, x = torch.randn(4, 5).relu().to_sparse(), torch.randn(5, 3)
+    with pytest.raises(TypeError, match=r"use Graph\.from_sparse\(matrix\)"):
+        ff.spmm(x, matrix)
+    torch.testing.assert_close(ff.spmm(x, ff.Graph.from_sparse(matrix)), matrix @ x)
