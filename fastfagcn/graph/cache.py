@@ -48,8 +48,7 @@ class CacheEntry:
 
     @property
     def nbytes(self) -> int:
-        nbytes = self.measured
-        if nbytes is None:
+        if (nbytes := self.measured) is None:
             nbytes = self.measured = self.graph.nbytes + sum(copy.nbytes for copy in self.copies)
         return nbytes
 
@@ -84,6 +83,7 @@ class GraphCache:
         self.max_bytes = max_bytes
         self._entries: dict[Key, CacheEntry] = {}  # least recently used first
         self._hits = self._misses = 0
+        self._last_used = -1  # the serial number of the entry that was last put at the end
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -106,25 +106,22 @@ class GraphCache:
                 "edge_index cannot be read while a CUDA graph is being captured: pass a fastfagcn.Graph, "
                 "or use cached=True and call the layer once before the capture"
             )
-        kind = (last.numel(), last.dtype, last.device, kind or build, options)
-        key = (last.data_ptr(), kind)
-        with self._lock:
-            found_key = key if key in self._entries else self._latest_key(kind)
-            entry = self._entries.get(found_key)
+        key = found_key = last.data_ptr(), (last.numel(), last.dtype, last.device, kind or build, options)
+        entry = self._entries.get(key) or self._entries.get(found_key := self._latest_like(key))
         # Comparing and building take long, so other threads are not kept waiting for them.
         if entry is None or not all(map(same_contents, tensors, entry.copies)):
             del entry
             return self._add(key, tensors, build, options)
         with self._lock:
-            self._hits += 1
-            entry.measured = None
-            self._entries.pop(found_key, None)
-            if entry.source() is None:
-                found_key = key
-                self._watch(last, entry, key)
-            self._entries[found_key] = entry
-            if len(self._entries) > self.max_entries:
-                self._trim()
+            self._hits, entry.measured = self._hits + 1, None
+            if entry.serial != self._last_used or entry.source() is None:
+                self._entries.pop(found_key, None)
+                if entry.source() is None:
+                    found_key = key
+                    self._watch(last, entry, key)
+                self._entries[found_key], self._last_used = entry, entry.serial
+                if len(self._entries) > self.max_entries:
+                    self._trim()
         return entry
 
     def info(self) -> CacheInfo:
@@ -139,12 +136,12 @@ class GraphCache:
             self._entries.clear()
             self._hits = self._misses = 0
 
-    def _latest_key(self, kind: Hashable) -> Key:
+    def _latest_like(self, key: Key) -> Key:
         """Only one candidate is tried, because each comparison on a GPU costs a synchronisation."""
-        for key in reversed(list(self._entries)):
-            if key[1] == kind:
-                return key
-        return (0, None)
+        for other in reversed(list(self._entries)):
+            if other[1] == key[1]:
+                return other
+        return key
 
     def _add(self, key: Key, tensors: tuple[Tensor, ...], build: Callable, options: tuple) -> CacheEntry:
         with self._lock:
@@ -157,7 +154,7 @@ class GraphCache:
         self._watch(tensors[-1], entry, key)
         if entry.nbytes <= self.max_bytes:
             with self._lock:
-                self._entries[key] = entry
+                self._entries[key], self._last_used = entry, entry.serial
                 self._trim()
         return entry
 
@@ -170,7 +167,7 @@ class GraphCache:
     def _trim(self) -> None:
         count = nbytes = 0
         for key, entry in reversed(self._entries.copy().items()):
-            count, nbytes = count + 1, nbytes + entry.nbytes
+            count, nbytes = count + 1, nbytes + (entry.measured or entry.nbytes)
             if count > self.max_entries or nbytes > self.max_bytes:
                 self._entries.pop(key, None)
 

@@ -96,7 +96,7 @@ class Structure:
         return cls(sort_edges(edge_index, sources, targets, drops_loops, adds_loops), for_many_calls)
 
     def tensors(self) -> list[Tensor]:
-        return [field for field in (*self.incoming, *self.outgoing) if isinstance(field, Tensor)]
+        return [*self.incoming[:4], *self.outgoing[:4]]  # the other fields are numbers
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Structure:
         """A copy with the schedule that suits `device`."""

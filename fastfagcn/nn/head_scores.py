@@ -6,17 +6,16 @@ from torch import Tensor
 from fastfagcn.checks import accumulator_dtype
 
 
-def head_scores(values: Tensor, *vectors: Tensor) -> list[Tensor]:
+def head_scores(values: Tensor, *vectors: Tensor) -> tuple[Tensor, ...]:
     """For each of the (1, H, C) vectors, its dot products with the (n, H, C) values, as (n, H).
 
     One block-diagonal product reads the values once, and makes nothing of their size.
     """
-    stacked, heads = torch.cat(vectors), values.shape[1]
-    own_head = torch.eye(heads, dtype=stacked.dtype, device=stacked.device)
-    blocks = (stacked.unsqueeze(1) * own_head.unsqueeze(2)).flatten(2).flatten(0, 1)
+    stacked, (_, heads, channels) = torch.stack(vectors), vectors[0].shape
+    own_head = torch.eye(heads, dtype=stacked.dtype, device=stacked.device).unsqueeze(2)
+    blocks = (stacked * own_head).reshape(len(vectors) * heads, heads * channels)
     # With the nodes in rows instead, MKL takes four times as long over this product and its gradients.
-    scores = wide_product(blocks, values.flatten(1).t())
-    return [score.t() for score in scores.split(heads)]
+    return wide_product(blocks, values.flatten(1).t()).t().split(heads, 1)
 
 
 def wide_product(left: Tensor, right: Tensor) -> Tensor:

@@ -296,8 +296,9 @@ def test_cached_keeps_the_first_weights_and_warns_of_others():
     for layer in (ours, ff.accelerate(theirs)):
         assert_matches(layer(x, edge_index, first), expected)
         assert_matches(layer(x, edge_index, first), expected)
-        with pytest.warns(UserWarning, match="another graph"):
+        with pytest.warns(UserWarning, match="another graph") as caught:
             assert_matches(layer(x, edge_index, second), expected)
+        assert caught[0].filename == __file__
 
 
 @both_paths
@@ -315,6 +316,26 @@ def test_a_cached_graph_reads_as_pygs_pair(path, name, form):
     assert_all_match([ours._cached_edge_index[0], edges], [expected[0]] * 2)
     if weights is not None:
         assert_matches(ours._cached_edge_index[-1], expected[1])
+
+
+@pytest.mark.parametrize("name", [*ARGUMENTS, "FAConv"])
+def test_each_edit_between_calls_is_followed(name):
+    """Calls of one signature share a plan, which must hold nothing that an edit could leave behind."""
+    layers, (x, _, edge_index) = twins(name, *ARGUMENTS.get(name, [WIDTH])), small_case()
+    edits = [
+        lambda layer: None,
+        lambda layer: [parameter.data.mul_(-2) for parameter in layer.parameters()],
+        lambda layer: setattr(layer, "add_self_loops", False),
+        lambda layer: vars(layer).update(eps=0.7, alpha=0.6, negative_slope=0.5, K=2),
+        lambda layer: edge_index.numpy().__setitem__((0, slice(9)), 3),
+        lambda layer: setattr(edge_index, "data", edge_index[:, :20].clone()),
+        lambda layer: setattr(x, "data", x.detach().t().contiguous().t()),
+        lambda layer: (layer.float(), setattr(x, "data", x.detach().float())),
+    ]
+    for edit in edits:
+        for layer in layers:
+            edit(layer)
+        assert_like_pyg(layers, *[x] * (2 if name == "FAConv" else 1), edge_index)
 
 
 def test_weights_that_are_edited_are_read_anew():

@@ -13,6 +13,7 @@ from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.layout import Layout
 from fastfagcn.nn.pyg.edges import Edges
 from fastfagcn.nn.pyg.features import moved
+from fastfagcn.nn.pyg.matrices import is_matrix
 from fastfagcn.nn.pyg.weighted_sum import WeightedSum
 from fastfagcn.ops import operands
 from fastfagcn.ops.sparse_products import Spmm, spmm_op
@@ -56,7 +57,8 @@ class APPNP(WeightedSum, PyGAPPNP):
     ) -> Tensor:
         """Apply the layer. The arguments are those of `GCNConv`, but x is dense and the graph square."""
         _check_options(self.K, self.alpha, self.dropout)
-        return self._sum(x, edge_index, edge_weight, 1.0, x)
+        convolve = self._convolve_uncompiled if is_matrix(edge_index) else self._convolve
+        return convolve(x, edge_index, edge_weight, self._reading(x, edge_index, loop_weight=1.0), x.dtype)
 
     def _fused(self, x: Tensor, edges: Edges, dtype: torch.dtype) -> Tensor:
         if not self._has_steps(edges):

@@ -10,6 +10,7 @@ from torch_geometric.typing import SparseTensor
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.pyg.edges import Edges
 from fastfagcn.nn.pyg.features import add_term, moved, project
+from fastfagcn.nn.pyg.matrices import is_matrix
 from fastfagcn.nn.pyg.weighted_sum import WeightedSum
 from fastfagcn.ops.sparse_products import spmm
 
@@ -65,7 +66,10 @@ class GCNConv(WeightedSum, PyGGCNConv):
         """
         if isinstance(x, (tuple, list)):
             raise ValueError("x must be one tensor: GCNConv does not support bipartite message passing")
-        return self._sum(project(self, "lin", x), edge_index, edge_weight, 2.0 if self.improved else 1.0, x)
+        values = project(self, "lin", x)
+        reading = self._reading(values, edge_index, loop_weight=2.0 if self.improved else 1.0)
+        convolve = self._convolve_uncompiled if is_matrix(edge_index) else self._convolve
+        return convolve(values, edge_index, edge_weight, reading, (x if self.normalize else values).dtype)
 
     def _fused(self, values: Tensor, edges: Edges, dtype: torch.dtype) -> Tensor:
         graph, node_dim = edges.prepare(values), self.node_dim

@@ -8,7 +8,7 @@ from fastfagcn.graph.conventions import Conventions
 from fastfagcn.graph.graph import Graph
 from fastfagcn.nn.pyg.bipartite import declared_targets
 from fastfagcn.nn.pyg.drop_in import DropIn
-from fastfagcn.nn.pyg.edges import Edges, IndexEdges
+from fastfagcn.nn.pyg.edges import Edges, IndexEdges, Reading
 from fastfagcn.nn.pyg.features import check_features, over_batch
 from fastfagcn.nn.pyg.matrices import MatrixEdges, is_matrix
 
@@ -16,19 +16,17 @@ from fastfagcn.nn.pyg.matrices import MatrixEdges, is_matrix
 class WeightedSum(DropIn):
     """A layer whose graph is normalised as in GCN, unless `normalize` is false."""
 
-    def _sum(
-        self, x: Tensor, edge_index: Any, edge_weight: Tensor | None, loop_weight: float, given: Any
-    ) -> Tensor:
-        """`given` is the layer's input, in whose dtype PyG would normalise."""
+    def _reading(self, x: Tensor, edge_index: Any, loop_weight: float) -> Reading:
         check_features(x, self.node_dim)
         normalize = bool(self.normalize)
         conventions = Conventions(normalize and bool(self.add_self_loops), normalize, self.flow, loop_weight)
         may_be_rectangular = not normalize or isinstance(edge_index, Graph)
         targets = declared_targets(edge_index, conventions) if may_be_rectangular else None
-        reading, dtype = (conventions, x.shape[self.node_dim], targets), given.dtype if normalize else x.dtype
-        if is_matrix(edge_index):  # Beside it, PyG ignores `edge_weight`.
-            return self._convolve_uncompiled(x, edge_index, None, reading, dtype)
-        return self._convolve(x, edge_index, edge_weight, reading, dtype)
+        return conventions, x.shape[self.node_dim], targets
+
+    def _read(self, graph: Any, weights: Tensor | None, reading: Reading) -> Edges:
+        """Beside a matrix, PyG ignores `edge_weight`."""
+        return super()._read(graph, None if is_matrix(graph) else weights, reading)
 
     def _step(
         self, x: Tensor, edges: Edges, index: Tensor, weights: Tensor, is_dropped: bool = False
