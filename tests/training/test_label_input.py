@@ -145,7 +145,7 @@ def test_explain_gives_the_gates_and_the_errors(trained, tmp_path, capsys):
     assert np.array_equal(explanation.confusion, wanted)
     gates = explanation.edges[["layer_1", "layer_2"]].to_numpy()
     assert explanation.summary()["saturated"] == pytest.approx((abs(gates) > 0.99).mean())
-    assert ff.explain(trained.folder, communities(1), known_labels=True).confusion.sum(axis=None) == NODES
+    assert ff.explain(trained.folder, communities(1), known_labels=True).confusion.to_numpy().sum() == NODES
     ff.train(data, gate=False, epochs=1, out=tmp_path)
     assert ff.explain(tmp_path).edges is None
 

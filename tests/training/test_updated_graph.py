@@ -123,7 +123,7 @@ def test_in_doubt_the_user_is_asked(folder, field, tmp_path, capsys):
 
 def test_a_model_without_edge_weights_is_scored_on_the_data_that_it_is_given(tmp_path):
     ff.train(graph(0), model="gcn", epochs=2, out=tmp_path)
-    assert [ff.explain(tmp_path, data).confusion.sum(axis=None) for data in (None, graph(0), graph(1))] == [
+    assert [ff.explain(tmp_path, data).confusion.to_numpy().sum() for data in (None, graph(0), graph(1))] == [
         NODES // 5,
         NODES // 5,
         NODES,
