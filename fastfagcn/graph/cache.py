@@ -106,8 +106,8 @@ class GraphCache:
                 "edge_index cannot be read while a CUDA graph is being captured: pass a fastfagcn.Graph, "
                 "or use cached=True and call the layer once before the capture"
             )
-        key = found_key = last.data_ptr(), (last.numel(), last.dtype, last.device, kind or build, options)
-        entry = self._entries.get(key) or self._entries.get(found_key := self._latest_like(key))
+        key: Key = last.data_ptr(), (last.numel(), last.dtype, last.device, kind or build, options)
+        entry = self._entries.get(found_key := key) or self._entries.get(found_key := self._latest_like(key))
         # Comparing and building take long, so other threads are not kept waiting for them.
         if entry is None or not all(map(same_contents, tensors, entry.copies)):
             del entry
