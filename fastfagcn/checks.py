@@ -124,15 +124,15 @@ def check_count(name: str, value: int, minimum: int = 0) -> None:
         raise ValueError(f"{name} must be at least {minimum}, got {value}")
 
 
-def checked_edge_index(edge_index: Tensor) -> Tensor:
+def checked_edge_index(edge_index: Tensor, name: str = "edge_index") -> Tensor:
     """An edge list as int64 or int32. Only its form is checked here, and its values as it is sorted."""
     is_dense = isinstance(edge_index, Tensor) and edge_index.layout is torch.strided
     if not is_dense or edge_index.dtype not in INDEX_DTYPES:
-        check_dense("edge_index", edge_index)
-        raise TypeError(f"edge_index must be int64, int32, int16, int8 or uint8, got {edge_index.dtype}")
+        check_dense(name, edge_index)
+        raise TypeError(f"{name} must be int64, int32, int16, int8 or uint8, got {edge_index.dtype}")
     if edge_index.dim() != 2 or edge_index.shape[0] != 2:
         hint = "; transpose it" if edge_index.dim() == 2 and edge_index.shape[1] == 2 else ""
-        raise ValueError(f"edge_index must have shape (2, E), got {tuple(edge_index.shape)}{hint}")
+        raise ValueError(f"{name} must have shape (2, E), got {tuple(edge_index.shape)}{hint}")
     return edge_index if edge_index.itemsize >= 4 else edge_index.int()
 
 

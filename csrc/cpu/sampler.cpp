@@ -15,10 +15,10 @@ constexpr int kAhead = 16;
 
 int threads_for(int64_t edges, int threads) { return int(std::clamp<int64_t>(edges >> 14, 1, threads)); }
 
-// SplitMix64 (Steele, Lea and Flood, 2014), with a stream for each node.
+// SplitMix64 (Steele, Lea and Flood, 2014), with a stream for each row.
 class Random {
  public:
-  Random(uint64_t seed, int32_t node) : state_(mix(mix(seed) + uint32_t(node))) {}
+  Random(uint64_t seed, int32_t stream) : state_(mix(mix(seed) + uint32_t(stream))) {}
 
   int32_t below(int32_t bound) {
     return int32_t(__uint128_t(mix(state_ += 0x9E3779B97F4A7C15)) * uint32_t(bound) >> 64);
@@ -62,25 +62,30 @@ class ThreadSets {
   std::vector<uint64_t> words_;
 };
 
-void place_own_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, int32_t* neighbors) {
+void place_own_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, int32_t* neighbors,
+                    int32_t* edge_ids) {
   constexpr int kEdges = 128;
-  int32_t rows[2 * kEdges], columns[2 * kEdges];
+  int32_t rows[2 * kEdges], columns[2 * kEdges], ids[2 * kEdges];
   int64_t slots[2 * kEdges];
   for (int64_t start = 0; start < edges.count; start += kEdges) {
     int count = 0;
-    const auto offer = [&](int32_t row, int32_t column) {  // with no branch, which would be a coin toss
-      rows[count] = row, columns[count] = column;
-      count += (uint32_t(row - first) < uint32_t(last - first)) & (row != column);
+    const auto offer = [&](int32_t row, int32_t column, int64_t e) {  // with no branch, which is a coin toss
+      rows[count] = row, columns[count] = column, ids[count] = int32_t(edges.first_id + e);
+      count += (uint32_t(row - first) < uint32_t(last - first)) & (edges.keeps_loops | (row != column));
+    };
+    const auto store = [&](const int32_t* values, int32_t* array) {
+      if (!array) return;
+      for (int k = 0; k < count; ++k) __builtin_prefetch(array + slots[k], 1);
+      for (int k = 0; k < count; ++k) array[slots[k]] = values[k];
     };
     for (int64_t e = start; e < std::min(start + kEdges, edges.count); ++e) {
-      offer(edges.targets[e], edges.sources[e]);
-      offer(edges.sources[e], edges.targets[e]);
+      offer(edges.targets[e], edges.sources[e], e);
+      if (edges.both_ways) offer(edges.sources[e], edges.targets[e], e);
     }
     for (int k = 0; k < count; ++k) __builtin_prefetch(cursors + rows[k], 1);
     for (int k = 0; k < count; ++k) slots[k] = cursors[rows[k]]++;
-    if (!neighbors) continue;
-    for (int k = 0; k < count; ++k) __builtin_prefetch(neighbors + slots[k], 1);
-    for (int k = 0; k < count; ++k) neighbors[slots[k]] = columns[k];
+    store(columns, neighbors);
+    store(ids, edge_ids);
   }
 }
 
@@ -98,13 +103,13 @@ void choose_positions(Random random, int32_t length, int32_t count, ThreadSets::
 }  // namespace
 
 void place_ends(EdgeBlock edges, int32_t first, int32_t last, int64_t* cursors, int32_t* neighbors,
-                int threads) {
+                int32_t* edge_ids, int threads) {
   // A thread reads all edges and keeps the ends in its own rows, so each row keeps the order of the list.
   const int ranges = std::min(threads_for(edges.count, threads), 8);
   const auto bound = [=](int64_t range) { return int32_t(first + (last - first) * range / ranges); };
 #pragma omp parallel for num_threads(ranges)
   for (int range = 0; range < ranges; ++range)
-    place_own_ends(edges, bound(range), bound(range + 1), cursors, neighbors);
+    place_own_ends(edges, bound(range), bound(range + 1), cursors, neighbors, edge_ids);
 }
 
 void drop_repeats(Rows rows, int32_t num_nodes, int threads) {
@@ -123,28 +128,57 @@ void drop_repeats(Rows rows, int32_t num_nodes, int threads) {
   }
 }
 
-void draw_neighbors(Rows rows, const int32_t* nodes, uint64_t seed, const int64_t* slots, int32_t* drawn,
-                    int threads) {
+void drop_pairs(Rows rows, const int64_t* pairs, int64_t count) {
+  const int64_t *own = pairs, *end = pairs + count;
+  for (int64_t r = 0; r < rows.count; ++r) {
+    own = std::lower_bound(own, end, r << 32);
+    const int64_t* own_end = std::lower_bound(own, end, (r + 1) << 32);
+    if (own == own_end) continue;
+    int32_t *neighbors = rows.neighbors + rows.starts[r], *ids = rows.edge_ids + rows.starts[r], kept = 0;
+    // A row's few pairs set few of these bits, so most of its neighbours need no search.
+    uint64_t may_be_named = 0;
+    for (const int64_t* pair = own; pair < own_end; ++pair) may_be_named |= uint64_t{1} << (*pair & 63);
+    for (int32_t k = 0; k < rows.lengths[r]; ++k) {
+      const int32_t neighbor = neighbors[k];
+      if (may_be_named >> (neighbor & 63) & 1 && std::binary_search(own, own_end, r << 32 | neighbor)) continue;
+      neighbors[kept] = neighbor, ids[kept++] = ids[k];
+    }
+    rows.lengths[r] = kept;
+  }
+}
+
+void draw_neighbors(Rows rows, const int32_t* streams, uint64_t seed, bool replace, Rows drawn, int threads) {
   if (rows.count == 0) return;
-  threads = threads_for(slots[rows.count], threads);
+  threads = threads_for(drawn.starts[rows.count], threads);
   ThreadSets sets(*std::max_element(rows.lengths, rows.lengths + rows.count), threads);
+  const auto is_whole = [&](int64_t r) { return !replace && drawn.lengths[r] == rows.lengths[r]; };
 #pragma omp parallel for num_threads(threads) schedule(dynamic, 16)
   for (int64_t first = 0; first < rows.count; first += kAhead) {
     const int64_t last = std::min(first + kAhead, rows.count);
+    // The chosen positions wait where their neighbours will go.
     for (int64_t r = first; r < last; ++r) {
-      const int32_t *row = rows.neighbors + rows.starts[r], count = int32_t(slots[r + 1] - slots[r]);
-      __builtin_prefetch(row);
-      if (count == rows.lengths[r]) continue;
-      int32_t* positions = drawn + slots[r];
-      choose_positions(Random(seed, nodes[r]), rows.lengths[r], count, sets.own(), positions);
-      for (int32_t k = 0; k < count; ++k) __builtin_prefetch(row + positions[k]);
+      const auto prefetch = [&, start = rows.starts[r]](int32_t position) {
+        __builtin_prefetch(rows.neighbors + start + position);
+        if (rows.edge_ids) __builtin_prefetch(rows.edge_ids + start + position);
+      };
+      prefetch(0);
+      if (is_whole(r)) continue;
+      Random random(seed, streams ? streams[r] : int32_t(r));
+      int32_t *positions = drawn.neighbors + drawn.starts[r], count = drawn.lengths[r];
+      if (replace) std::generate_n(positions, count, [&] { return random.below(rows.lengths[r]); });
+      else choose_positions(random, rows.lengths[r], count, sets.own(), positions);
+      std::for_each(positions, positions + count, prefetch);
     }
     for (int64_t r = first; r < last; ++r) {
-      const int32_t *row = rows.neighbors + rows.starts[r], count = int32_t(slots[r + 1] - slots[r]);
-      int32_t* out = drawn + slots[r];
-      if (count == rows.lengths[r]) std::copy_n(row, count, out);
-      else
-        for (int32_t k = 0; k < count; ++k) out[k] = row[out[k]];
+      const int32_t *positions = drawn.neighbors + drawn.starts[r], count = drawn.lengths[r];
+      const auto take = [&](const int32_t* from, int32_t* to) {
+        from += rows.starts[r], to += drawn.starts[r];
+        if (is_whole(r)) std::copy_n(from, count, to);
+        else
+          for (int32_t k = 0; k < count; ++k) to[k] = from[positions[k]];
+      };
+      if (rows.edge_ids) take(rows.edge_ids, drawn.edge_ids);
+      take(rows.neighbors, drawn.neighbors);
     }
   }
 }

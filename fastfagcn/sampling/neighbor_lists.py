@@ -11,12 +11,12 @@ from torch import Tensor
 
 from fastfagcn.graph.conventions import Conventions, inverse_roots
 from fastfagcn.graph.graph import Graph
-from fastfagcn.graph.structure import MAX_SIZE, Structure, ordinary_tensors
+from fastfagcn.graph.structure import Structure, ordinary_tensors
 from fastfagcn.kernels.layout import Csr
 from fastfagcn.kernels.native import extension
 from fastfagcn.kernels.sort_edges import SortedEdges, new_csr
 from fastfagcn.sampling.edge_lists import EdgeWeights, directed_rows, undirected_rows
-from fastfagcn.sampling.node_ids import running_total
+from fastfagcn.sampling.rows import Rows, relabel
 from fastfagcn.sampling.scratch import HOST
 
 
@@ -49,33 +49,25 @@ class NeighborLists:
             rows = directed_rows(edge_index, num_nodes, drop_loops=conventions.self_loops, numbered=numbered)
         else:
             rows = undirected_rows(edge_index, num_nodes)
-        self._starts, self._entries, self.degrees = rows.starts, rows.entries, rows.starts.diff().int()
-        self.num_edges = len(rows.entries) + conventions.self_loops * num_nodes
+        self._rows, self.degrees = rows, rows.lengths
+        self.num_edges = len(rows.neighbors) + conventions.self_loops * num_nodes
 
     def draw(self, nodes: Tensor, fanout: int = -1, seed: int = 0) -> Drawn:
         """Up to `fanout` of the edges into each node."""
-        degrees = self.degrees.index_select(0, nodes)
-        slots = running_total(degrees if fanout < 0 else degrees.clamp(max=min(fanout, MAX_SIZE)))
-        if (total := int(slots[-1])) + len(nodes) > MAX_SIZE:
-            raise ValueError(f"the sample would have {total:,} edges; use a smaller batch or fanout")
-        entries, starts = nodes.new_empty(total), self._starts.index_select(0, nodes)
-        extension.draw_neighbors(
-            self._entries, starts, degrees, nodes, seed, slots, entries, torch.get_num_threads()
-        )
-        return self._edges_of(entries, slots.int())
+        return self._edges_of(self._rows.select(nodes).draw(fanout, seed, streams=nodes))
 
     def pieces(self, target: Tensor, size: int) -> Iterator[Drawn]:
         """All edges into one target, `size` of them at a time."""
-        first, end = self._starts[int(target) : int(target) + 2].tolist()
-        for entries in self._entries[first:end].split(size):
-            yield self._edges_of(entries.clone(), target.new_tensor([0, len(entries)]))
+        row = self._rows.select(target)
+        for done in range(0, int(row.lengths), size):
+            piece = row._replace(starts=row.starts + done, lengths=(row.lengths - done).clamp_(max=size))
+            yield self._edges_of(piece.draw())
 
-    def _edges_of(self, entries: Tensor, offsets: Tensor) -> Drawn:
-        if (weights := self._weights) is None:
-            return Drawn(entries, None, offsets)
-        return Drawn(
-            weights.sources.index_select(0, entries), weights.values.index_select(0, entries), offsets
-        )
+    def _edges_of(self, drawn: Rows) -> Drawn:
+        weights = None
+        if self._weights is not None and drawn.edge_ids is not None:
+            weights = self._weights.values.index_select(0, drawn.edge_ids)
+        return Drawn(drawn.neighbors, weights, drawn.starts.int())
 
     def hop(self, targets: Tensor, fanout: int, seed: int = 0) -> tuple[Tensor, Graph]:
         """The nodes and the graph of one sampled layer."""
@@ -89,9 +81,7 @@ class NeighborLists:
 
         `boost` has a factor on the drawn edges of each target. `drawn.sources` is overwritten.
         """
-        nodes = targets.new_empty(len(targets) + min(len(drawn.sources), self.num_nodes))
-        nodes[: len(targets)] = targets
-        nodes = nodes[: extension.relabel(drawn.sources, nodes, len(targets))]
+        nodes = relabel(drawn.sources, targets, self.num_nodes)
         if not self._is_simple:
             return nodes, self._any_graph(nodes, drawn, boost)
         # With no loops, repeats or weights, there is a quicker way.

@@ -7,13 +7,17 @@ from fastfagcn.checks import check_dense
 from fastfagcn.sampling.scratch import HOST
 
 
-def checked_ids(name: str, ids: Tensor, num_nodes: int) -> Tensor:
-    """A private int32 copy on the host, which native code may trust."""
+def check_ids(name: str, ids: Tensor, num_nodes: int) -> None:
     if ids.numel():
         lowest, highest = map(int, ids.aminmax())
         if lowest < 0 or highest >= num_nodes:
             value = lowest if lowest < 0 else highest
             raise IndexError(f"{name} holds {value}, which is out of range for {num_nodes} nodes")
+
+
+def checked_ids(name: str, ids: Tensor, num_nodes: int) -> Tensor:
+    """A private int32 copy on the host, which native code may trust."""
+    check_ids(name, ids, num_nodes)
     return torch.empty(ids.shape, dtype=torch.int32, device=HOST).copy_(ids)  # `to` would keep PyG's `Index`
 
 
