@@ -9,7 +9,7 @@ import torch
 
 import fastfagcn
 
-_PACKAGES = ("torch-geometric", "triton", "torch-scatter", "dgl")
+_PACKAGES = ("torch-geometric", "triton", "torch-scatter", "torch-sparse", "pyg-lib", "dgl")
 
 
 def describe_machine(device: str) -> dict[str, Any]:

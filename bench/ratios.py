@@ -48,6 +48,8 @@ TITLES = {
     "sata-growth": "A training step of GNN-SATA on growing graphs",
     "sata-drawn": "A training step of GNN-SATA with drawn pairs",
     "sampling": "Sampling neighbours",
+    "loader": "A batch from `fastfagcn.loader`, with its features",
+    "loader-training": "Loading a batch and training `GraphSAGE` on it, with and without both switches",
     "reading": "Reading an edge list",
     "machine": "The machine's limits",
 }

@@ -6,18 +6,50 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import get_worker_info
 from torch_geometric import loader as pyg
 from torch_geometric.data import Data
 from torch_geometric.sampler import BaseSampler, NegativeSampling, SamplerOutput
 
 from fastfagcn.checks import check_dense, checked_edge_index
+from fastfagcn.kernels.native import HUGE_PAGES_FROM, new_tensor
 from fastfagcn.sampling.node_ids import check_ids, checked_nodes
 from fastfagcn.sampling.subgraphs import SubgraphSampler
 
 __all__ = ["LinkNeighborLoader", "NeighborLoader"]
 
 
-class NeighborLoader(pyg.NeighborLoader):
+class _FeaturesOnHugePages:
+    """A mix-in for PyG's loaders, whose `filter_fn` turns a sampled subgraph into a batch.
+
+    Faulting in small pages for a large batch's `x` takes longer than all the rest of the loading together. So
+    PyG makes the batch from features of no width, and the real ones are copied into huge pages.
+    """
+
+    def filter_fn(self: Any, out: SamplerOutput) -> Any:
+        # In a worker PyG copies into shared memory, which spares a second copy.
+        if get_worker_info() is not None or (x := _large_features(self.data, len(out.node))) is None:
+            return super().filter_fn(out)  # type: ignore[misc]
+        bare = copy.copy(self)
+        bare.data, bare.transform, bare.transform_sampler_output = copy.copy(self.data), None, None
+        bare.data.x = x[:, :0]
+        out = self.transform_sampler_output(out) if self.transform_sampler_output else out
+        batch, rows = bare.filter_fn(out), new_tensor((len(out.node), *x.shape[1:]), x.dtype, x.device)
+        batch.x = torch.index_select(x, 0, out.node, out=rows)
+        return batch if self.transform is None else self.transform(batch)
+
+
+def _large_features(data: Data, num_nodes: int) -> Tensor | None:
+    """`data.x`, if it is an ordinary tensor with a row for each node, and so many rows fill a huge page."""
+    x = data.x
+    if type(x) is not Tensor or not x.is_cpu or x.layout is not torch.strided or x.dim() < 2:
+        return None
+    if x.requires_grad or x.is_quantized or num_nodes * x[:1].nbytes < HUGE_PAGES_FROM:
+        return None
+    return x if data.is_node_attr("x") and data.__cat_dim__("x", x) == 0 else None
+
+
+class NeighborLoader(_FeaturesOnHugePages, pyg.NeighborLoader):
     """PyG's `NeighborLoader`, with its arguments and its batches, for a homogeneous `Data`.
 
     Temporal, weighted and disjoint sampling raise `NotImplementedError`. `is_sorted` is accepted and not
@@ -70,7 +102,7 @@ class NeighborLoader(pyg.NeighborLoader):
         )
 
 
-class LinkNeighborLoader(pyg.LinkNeighborLoader):
+class LinkNeighborLoader(_FeaturesOnHugePages, pyg.LinkNeighborLoader):
     """PyG's `LinkNeighborLoader`, within the limits of `NeighborLoader`, and with one more argument.
 
     Args:
@@ -149,8 +181,8 @@ def _refuse_unsupported(data: object, disjoint: bool, **options: object) -> None
         given.insert(0, f"data of type {type(data).__name__}")
     if given:
         raise NotImplementedError(
-            f"{' and '.join(given)} cannot be used: this loader samples a homogeneous Data uniformly, into one "
-            "subgraph for each batch. For more, use torch_geometric.loader with pyg-lib"
+            f"{' and '.join(given)} cannot be used: this loader samples a homogeneous Data uniformly, "
+            "into one subgraph for each batch. For more, use torch_geometric.loader with pyg-lib"
         )
 
 

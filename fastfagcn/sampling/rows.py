@@ -53,7 +53,7 @@ class Rows(NamedTuple):
 
 
 def relabel(ids: Tensor, known: Tensor, num_nodes: int) -> Tensor:
-    """The `known` nodes followed by the new ones among `ids`. Each id is overwritten by its position there."""
+    """The `known` nodes followed by the new ones among `ids`. Overwrites each id by its position there."""
     count = known.numel()
     nodes = known.new_empty(count + min(ids.numel(), num_nodes))
     nodes[:count] = known

@@ -21,6 +21,7 @@ from torch_geometric.sampler import NegativeSampling, NumNeighbors
 from torch_geometric.transforms import ToSparseTensor
 
 import fastfagcn as ff
+from fastfagcn.kernels.native import extension
 from fastfagcn.loader import LinkNeighborLoader, NeighborLoader
 from fastfagcn.sampling import edge_lists as edge_list_module
 from fastfagcn.sampling import subgraphs
@@ -323,10 +324,22 @@ def test_transforms_and_later_edits_of_the_data(data):
     assert "x" not in batch and torch.equal(batch["z"], -batch["n_id"]) and len(batch["edge_attr"]) == 1
 
 
-def test_features_that_are_trained_get_their_gradient(data):
-    batch = NeighborLoader(data.update({"x": data.x.requires_grad_()}), [2])([0, 1])
+@pytest.mark.parametrize("make", [NeighborLoader, LinkNeighborLoader])
+def test_large_features_are_copied_into_huge_pages(make, monkeypatch):
+    advised, steps = [], []
+    monkeypatch.setattr(extension, "advise_huge_pages", lambda start, size: advised.append(start))
+    data = data_of(*random_edges(300, 900)).update({"x": torch.randn(300, 2, 2000)})
+    transforms = {
+        "transform_sampler_output": lambda subgraph: steps.append(subgraph.node.dim()) or subgraph,
+        "transform": lambda batch: steps.append(batch.x.shape[1:]) or batch,
+    }
+    (batch,) = loader = make(data, [2], batch_size=900, shuffle=True, **transforms)
+    assert advised == [batch.x.data_ptr()] and steps == [1, (2, 2000)]
+    assert_is_sample(data, batch, [2], replace=False)
+    data.x.requires_grad_()
+    (batch,) = loader
     batch.x.sum().backward()
-    assert torch.equal(data.x.grad[:, 0], batch.n_id.bincount(minlength=37).double())
+    assert data.x.grad[batch.n_id].eq(1).all()
 
 
 def test_loaders_share_a_sampler_and_pickle():
@@ -433,7 +446,7 @@ def test_a_sample_that_would_not_fit_is_refused(data):
 
 
 def beside_pyg(make, data, *arguments, **options):
-    """Our first batch and PyG's, from one seed. PyG's sort need not keep a row's order, so none is left to it."""
+    """Our first batch and PyG's, from one seed. The edges come sorted, since PyG's sort is not stable."""
     loaders = (
         loader(data, *arguments, is_sorted=True, **options) for loader in (make, getattr(pyg, make.__name__))
     )
