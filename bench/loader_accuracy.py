@@ -57,7 +57,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", "Using 'NeighborSampler' without a 'pyg-lib'")
     dataset = load_dataset(public_file("photo", options.data))
     edge_index = edges_of_dataset("photo", dataset, "cpu").edge_index
-    x = torch.tensor(dataset.x.toarray() if sparse.issparse(dataset.x) else dataset.x)
+    x = torch.tensor(sparse.csr_array(dataset.x).toarray())
     data = Data(x=x, y=torch.tensor(dataset.y).long(), edge_index=edge_index)
     ways = {"PyG": False, "both switches": True}
     runs = [[train(data, seed, way, device) for way in ways.values()] for seed in range(options.runs)]

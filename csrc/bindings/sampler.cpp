@@ -19,8 +19,12 @@ cpu::Rows to_rows(py::handle from) {
 
 void place_ends(Tensor sources, Tensor targets, int64_t first_id, bool both_ways, bool keeps_loops,
                 int32_t first, int32_t last, Tensor cursors, Tensor neighbors, Tensor edge_ids, int threads) {
-  const cpu::EdgeBlock edges = {
-      address<int32_t>(sources), address<int32_t>(targets), length(sources), first_id, both_ways, keeps_loops};
+  const cpu::EdgeBlock edges = {address<int32_t>(sources),
+                                address<int32_t>(targets),
+                                length(sources),
+                                first_id,
+                                both_ways,
+                                keeps_loops};
   call_unlocked(cpu::place_ends, edges, first, last, address<int64_t>(cursors), address<int32_t>(neighbors),
                 address<int32_t>(edge_ids), threads);
 }

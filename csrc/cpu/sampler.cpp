@@ -140,7 +140,8 @@ void drop_pairs(Rows rows, const int64_t* pairs, int64_t count) {
     for (const int64_t* pair = own; pair < own_end; ++pair) may_be_named |= uint64_t{1} << (*pair & 63);
     for (int32_t k = 0; k < rows.lengths[r]; ++k) {
       const int32_t neighbor = neighbors[k];
-      if (may_be_named >> (neighbor & 63) & 1 && std::binary_search(own, own_end, r << 32 | neighbor)) continue;
+      if (may_be_named >> (neighbor & 63) & 1 && std::binary_search(own, own_end, r << 32 | neighbor))
+        continue;
       neighbors[kept] = neighbor, ids[kept++] = ids[k];
     }
     rows.lengths[r] = kept;
