@@ -81,12 +81,13 @@ def assert_is_sample(data, batch, fanouts, replace, is_hidden=None):
     found = torch.arange(batch.num_nodes).split(batch.num_sampled_nodes)
     hops = batch.edge_index.split(batch.num_sampled_edges, 1) if fanouts else []
     assert sum(batch.num_sampled_edges) == batch.num_edges
-    for fanout, targets, new, edges in zip(fanouts, found, found[1:], hops, strict=False):
+    for hop, (fanout, edges) in enumerate(zip(fanouts, hops, strict=True)):
+        targets, new = found[hop : hop + 2]
         counts = degrees[targets]
         if fanout >= 0:
             counts = counts.sign() * fanout if replace else counts.clamp(max=fanout)
         assert torch.equal(edges[1], targets.repeat_interleave(counts))
-        known = sum(map(len, found[: next(k for k, part in enumerate(found) if part is new)]))
+        known = sum(batch.num_sampled_nodes[: hop + 1])
         assert set(edges[0, edges[0] >= known].tolist()) == set(new.tolist())
     later, seeds = batch.n_id[len(found[0]) :].tolist(), batch.n_id[found[0]].tolist()
     assert len(set(later) - set(seeds)) == len(later)
@@ -240,12 +241,11 @@ def test_batches_follow_from_the_seed_and_not_from_the_threads(make):
 def test_workers_repeat_the_seed_and_not_each_other(options):
     data = data_of(*AWKWARD["hubs"])
     loader = NeighborLoader(data, [5, 2], [1] * 4, **options)
-    batches = epoch(loader)
-    if "multiprocessing_context" in options:
-        again = epoch(NeighborLoader(data, [5, 2], [1] * 4, num_workers=1))
-    else:
-        again = epoch(NeighborLoader(data, [5, 2], [1] * 4, **options))
+    forked = NeighborLoader(data, [5, 2], [1] * 4, num_workers=options["num_workers"])
+    batches, again = epoch(loader), epoch(forked)
+    if "multiprocessing_context" not in options:  # Spawning again would take seconds.
         batches += list(loader)
+    loader._iterator = None  # Left to the garbage collector, each persistent worker takes 5 s to stop.
     for batch, same in zip(batches, again, strict=False):
         assert_same_batch(batch, same)
         assert_is_sample(data, batch, [5, 2], replace=False)
