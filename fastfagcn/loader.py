@@ -11,7 +11,7 @@ from torch_geometric import loader as pyg
 from torch_geometric.data import Data
 from torch_geometric.sampler import BaseSampler, NegativeSampling, SamplerOutput
 
-from fastfagcn.checks import check_dense, checked_edge_index
+from fastfagcn.checks import check_count, check_dense, checked_edge_index
 from fastfagcn.kernels.native import HUGE_PAGES_FROM, new_tensor
 from fastfagcn.sampling.node_ids import check_ids, checked_nodes
 from fastfagcn.sampling.subgraphs import SubgraphSampler
@@ -81,9 +81,7 @@ class NeighborLoader(_FeaturesOnHugePages, pyg.NeighborLoader):
         directed: bool = True,
         **kwargs: Any,
     ) -> None:
-        _refuse_unsupported(
-            data, disjoint, input_time=input_time, time_attr=time_attr, weight_attr=weight_attr
-        )
+        _check_supported(data, disjoint, input_time=input_time, time_attr=time_attr, weight_attr=weight_attr)
         if input_nodes is not None:
             input_nodes = _checked_input_nodes(input_nodes, data.num_nodes)
         if neighbor_sampler is None:
@@ -141,7 +139,7 @@ class LinkNeighborLoader(_FeaturesOnHugePages, pyg.LinkNeighborLoader):
         exclude_target_edges: bool = False,
         **kwargs: Any,
     ) -> None:
-        _refuse_unsupported(
+        _check_supported(
             data, disjoint, edge_label_time=edge_label_time, time_attr=time_attr, weight_attr=weight_attr
         )
         neg_sampling = NegativeSampling.cast(neg_sampling)
@@ -174,7 +172,7 @@ class LinkNeighborLoader(_FeaturesOnHugePages, pyg.LinkNeighborLoader):
         )
 
 
-def _refuse_unsupported(data: object, disjoint: bool, **options: object) -> None:
+def _check_supported(data: Any, disjoint: bool, **options: object) -> None:
     """Each of the `options` must be None."""
     given = [name for name, value in options.items() if value is not None] + ["disjoint"] * bool(disjoint)
     if not isinstance(data, Data):
@@ -184,6 +182,7 @@ def _refuse_unsupported(data: object, disjoint: bool, **options: object) -> None
             f"{' and '.join(given)} cannot be used: this loader samples a homogeneous Data uniformly, "
             "into one subgraph for each batch. For more, use torch_geometric.loader with pyg-lib"
         )
+    check_count("data.num_nodes", data.num_nodes)
 
 
 def _checked_input_nodes(nodes: Any, num_nodes: int) -> Tensor:

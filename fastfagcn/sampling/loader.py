@@ -32,7 +32,7 @@ class NeighborLoader:
     """Each iteration is an epoch: a `MiniBatch` for every `batch_size` of the nodes.
 
     An epoch's order and samples follow from one draw from torch's generator, so `torch.manual_seed` repeats
-    them, with any number of threads and any `prefetch`.
+    them, with any number of threads and any `prefetch`. For PyG's batches, see `fastfagcn.loader`.
 
     Args:
         sampler: the graph.

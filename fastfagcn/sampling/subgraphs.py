@@ -47,7 +47,6 @@ class SubgraphSampler(BaseSampler):
             raise ValueError(f"subgraph_type must be one of {SUBGRAPH_TYPES}, got {subgraph_type!r}")
         self.exclude_target_edges = False
         edge_index, self.num_nodes = _edges_of(data), data.num_nodes
-        check_count("data.num_nodes", self.num_nodes)
         if max(self.num_nodes, edge_index.shape[1]) > MAX_SIZE:
             raise ValueError(
                 f"data has {self.num_nodes:,} nodes and {edge_index.shape[1]:,} edges, "
@@ -95,7 +94,7 @@ class SubgraphSampler(BaseSampler):
         nodes, node_counts, seed = seeds, [seeds.numel()], draw_seed()
         hops: list[Rows] = []
         first = 0  # the first node that has not been given neighbours
-        for hop, fanout in enumerate(self.num_neighbors or [0]):
+        for hop, fanout in enumerate(self.num_neighbors or [0]):  # With no hop, an empty one gives no edges.
             rows = self._rows.select(nodes[first:])
             if hidden is not None and hop == 0:  # No later hop draws for a seed.
                 rows = rows.without(*hidden)
@@ -113,6 +112,7 @@ class SubgraphSampler(BaseSampler):
         return subgraph
 
     def _edges_among(self, nodes: Tensor, hidden: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
+        """The sources, targets and ids of all edges between two of the nodes, but for the hidden ones."""
         load = running_total(self._rows.lengths.index_select(0, nodes))
         marks = torch.arange(0, int(load[-1]), max(_BLOCK_EDGES, len(nodes)), device=HOST)
         blocks = []
@@ -123,8 +123,8 @@ class SubgraphSampler(BaseSampler):
             kept = (rows.neighbors < len(nodes)).nonzero().squeeze(1)
             targets = torch.searchsorted(rows.starts, kept, right=True) + (first - 1)
             assert rows.edge_ids is not None
-            blocks.append(torch.stack([rows.neighbors[kept], targets, rows.edge_ids[kept]]))
-        return tuple(row.clone() for row in torch.cat(blocks, 1))
+            blocks.append((rows.neighbors[kept], targets, rows.edge_ids[kept]))
+        return tuple(torch.cat(parts).long() for parts in zip(*blocks, strict=True))
 
     def __repr__(self) -> str:
         return f"SubgraphSampler(num_nodes={self.num_nodes}, num_neighbors={self.num_neighbors})"

@@ -390,6 +390,7 @@ def with_edges(**attributes):
     "make, options, error, message",
     [
         (NeighborLoader, {"data": HeteroData()}, NotImplementedError, "HeteroData"),
+        (NeighborLoader, {"data": Data(), "input_nodes": [0]}, TypeError, "data.num_nodes"),
         (NeighborLoader, {"disjoint": True}, NotImplementedError, "disjoint"),
         (NeighborLoader, {"weight_attr": "w"}, NotImplementedError, "weight_attr"),
         (
@@ -435,6 +436,7 @@ def with_edges(**attributes):
         (LinkNeighborLoader, {"neighbor_sampler": 1, "exclude_target_edges": True}, ValueError, "must come"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Unable to accurately infer")
 def test_refusals(data, make, options, error, message):
     with pytest.raises(error, match=message):
         make(**{"data": data, "num_neighbors": [2], **options})
