@@ -21,7 +21,7 @@ while [[ $# -gt 0 && $1 != -- ]]; do
     shift
 done
 [[ ${#stages[@]} -gt 0 ]] || stages=(build doctor test sanitize bench)
-groups=layer,dropout,forward,bfloat16,structures,widths,locality,drop-in,new-graph,training,all-pairs
+groups=layer,dropout,forward,bfloat16,structures,widths,locality,drop-in,new-graph,training,all-pairs,pair-losses
 groups+=,heads,softmax,edge-term,batches,gcn,gat,steps,residual-training,tiny,pyg-models
 bench_options=(--set standard --device cuda --group "$groups" "${@:2}")
 jobs=${JOBS:-$(($(nproc) < 10 ? $(nproc) : 10))}

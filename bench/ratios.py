@@ -44,6 +44,8 @@ TITLES = {
     "preparation": "Preparing a graph",
     "all-pairs": "`pairwise_matmul`, forward and backward",
     "all-pairs-growth": "`pairwise_matmul` on growing inputs",
+    "pair-losses": "The all-pairs losses, forward and backward",
+    "pair-losses-growth": "The all-pairs losses on growing inputs",
     "gram-residual": "The Gram residual with no link, forward and backward",
     "sata-growth": "A training step of GNN-SATA on growing graphs",
     "sata-drawn": "A training step of GNN-SATA with drawn pairs",

@@ -36,12 +36,14 @@ _HOMES = {
     "frequency_filter": "ops.frequency_filter",
     "gate_coefficients": "ops.gate_coefficients",
     "gated_aggregate": "ops.gated_aggregate",
+    "gram_bce_loss": "ops.gram_bce_loss",
     "gram_residual_loss": "ops.gram_residual",
     "gram_residual_matmul": "ops.gram_residual",
     "graph_cache": "graph.cache",
     "info": "training.info",
     "layerwise_logits": "sampling.layerwise",
     "load_run": "training.results.trained",
+    "pairwise_logsumexp": "ops.pairwise_logsumexp",
     "pairwise_matmul": "ops.pairwise_matmul",
     "plot_explanation": "training.results.plots",
     "predict": "training.results.predict",
@@ -73,8 +75,10 @@ if TYPE_CHECKING:  # Type checkers and editors cannot read the table. A test kee
     from fastfagcn.ops.frequency_filter import frequency_filter as frequency_filter
     from fastfagcn.ops.gate_coefficients import gate_coefficients as gate_coefficients
     from fastfagcn.ops.gated_aggregate import gated_aggregate as gated_aggregate
+    from fastfagcn.ops.gram_bce_loss import gram_bce_loss as gram_bce_loss
     from fastfagcn.ops.gram_residual import gram_residual_loss as gram_residual_loss
     from fastfagcn.ops.gram_residual import gram_residual_matmul as gram_residual_matmul
+    from fastfagcn.ops.pairwise_logsumexp import pairwise_logsumexp as pairwise_logsumexp
     from fastfagcn.ops.pairwise_matmul import pairwise_matmul as pairwise_matmul
     from fastfagcn.ops.sparse_products import edge_dot as edge_dot
     from fastfagcn.ops.sparse_products import row_sums as row_sums

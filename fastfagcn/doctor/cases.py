@@ -18,8 +18,10 @@ from fastfagcn.ops.feature_dropout import dropout, relu_dropout
 from fastfagcn.ops.frequency_filter import frequency_filter
 from fastfagcn.ops.gate_coefficients import gate_coefficients
 from fastfagcn.ops.gated_aggregate import gated_aggregate
+from fastfagcn.ops.gram_bce_loss import gram_bce_loss
 from fastfagcn.ops.gram_residual import gram_residual_loss, gram_residual_matmul
 from fastfagcn.ops.operands import dropout_seed
+from fastfagcn.ops.pairwise_logsumexp import pairwise_logsumexp
 from fastfagcn.ops.pairwise_matmul import pairwise_matmul
 from fastfagcn.ops.sparse_products import edge_dot, row_sums, spmm
 from fastfagcn.ops.unit_rows import unit_rows
@@ -132,6 +134,12 @@ def _pairwise_relu(given: Inputs) -> Tensor:
     return given.call(pairwise_matmul, points, points, given.features(), "relu", shift=-1 / 32)
 
 
+def _logsumexp_of_one_view(given: Inputs) -> Tensor:
+    """Scores reach the hundreds, where exp overflows. They are exact, so that no rounding moves a weight."""
+    points = given.trained(NODES, given.width, scale=2.0, step=1 / 4)
+    return given.call(pairwise_logsumexp, points, points, skip_diagonal=True)
+
+
 def _halved_plainly(x: Tensor) -> Tensor:
     """Dropout of half of the elements, with the kernel's mask."""
     seed = dropout_seed(0.5, x.device)
@@ -193,6 +201,10 @@ CASES: dict[str, Callable[[Inputs], Tensor]] = {
     "gram_residual_loss": lambda i: i.call(
         gram_residual_loss, i.trained(NODES, i.width, scale=1 / 16), i.weighted_graph()
     ),
+    # In float16, the mean's gradient would be too small to compare.
+    "gram_bce_loss": lambda i: NODES * i.call(gram_bce_loss, i.points(), i.graph, pos_weight=40.0),
+    "pairwise_logsumexp": lambda i: i.call(pairwise_logsumexp, i.points(), i.points()),
+    "pairwise_logsumexp, q is k, large scores": _logsumexp_of_one_view,
     "unit_rows": lambda i: (functional.normalize if i.backend == "reference" else unit_rows)(i.features()),
 }
 # On a GPU, torch's own op does the work of these.

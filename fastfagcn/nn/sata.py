@@ -159,10 +159,21 @@ class SATA(nn.Module):
 
     def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
         """Logits (n, out_channels) from features (n, in_channels) and a prepared graph or an edge_index."""
+        return self.classify(*self.embeddings(x, graph))
+
+    def embeddings(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> tuple[Tensor, Tensor]:
+        """The last layer's U and Z, each (n, hidden_channels), with gradients, for a loss of your own.
+
+        Their rows are not of unit length. Dropout and the draw of pairs follow the mode, as in `forward`.
+        """
         start = self._start(x, self.dropout if self.training else 0.0)
         graph = self._own_graph(graph, x.shape[0])
-        last = self._after_layers(self.num_layers, start, graph, self._draw(graph, self.training))
-        hidden = torch.cat([unit_rows(embedding, self.output_scale) for embedding in last], dim=1)
+        u, z = self._after_layers(self.num_layers, start, graph, self._draw(graph, self.training))
+        return u, z
+
+    def classify(self, u: Tensor, z: Tensor) -> Tensor:
+        """The logits from `embeddings`, so that one pass through the layers serves both losses."""
+        hidden = torch.cat([unit_rows(embedding, self.output_scale) for embedding in (u, z)], dim=1)
         return self.classifier(dropout(hidden, self.dropout if self.training else 0.0))
 
     @torch.no_grad()

@@ -30,7 +30,7 @@ def gram_residual_matmul(
     [[2.0, 4.0], [3.0, 8.0]]
     """
     u, v = autocast_matrix("u", u), autocast_matrix("v", v)
-    _check_embedding(u, graph)
+    check_embedding(u, graph)
     check_matrix("v", v, rows=graph.num_nodes, like=u)
     check_finite("scale", scale)
     check_link(link)
@@ -50,7 +50,7 @@ def gram_residual_loss(u: Tensor, graph: Graph, *, backend: str | None = None) -
     >>> gram_residual_loss(torch.tensor([[1.0], [2.0]]), graph).item()
     22.0
     """
-    _check_embedding(u, graph)
+    check_embedding(u, graph)
     # The loss is ‖UᵀU‖² − 2 Σ Ā_ij u_i·u_j + ‖Ā‖². The terms cancel as the fit improves, hence float64.
     wide, weights = u.double(), graph.weights(torch.float64)
     overlap = (weights * edge_dot(wide, wide, graph, backend=backend)).sum()
@@ -69,7 +69,7 @@ def _entries(weights: Tensor, graph: Graph) -> Tensor:
     return torch.zeros_like(weights).index_put((entry,), weights[order], accumulate=True)
 
 
-def _check_embedding(u: Tensor, graph: Graph) -> None:
+def check_embedding(u: Tensor, graph: Graph) -> None:
     check_graph(graph)
     check_on_nodes("u", u, graph)
     check_one_kind_of_node(graph)

@@ -91,10 +91,10 @@ class _Call(NamedTuple):
         return len(self.q) == 0 or self.v.numel() == 0
 
 
-def _kernels(call: _Call) -> ModuleType:
-    q, v = call.q, call.v
+def choose_tiles(q: Tensor, v: Tensor, prefer_triton: bool) -> ModuleType:
+    """One of two modules that have the same functions."""
     is_faster = _HAS_TRITON and q.is_cuda and max(q.shape[1], v.shape[1]) <= _WIDEST_FOR_TRITON
-    if (call.prefer_triton or is_faster) and triton_can_run(q, v):
+    if (prefer_triton or is_faster) and triton_can_run(q, v):
         return import_module("fastfagcn.kernels.pairwise_launch")  # Importing Triton takes a while.
     return pairwise_tiles
 
@@ -117,7 +117,7 @@ def _zero_result(call: _Call) -> Tensor:
 def _multiply(call: _Call, plan: Any) -> Tensor:
     if call.is_empty:
         return _zero_result(call)
-    return _kernels(call).forward(call.q, call.k, call.v, call.link, call.shift)
+    return choose_tiles(call.q, call.v, call.prefer_triton).forward(*call[:5])
 
 
 class PairwiseMatmul(torch.autograd.Function):
@@ -158,7 +158,7 @@ def _gradients(step: _GradientsCall, plan: Any) -> _Gradients:
     call, grad, *wanted = step
     if call.is_empty:
         return _zero_gradients(step)
-    found = iter(_kernels(call).backward(grad, call.q, call.k, call.v, call.link, call.shift, wanted))
+    found = iter(choose_tiles(call.q, call.v, call.prefer_triton).backward(grad, *call[:5], wanted))
     of_q, of_k, of_v = (next(found) if is_wanted else None for is_wanted in wanted)
     return of_q, of_k, of_v
 

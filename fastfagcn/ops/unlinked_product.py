@@ -36,12 +36,12 @@ def is_autocast(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager:
+def without_autocast(device: torch.device) -> AbstractContextManager:
     return torch.autocast(device.type, enabled=False) if is_autocast(device) else nullcontext()
 
 
 def _times_small(tall: Tensor, small: Tensor, is_plain: bool) -> Tensor:
-    with _without_autocast(tall.device):
+    with without_autocast(tall.device):
         if tall.shape[0] <= pairwise_tiles.LONGEST_SUM:
             return tall @ small
         if not is_plain:
@@ -52,7 +52,7 @@ def _times_small(tall: Tensor, small: Tensor, is_plain: bool) -> Tensor:
 
 
 def _sum_blocks(left: Tensor, right: Tensor) -> Tensor:
-    with _without_autocast(left.device):
+    with without_autocast(left.device):
         if left.shape[0] <= pairwise_tiles.LONGEST_SUM:
             return left.T @ right
         (left_blocks, left_rest), (right_blocks, right_rest) = _row_blocks(left), _row_blocks(right)

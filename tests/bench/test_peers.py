@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import fastfagcn as ff
+from bench import pairwise_loss_peers
 from bench.agreement import WrongAnswer, assert_dropped_out, assert_same
 from bench.bare_gather import bare_gather
 from bench.graphs import Edges
@@ -92,3 +93,19 @@ def test_checks_refuse_other_answers():
     for wrong in (expected, unscaled):
         with pytest.raises(WrongAnswer):
             assert_dropped_out(wrong, expected)
+
+
+@pytest.mark.parametrize("kind", ["cross-entropy", "q is k", "q is not k"])
+def test_chunked_peers_compute_the_losses(kind, device):
+    q, k = (torch.randn(150, 5, device=device, requires_grad=True) for _ in range(2))
+    k, graph = (
+        k if kind == "q is not k" else q,
+        ff.Graph.undirected(torch.randint(150, (2, 400)).to(device), 150),
+    )
+    if kind == "cross-entropy":
+        found = pairwise_loss_peers.cross_entropy("chunks of 64", q, graph.edge_index, 9.0)()
+        loss = ff.gram_bce_loss(q, graph, 9.0)
+    else:
+        found = pairwise_loss_peers.logsumexp("chunks of 64", q, k)()
+        loss = ff.pairwise_logsumexp(q, k, skip_diagonal=k is q).mean()
+    assert_same(found, (loss, *torch.autograd.grad(loss, [q] if k is q else [q, k])))

@@ -1,4 +1,4 @@
-"""Compiles what pairwise_matmul would launch on several cards, with no GPU, and prints what each needs."""
+"""Compiles what the all-pairs ops would launch on several cards, with no GPU, and prints what each needs."""
 
 import json
 from unittest.mock import patch
@@ -17,6 +17,8 @@ CASES = [
     (80, torch.float32, 64, "relu"),
     (86, torch.bfloat16, 128, "relu"),
     (86, torch.float32, 128, "relu"),
+    (90, torch.float32, 128, "losses"),
+    (86, torch.float16, 32, "losses"),
 ]
 
 
@@ -27,8 +29,14 @@ def report(capability, dtype, width, link):
     kernels = {name: CompileOnly(getattr(pairwise_launch, name)) for name in names}
     x = torch.zeros(512, width, dtype=dtype)
     with patch.multiple(pairwise_launch, card_of=lambda device: card, **kernels):
-        pairwise_launch.forward(x, None, x, link, -0.5)
-        pairwise_launch.backward(x, x, None, x, link, -0.5, [True, False, True])
+        if link == "losses":
+            pairwise_launch.softplus_sum(x, torch.zeros(2, 1, dtype=torch.int64), True)
+            pairwise_launch.softmax_products(
+                x, None, *pairwise_launch.exp_sums(x, None, True), True, [True, False]
+            )
+        else:
+            pairwise_launch.forward(x, None, x, link, -0.5)
+            pairwise_launch.backward(x, x, None, x, link, -0.5, [True, False, True])
     for kernel in kernels["pairwise_kernel"].compiled:
         needs = {
             "case": f"sm_{capability} {dtype} width {width} {link}",

@@ -82,6 +82,19 @@ def test_matches_dense(device, variant, dtype):
         assert_matches(actual, exact, name=name)
 
 
+def test_embeddings_are_the_dense_ones_and_can_be_trained(device):
+    model, x, edge_index = problem(torch.float64, device)
+    found, expected = model.embeddings(x, edge_index), dense_embeddings(model, x, edge_index, 2)[:2]
+    for actual, exact in zip(found, expected, strict=True):
+        assert_matches(actual, exact)
+        gradients = [
+            torch.autograd.grad(each.square().sum(), model.encoder.weight, retain_graph=True)[0]
+            for each in (actual, exact)
+        ]
+        assert_matches(*gradients)
+    assert not torch.equal(model.train().embeddings(x, edge_index)[0], found[0])  # Dropout is on.
+
+
 def test_gradcheck():
     model, x, edge_index = problem(torch.float64, nodes=9)
     graph, names = model.prepare(edge_index, 9), list(dict(model.named_parameters()))
