@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from .compiling import as_named
+from .graphs import Edges
+from .sparse_peers import CsrProducts, EdgeDot, SortedEdges
 
 Step = Callable[[], tuple[Tensor, ...]]  # It returns the mean loss and its gradients.
 
@@ -54,14 +56,14 @@ def _by_chunks(term: Callable, peer: str, q: Tensor, k: Tensor, scale: float) ->
 
 
 def cross_entropy(peer: str, u: Tensor, edge_index: Tensor, pos_weight: float) -> Step:
-    """Softplus over all pairs and a correction on the edges, which spares making a dense row of labels."""
-    scale = len(u) ** -2
+    """Softplus over all pairs, and a correction on edges that have no repeats, by the vendor's products."""
+    scale, ones = len(u) ** -2, torch.ones(edge_index.shape[1], device=u.device)
+    products = CsrProducts(SortedEdges(Edges(edge_index, len(u)), ones))
     all_pairs = _by_chunks(_softplus_sum, peer, u, u, scale)
 
     def step() -> tuple[Tensor, ...]:
         loss, of_rows, of_columns = all_pairs()
-        sources, targets = (u.index_select(0, ends) for ends in edge_index)
-        scores = (sources * targets).sum(dim=1, dtype=torch.float32)
+        scores = EdgeDot.apply(products, u, u)
         edges = scale * (pos_weight * functional.softplus(-scores) - functional.softplus(scores)).sum()
         return loss + edges.detach(), of_rows + of_columns + torch.autograd.grad(edges, u)[0]
 

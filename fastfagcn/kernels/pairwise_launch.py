@@ -75,7 +75,7 @@ def backward(
 
 def softplus_sum(u: Tensor, skipped: Tensor, with_product: bool) -> tuple[Tensor, Tensor | None]:
     with _on_device_of(u):
-        points = _operand(u)
+        points, skipped = _operand(u), torch.cat([skipped, skipped.flip(0)], dim=1)
         *product, sums = _run_loss(points, points, "sigmoid", _Loss(True, skipped=skipped), with_product)
     return sums.sum(), product[0] if with_product else None
 

@@ -74,7 +74,7 @@ def backward(
 def softplus_sum(u: Tensor, skipped: Tensor, with_product: bool) -> tuple[Tensor, Tensor | None]:
     """Σ softplus(u_i·u_j) and, if asked, sigmoid(UUᵀ) U. Both leave out the pairs in `skipped`.
 
-    That is (2, S). It has each of its pairs in both orders, and may repeat them.
+    That is (2, S), and may have repeats. Each of its pairs is left out in both orders.
     """
     points = _widened(u)
     sums, product = points.new_zeros(len(u)), torch.zeros_like(points) if with_product else None
@@ -175,26 +175,32 @@ def _exp_(exponents: Tensor) -> Tensor:
     return exponents.mul_(_LOG2_E).exp2_() if exponents.is_cpu else exponents.exp_()
 
 
-def _skipper(pairs: Tensor, points: Tensor) -> Callable[[Tensor, int, int], object]:
+def _skipper(pairs: Tensor, points: Tensor) -> Callable[[Tensor, int, int], None]:
     """A function that takes a tile of PPᵀ with its first row and column, and sets these pairs in it to −∞."""
     if not points.is_cpu:
         # Finding one tile's pairs would wait for the device. Its tiles are large, so each looks at all pairs.
-        def skip(scores: Tensor, top: int, left: int) -> Tensor:
-            (height, width), i, j = scores.shape, pairs[0] - top, pairs[1] - left
+        rows, columns = torch.cat([pairs, pairs.flip(0)], dim=1)
+
+        def skip_among_all(scores: Tensor, top: int, left: int) -> None:
+            (height, width), i, j = scores.shape, rows - top, columns - left
             limits = torch.where((i >= 0) & (i < height) & (j >= 0) & (j < width), -math.inf, math.inf)
             places = (i * width + j) % scores.numel()
-            return scores.view(-1).scatter_reduce_(0, places, limits.to(scores.dtype), "amin")
+            scores.view(-1).scatter_reduce_(0, places, limits.to(scores.dtype), "amin")
 
-        return skip
+        return skip_among_all
 
-    side, count = _tile_shape(points, points)[0], len(points)
-    corners, order = (pairs[0] // side * count + pairs[1] // side).sort()
-    i, j = pairs.index_select(1, order) % side
+    side = _tile_shape(points, points)[0]
+    across, low, high = -(-len(points) // side), torch.minimum(*pairs), torch.maximum(*pairs)
+    tiles, order = (low // side * across + high // side).sort()
+    low, high = low.index_select(0, order), high.index_select(0, order)
 
     def skip_sorted(scores: Tensor, top: int, left: int) -> None:
-        corner = top // side * count + left // side
-        first, last = torch.searchsorted(corners, corners.new_tensor([corner, corner + 1])).tolist()
-        scores[i[first:last], j[first:last]] = -math.inf
+        tile = top // side * across + left // side
+        first, last = torch.searchsorted(tiles, tiles.new_tensor([tile, tile + 1])).tolist()
+        i, j = low[first:last] - top, high[first:last] - left
+        scores[i, j] = -math.inf
+        if top == left:
+            scores[j, i] = -math.inf
 
     return skip_sorted
 

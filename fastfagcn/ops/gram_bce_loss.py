@@ -55,8 +55,7 @@ def gram_bce_loss(
         u = functional.pad(u, (0, 1))
     wide = u.to(dtype)  # An edge's two gradients are then added before they are rounded to 16 bits.
     linked = _sum_linked_pairs(edge_dot(wide, wide, graph, backend=backend), edge_index, graph, pos_weight)
-    skipped = edge_index if graph.is_symmetric else torch.cat([edge_index, edge_index.flip(0)], dim=1)
-    unlinked = _op(_Call(u, skipped, needs_gradient(u), backend == "triton"))
+    unlinked = _op(_Call(u, edge_index, needs_gradient(u), backend == "triton"))
     return (linked + unlinked) / graph.num_nodes**2
 
 
@@ -64,23 +63,25 @@ def _sum_linked_pairs(scores: Tensor, edge_index: Tensor, graph: Graph, pos_weig
     """The terms of the pairs with an edge in either direction. No shape depends on the data."""
     if graph.is_symmetric and not graph.has_duplicates:
         return pos_weight * softplus(-scores).sum()
-    sources, targets = edge_index
-    keys, order = (targets * graph.num_nodes + sources).sort(stable=True)
+    sources, targets = edge_index[0], edge_index[1]
+    pairs = torch.minimum(sources, targets) * graph.num_nodes + torch.maximum(sources, targets)
+    keys, order = (2 * pairs + (sources > targets)).sort(stable=True)
+    # A pair's edges now lie together, one direction after the other. Of an edge's repeats, the one on the
+    # side of the other direction counts, and has its reverse beside it if there is one.
+    padded = functional.pad(keys, (1, 1), value=-1)
+    beside = torch.where(keys & 1 == 1, padded[:-2], padded[2:])
+    is_one_way = (beside != keys ^ 1) & (sources != targets).index_select(0, order)
     scores = scores.index_select(0, order)
-    terms = pos_weight * softplus(-scores)
-    if not graph.is_symmetric:
-        # A tile serves for its mirror image too, so it has also left out the reverse of a one-way edge.
-        reverses = (sources * graph.num_nodes + targets).sort().values
-        found = reverses[torch.searchsorted(reverses, keys).clamp_max(graph.num_edges - 1)]
-        terms = terms + softplus(scores).masked_fill(found == keys, 0)
-    return terms.masked_fill(keys.diff(prepend=keys[:1] - 1) == 0, 0).sum()
+    # The tiles have also left out the reverse of a one-way edge, since each serves for its mirror image too.
+    terms = pos_weight * softplus(-scores) + softplus(scores).masked_fill(~is_one_way, 0)
+    return terms.masked_fill(beside == keys, 0).sum()
 
 
 class _Call(NamedTuple):
     """Σ softplus(u_i·u_j) over the pairs that are not skipped."""
 
     u: Tensor
-    skipped: Tensor  # (2, S), with each pair in both orders
+    skipped: Tensor  # (2, S); a pair is skipped in both orders
     # The gradient is 2 sigmoid(UUᵀ) U times one number. Taking it along saves making the scores again.
     with_product: bool
     prefer_triton: bool

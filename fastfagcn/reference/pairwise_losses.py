@@ -19,7 +19,8 @@ def gram_bce_loss(u: Tensor, edge_index: Tensor, pos_weight: float | Tensor = 1.
 
 
 def softplus_sum(u: Tensor, skipped: Tensor) -> Tensor:
-    return softplus(_scores(u, u)).masked_fill(_marked(skipped, u.shape[0]), 0).sum()
+    is_skipped = _marked(skipped, u.shape[0])
+    return softplus(_scores(u, u)).masked_fill(is_skipped | is_skipped.T, 0).sum()
 
 
 def pairwise_logsumexp(q: Tensor, k: Tensor, skip_diagonal: bool = False) -> Tensor:
