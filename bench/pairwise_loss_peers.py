@@ -21,7 +21,7 @@ def chunked_peers(device: str) -> list[str]:
     """The best length depends on the cache."""
     if device == "cuda":
         return ["chunks of 4096", "compiled chunks of 2048", "compiled chunks of 8192"]
-    return ["chunks of 64", "chunks of 256", "compiled chunks of 64", "compiled chunks of 256"]
+    return ["chunks of 256", "compiled chunks of 64", "compiled chunks of 256"]
 
 
 def _softplus_sum(rows: Tensor, u: Tensor, first: Tensor) -> Tensor:

@@ -172,12 +172,14 @@ def pairwise_kernel(
         PRODUCT:  product_i = Σ link(s_ij) v_j
         SLOPE:    slope_i = Σ link'(s_ij) t_ij k_j,   t_ij = g_i·v_j, plus v_i·g_j if SYMMETRIC
 
-    For a loss `v` is None, which means k. Its scores may be skipped, and it takes one of these forms:
+    For a loss `v` is None, which means k. A skipped score counts as −∞. The pass is one of these:
 
         "sigmoid" and `sums`:    sum_i = Σ softplus(s_ij), with or without PRODUCT
         "exp" and `sums`:        peak_i = max s_ij,   sum_i = Σ exp(s_ij − peak_i)
         "exp" and PRODUCT:       link(s_ij) = own_factor_i exp(s_ij − own_peak_i), or the same with the other_
                                  factor and peak of j, or the sum of both
+
+    `_list_skipped` in pairwise_launch.py describes the three lists of skipped pairs.
 
     The grid is (blocks of rows, blocks of output channels, spans). KEYS and VALUES are padded widths.
 
@@ -258,9 +260,8 @@ def pairwise_kernel(
                 weights += _softmax_weights(scores, column_peaks[None, :], column_factors[None, :])
         elif LINK == "exp":
             raised = tl.maximum(row_peaks, tl.minimum(tl.max(scores, axis=1), _LARGEST))
-            row_sums = row_sums * tl.exp(row_peaks - raised) + tl.sum(
-                tl.exp(scores - raised[:, None]), axis=1
-            )
+            terms = tl.exp(scores - raised[:, None])
+            row_sums = row_sums * tl.exp(row_peaks - raised) + tl.sum(terms, axis=1)
             row_peaks = raised
         else:
             # This sigmoid keeps the relative accuracy of both tails, in its value and in its derivative.

@@ -373,6 +373,7 @@ def test_registered_ops(device, columns):
         (ops.pairwise_logsumexp, (q, k, True, False)),
         (ops.pairwise_logsumexp_backward, (*constant, True, False, of_rows, of_rows, True, k is not None)),
         (ops.pairwise_softplus_sum, (q, pairs, k is None, False)),
+        (ops.pairwise_softplus_sum_backward, (constant[0], pairs, True, False)),
     ]:
         assert set(torch.library.opcheck(op, arguments).values()) == {"SUCCESS"}
 
