@@ -159,7 +159,7 @@ class SATA(nn.Module):
 
     def forward(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> Tensor:
         """Logits (n, out_channels) from features (n, in_channels) and a prepared graph or an edge_index."""
-        return self.classify(*self.embeddings(x, graph))
+        return self.logits_of(*self.embeddings(x, graph))
 
     def embeddings(self, x: Tensor | SparseFeatures, graph: Graph | Tensor) -> tuple[Tensor, Tensor]:
         """The last layer's U and Z, each (n, hidden_channels), with gradients, for a loss of your own.
@@ -171,7 +171,7 @@ class SATA(nn.Module):
         u, z = self._after_layers(self.num_layers, start, graph, self._draw(graph, self.training))
         return u, z
 
-    def classify(self, u: Tensor, z: Tensor) -> Tensor:
+    def logits_of(self, u: Tensor, z: Tensor) -> Tensor:
         """The logits from `embeddings`, so that one pass through the layers serves both losses."""
         hidden = torch.cat([unit_rows(embedding, self.output_scale) for embedding in (u, z)], dim=1)
         return self.classifier(dropout(hidden, self.dropout if self.training else 0.0))
