@@ -1,4 +1,5 @@
-// A counting sort straight into the result, so that the only temporary memory is one row for each thread.
+// A counting sort straight into the result, so that a large graph's only temporary memory is one row for each
+// thread.
 #include "sort_edges.h"
 
 #include <algorithm>
@@ -52,6 +53,26 @@ void sort_by_rank(int32_t* neighbors, int32_t* ids, int length) {
   }
 }
 
+// From each row's length in offsets[row + 1] to its start there. Placing the row's edges then advances that
+// to its end. Returns the longest length.
+int32_t accumulate(int32_t* offsets, int32_t num_rows) {
+  int32_t start = offsets[0] = 0, longest = 0;
+  for (int32_t row = 0; row < num_rows; ++row) {
+    const int32_t length = offsets[row + 1];
+    offsets[row + 1] = start;
+    start += length;
+    longest = std::max(longest, length);
+  }
+  return longest;
+}
+
+bool is_symmetric(const SortEdges& call) {
+  const Csr &in = call.incoming, &out = call.outgoing;
+  return call.edges.sources == call.edges.targets &&
+         std::equal(in.offsets, in.offsets + call.edges.targets + 1, out.offsets) &&
+         std::equal(in.neighbors, in.neighbors + call.total(), out.neighbors);
+}
+
 // One direction: `rows[e]` names the row that edge e belongs to.
 template <class Index>
 struct Direction {
@@ -88,18 +109,6 @@ struct Direction {
     each_edge(
         first, last, [=](int32_t row, int32_t, int32_t) { ++counts[row]; },
         [=](int32_t row) { __builtin_prefetch(counts + row, 1); });
-  }
-
-  // Leaves each row's start in offsets[row + 1], where `scatter` advances it to the row's end.
-  int32_t accumulate() const {
-    int32_t start = csr.offsets[0] = 0, longest = 0;
-    for (int32_t row = 0; row < num_rows; ++row) {
-      const int32_t length = csr.offsets[row + 1];
-      csr.offsets[row + 1] = start;
-      start += length;
-      longest = std::max(longest, length);
-    }
-    return longest;
   }
 
   void scatter(int32_t first, int32_t last) const {
@@ -143,7 +152,7 @@ struct Direction {
 };
 
 template <class Index>
-GraphTraits sort(const SortEdges& call, Executor executor) {
+GraphTraits sort_large(const SortEdges& call, Executor executor) {
   const auto* sources = static_cast<const Index*>(call.edges.data);
   const Index* targets = sources + call.edges.row_stride;
   const Direction<Index> directions[2] = {{call, targets, sources, call.edges.targets, call.incoming},
@@ -165,7 +174,8 @@ GraphTraits sort(const SortEdges& call, Executor executor) {
     };
     share_rows(&Direction<Index>::count);
 #pragma omp for
-    for (int side = 0; side < 2; ++side) longest[side] = directions[side].accumulate();
+    for (int side = 0; side < 2; ++side)
+      longest[side] = accumulate(directions[side].csr.offsets, directions[side].num_rows);
     share_rows(&Direction<Index>::scatter);
 #pragma omp for nowait
     for (int32_t node = 0; node < call.edges.sources; ++node)
@@ -176,11 +186,68 @@ GraphTraits sort(const SortEdges& call, Executor executor) {
       for (int32_t row = 0; row < direction.num_rows; ++row) has_duplicates |= direction.sort_row(row, keys);
     }
   }
-  const Csr &in = call.incoming, &out = call.outgoing;
-  const bool symmetric = call.edges.sources == call.edges.targets &&
-                         std::equal(in.offsets, in.offsets + call.edges.targets + 1, out.offsets) &&
-                         std::equal(in.neighbors, in.neighbors + call.total(), out.neighbors);
-  return {longest[0], longest[1], !symmetric, has_duplicates};
+  return {longest[0], longest[1], !is_symmetric(call), has_duplicates};
+}
+
+// A graph that fits a core's cache is counted into place three times: by source, by target, and by source
+// again. Each pass keeps the order of the one before, so the rows come out sorted with no comparison. Sorting
+// short rows one by one would spend most of its time on wrong guesses of branches.
+constexpr int64_t kMostEdgesOfSmall = 1 << 16;
+
+template <class Index>
+GraphTraits sort_small(const SortEdges& call, Allocator& allocator) {
+  struct Ends {
+    int32_t source, target;
+  };
+  const int32_t total = call.total(), num_sources = call.edges.sources, num_targets = call.edges.targets;
+  const Csr in = call.incoming, out = call.outgoing;
+  // A dropped loop is written and then overwritten, so the last one needs a place too.
+  Ends* const ends =
+      reinterpret_cast<Ends*>(allocator.allocate((total + 1) * sizeof(Ends) + num_sources * sizeof(int32_t)));
+  int32_t* const next_of_source = reinterpret_cast<int32_t*>(ends + total + 1);
+
+  const auto* given = static_cast<const Index*>(call.edges.data);
+  const int64_t count = call.edges.count, stride = call.edges.edge_stride, row_stride = call.edges.row_stride;
+  const bool keeps_loops = call.dropped_loops == 0;
+  int32_t id = 0;
+  for (int64_t e = 0; e < count; ++e) {
+    const Ends edge = {int32_t(given[e * stride]), int32_t(given[e * stride + row_stride])};
+    ends[id] = edge;
+    id += keeps_loops | (edge.source != edge.target);
+  }
+  for (int32_t node = 0; id < total; ++node) ends[id++] = {node, node};
+
+  std::fill_n(in.offsets + 1, num_targets, 0), std::fill_n(out.offsets + 1, num_sources, 0);
+  for (id = 0; id < total; ++id) ++in.offsets[ends[id].target + 1], ++out.offsets[ends[id].source + 1];
+  const int32_t longest_in = accumulate(in.offsets, num_targets);
+  const int32_t longest_out = accumulate(out.offsets, num_sources);
+  std::copy_n(out.offsets + 1, num_sources, next_of_source);
+
+  for (id = 0; id < total; ++id) out.edge_ids[next_of_source[ends[id].source]++] = id;
+  bool has_duplicates = false;
+  for (int32_t k = 0; k < total; ++k) {
+    const int32_t id = out.edge_ids[k];
+    const Ends edge = ends[id];
+    const int32_t slot = in.offsets[edge.target + 1]++;
+    in.neighbors[slot] = edge.source, in.edge_ids[slot] = id;
+  }
+  Ends before = {-1, -1};
+  for (int32_t k = 0; k < total; ++k) {
+    const int32_t id = in.edge_ids[k];
+    const Ends edge = ends[id];
+    const int32_t slot = out.offsets[edge.source + 1]++;
+    out.neighbors[slot] = edge.target, out.edge_ids[slot] = id;
+    has_duplicates |= (edge.source == before.source) & (edge.target == before.target);
+    before = edge;
+  }
+  for (int32_t node = 0; node < num_sources; ++node) call.degree_scale[node] = degree_scale_of(call, node);
+  return {longest_in, longest_out, !is_symmetric(call), has_duplicates};
+}
+
+template <class Index>
+GraphTraits sort(const SortEdges& call, Executor executor, Allocator& allocator) {
+  const bool is_small = std::max(call.total(), call.edges.sources) <= kMostEdgesOfSmall;
+  return is_small ? sort_small<Index>(call, allocator) : sort_large<Index>(call, executor);
 }
 
 }  // namespace
@@ -189,8 +256,8 @@ const EdgeSorter kEdgeSorter = {
     [](const EdgeList& edges, Executor executor, Allocator&) {
       return edges.wide ? survey<int64_t>(edges, executor) : survey<int32_t>(edges, executor);
     },
-    [](const SortEdges& call, Executor executor, Allocator&) {
-      return call.edges.wide ? sort<int64_t>(call, executor) : sort<int32_t>(call, executor);
+    [](const SortEdges& call, Executor executor, Allocator& allocator) {
+      return (call.edges.wide ? sort<int64_t> : sort<int32_t>)(call, executor, allocator);
     },
 };
 

@@ -28,12 +28,18 @@ def new_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device)
     return on_huge_pages(torch.empty(shape, dtype=dtype, device=device))
 
 
+def new_vector(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """`new_tensor` for one dimension, in half its time. A small graph's preparation makes seven."""
+    vector = torch.empty(count, dtype=dtype, device=device)
+    return vector if 8 * count < HUGE_PAGES_FROM else on_huge_pages(vector)
+
+
 def contiguous(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
 def _new_bytes(count: int, device: torch.device) -> Tensor:
-    return new_tensor((count,), torch.uint8, device)
+    return new_vector(count, torch.uint8, device)
 
 
 class Executor(NamedTuple):

@@ -8,7 +8,7 @@ from torch import Tensor
 from fastfagcn.checks import scale_dtype
 from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.layout import Csr
-from fastfagcn.kernels.native import extension, new_tensor, run_on
+from fastfagcn.kernels.native import extension, new_vector, run_on
 
 
 class SortedEdges(NamedTuple):
@@ -35,7 +35,7 @@ def sort_edges(
     dropped, added = loops if drop_loops else 0, targets if add_loops else 0
     total = edge_index.shape[1] - dropped + added
     incoming, outgoing = new_csr(targets, total, device), new_csr(sources, total, device)
-    scale = new_tensor((sources,), torch.float64, device)
+    scale = new_vector(sources, torch.float64, device)
     traits = run_on(
         device, sorter.sort, edge_index, sources, targets, dropped, added, incoming, outgoing, scale
     )
@@ -43,7 +43,7 @@ def sort_edges(
 
 
 def new_csr(rows: int, edges: int, device: torch.device) -> Csr:
-    return Csr(*(new_tensor((count,), torch.int32, device) for count in (rows + 1, edges, edges)))
+    return Csr(*[new_vector(count, torch.int32, device) for count in (rows + 1, edges, edges)])
 
 
 def sort_edges_with_torch(

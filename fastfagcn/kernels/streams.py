@@ -8,13 +8,14 @@ from torch import Tensor
 from fastfagcn._compat import raw_stream
 from fastfagcn.kernels.captured_tensors import hold_for_capture, release_finished_captures
 from fastfagcn.kernels.layout import Layout
+from fastfagcn.kernels.native import CPU
 
 # An attribute of each tensor that a graph owns: whether the work that fills it is known to have finished.
 _READY = "_fastfagcn_ready"
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return device != CPU and device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def share_between_streams(tensors: Iterable[Tensor | None]) -> None:

@@ -18,6 +18,7 @@ from tests.torchscript import jit_trace, needs_torchscript
 from tests.wrapped import Wrapped
 
 EDGES = torch.tensor([[0, 1, 2], [1, 2, 0]])
+LARGE = 70_000  # With so many nodes or edges, the CPU sorts in another way.
 
 
 def assert_sorters_agree(edge_index, *arguments):
@@ -31,8 +32,9 @@ def assert_sorters_agree(edge_index, *arguments):
 
 
 @pytest.mark.parametrize(("nodes", "edges"), [(40, 250), (40, 1300), (40, 5100), (9000, 140_000)])
-def test_rows_of_every_length_are_sorted(device, nodes, edges):
-    assert_sorters_agree(random_edges(nodes, edges)[0].to(device), nodes, nodes, True, True)
+@pytest.mark.parametrize("extra_sources", [0, LARGE])
+def test_rows_of_every_length_are_sorted(device, nodes, edges, extra_sources):
+    assert_sorters_agree(random_edges(nodes, edges)[0].to(device), nodes + extra_sources, nodes, True, True)
 
 
 def test_native_and_portable_sorters_agree(device):
@@ -41,7 +43,7 @@ def test_native_and_portable_sorters_agree(device):
         st.booleans(),
         st.booleans(),
         st.sampled_from([torch.int32, torch.int64]),
-        st.integers(0, 2),
+        st.sampled_from([0, 0, 1, 2, LARGE]),
     )
     def agree(edges, drop_loops, add_loops, dtype, extra_sources):
         edge_index = edges[0].to(device, dtype).t().contiguous().t()
@@ -53,7 +55,7 @@ def test_native_and_portable_sorters_agree(device):
 @pytest.mark.parametrize("hub_degree", [300, 1100])  # which decides a GPU's algorithm
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_sorting_a_larger_graph(device, threads, hub_degree):
-    edge_index = torch.cat([random_edges(3000, 60_000)[0], with_hubs(40, hub_degree)[0]], 1).to(device)
+    edge_index = torch.cat([random_edges(3000, LARGE)[0], with_hubs(40, hub_degree)[0]], 1).to(device)
     before = torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
