@@ -37,12 +37,35 @@ void convert(py::handle from, T& to) {
   else to = from.cast<T>();
 }
 
-// A field of a Python record. Its name becomes a Python string only once.
-#define FF_FIELD(record, name)                                       \
-  py::getattr(record, [] {                                           \
-    static const py::handle key = PyUnicode_InternFromString(#name); \
-    return key;                                                      \
-  }())
+// Finds a field of a NamedTuple by its name once, and from then on by its place. A call reads about sixty.
+class Field {
+ public:
+  explicit constexpr Field(const char* name) : name_(name) {}
+
+  py::handle of(py::handle record) {
+    if (Py_TYPE(record.ptr()) != type_) find_in(record);
+    PyObject* const field = PyTuple_GetItem(record.ptr(), place_);
+    if (!field) throw py::error_already_set();
+    return field;
+  }
+
+ private:
+  const char* name_;
+  PyTypeObject* type_ = nullptr;  // It is never released, so no other type can take its address.
+  Py_ssize_t place_ = 0;
+
+  __attribute__((noinline)) void find_in(py::handle record) {
+    place_ = record.attr("_fields").attr("index")(name_).cast<Py_ssize_t>();
+    type_ = reinterpret_cast<PyTypeObject*>(py::type::of(record).release().ptr());
+  }
+};
+
+#define FF_FIELD(record, name) \
+  []() -> Field& {             \
+    static Field field(#name); \
+    return field;              \
+  }()                          \
+              .of(record)
 
 // Fills a field of the struct `to` from the field of the same name in the Python record `from`.
 #define FF_COPY(name) convert(FF_FIELD(from, name), to.name)
