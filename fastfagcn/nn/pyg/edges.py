@@ -252,9 +252,10 @@ def _check_conventions(graph: Graph, conventions: Conventions) -> None:
     if graph.normalize != conventions.normalize and not graph.has_final_weights:
         wanted.append(f"normalize={conventions.normalize}")
     if wanted:
+        options = ", ".join(wanted)
         raise ValueError(
-            f"edge_index has other conventions, and this layer needs Graph(..., {', '.join(wanted)}). "
-            "If it comes from a NeighborSampler or a GraphPart, make that with the same"
+            f"edge_index has other conventions, and this layer needs Graph(..., {options}). "
+            f"If it comes from a NeighborSampler or a GraphPart, pass {options} to that"
         )
     if conventions.loop_weight != 1 and graph.self_loops and graph.normalize and graph.has_given_weights:
         raise ValueError(
