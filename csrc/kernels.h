@@ -53,8 +53,9 @@ struct Executor {
 // (batch, nodes, heads, width) and every table of terms (batch, nodes, heads). A batch has only one head.
 struct Walk {
   Adjacency adjacency;
-  const double *row_scale, *column_scale;  // both or neither
-  bool backward;                           // the rows are then the sources, and the columns the targets
+  // Both or neither. Only the CPU's plain gather also takes the rows' alone, and then needs no terms.
+  const double *row_scale, *column_scale;
+  bool backward;  // the rows are then the sources, and the columns the targets
   Dtype dtype;
   int32_t batch, heads, width;
   const void* gathered;  // a matrix of the columns

@@ -2,6 +2,7 @@
 #pragma once
 #include "cpu/gather.h"
 #include "cpu/given_scores.h"
+#include "cpu/slabs.h"
 #include "cpu/slices.h"
 
 namespace fastfagcn {
@@ -61,7 +62,7 @@ class SliceRunner {
       }
       finish_streaming();
     };
-    if (has_team) {
+    if (has_team || runs_alone(threads_)) {
       work();
     } else {
 #pragma omp parallel num_threads(threads_)
@@ -115,7 +116,10 @@ void aggregate_batch(const Aggregate& call, Allocator& allocator) {
 template <class T>
 void aggregate(const Aggregate& call, Allocator& allocator) {
   if (call.batch > 1) return aggregate_batch<T>(call, allocator);
-  const SliceRunner<T> runner(call, threads_for(call));
+  const int threads = threads_for(call);
+  if constexpr (std::is_same_v<T, float> && kVectorBytes >= 32)
+    if (gains_from_slabs(call, threads)) return sum_slabs<T>(call, threads, allocator);
+  const SliceRunner<T> runner(call, threads);
   runner.run(call, allocator.allocate(runner.bytes()));
 }
 

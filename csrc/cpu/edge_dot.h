@@ -1,5 +1,6 @@
 // One dot product for each edge.
 #pragma once
+#include "cpu/narrow_rows.h"
 #include "cpu/slices.h"
 #include "cpu/threads.h"
 #include "cpu/tile.h"
@@ -86,23 +87,6 @@ FF_NOINLINE void dot_rows(const EdgeDot& call, WeighedBlock<Acc<T>>& block, int 
   }
 }
 
-// Rows of one or two numbers, as row sums and FAGCN's coefficients have, are quicker without vectors.
-template <class T, int kWidth>
-void dot_narrow_block(const EdgeDot& call, const Block& block) {
-  const auto *left = static_cast<const T*>(call.left), *right = static_cast<const T*>(call.gathered);
-  const int32_t *columns = block.columns, *ids = block.ids;
-  T* out = static_cast<T*>(call.out);
-  for (int r = 0, e = 0; r < block.num_rows; ++r) {
-    T own[kWidth];
-    FF_UNROLLED(k, kWidth) own[k] = left[int64_t{block.rows[r]} * kWidth + k];
-    for (const int end = block.starts[r + 1]; e < end; ++e) {
-      T sum = 0;
-      FF_UNROLLED(k, kWidth) sum += own[k] * right[int64_t{columns[e]} * kWidth + k];
-      out[ids[e]] = sum;
-    }
-  }
-}
-
 template <class T>
 void edge_dot(const EdgeDot& call, Allocator& allocator) {
   const int threads = threads_for(call);
@@ -112,12 +96,11 @@ void edge_dot(const EdgeDot& call, Allocator& allocator) {
   const size_t ranges = arena.reserve(SharedItems::bytes(threads));
   char* const memory = allocator.allocate(arena.bytes);
   const SharedItems items(call.adjacency, threads, part_rows(call.adjacency), memory + ranges);
-#pragma omp parallel num_threads(threads)
-  {
+  const auto work = [&]() FF_NOINLINE {
     EdgeDot slice = call;
     WeighedBlock<Acc<T>> block(slice, true, memory + blocks + omp_get_thread_num() * block_bytes);
     const int ahead = edges_ahead(call, row_bytes<T>(call));
-    const bool is_narrow = call.width <= 2 && call.batch * call.heads == 1 && !call.row_terms && !call.seed;
+    const bool is_narrow = has_narrow_rows(call) && call.batch == 1 && !call.row_terms && !call.seed;
     // One thread takes all the slices of an edge, so that they are added in order.
     const auto dot_items = [&](int64_t start, int64_t last) {
       for (int index = 0; index < call.batch; ++index) {
@@ -136,7 +119,10 @@ void edge_dot(const EdgeDot& call, Allocator& allocator) {
     };
     items.each_run_of_chunks(dot_items);
     items.each_part([&](int64_t first, int64_t last, int64_t) { dot_items(first, last); });
-  }
+  };
+  if (runs_alone(threads)) return work();
+#pragma omp parallel num_threads(threads)
+  work();
 }
 
 }  // namespace

@@ -120,13 +120,20 @@ class Gather {
       const int64_t next = block_.take(first, last);
       block_.fetch_first_rows(ahead_, row_bytes<T>(call_));
       block_.weigh(block_.num_edges);
-      PlainRows<A> rows = {
-          PlainKind::kBlock, 0, block_.num_rows, block_.starts, block_.columns, block_.columns + ahead,
-          block_.values};
-      rows.rows = block_.rows, rows.partials = kind == Rows::kChunks ? partial(first, 0, 0) : nullptr;
-      sum_plain_rows<T>(call_, rows, streamed_);
+      sum_plain_block(ahead, kind == Rows::kChunks ? partial(first, 0, 0) : nullptr);
       first = next;
     }
+  }
+
+  void sum_plain_block(int ahead, V* partials) {
+    if constexpr (std::is_same_v<T, A>)
+      if (has_narrow_rows(call_))
+        return (call_.width == 1 ? sum_narrow_block<T, 1> : sum_narrow_block<T, 2>)(call_, block_, partials);
+    PlainRows<A> rows = {
+        PlainKind::kBlock, 0, block_.num_rows, block_.starts, block_.columns, block_.columns + ahead,
+        block_.values};
+    rows.rows = block_.rows, rows.partials = partials;
+    sum_plain_rows<T>(call_, rows, streamed_);
   }
 
   void run_group(Group group) {
@@ -296,7 +303,9 @@ class Gather {
       if constexpr (AnyTile::kRepeats)
         if (resumes && !is_hub) first = carry_runs<kSlopes>(tile, group.head, first, end);
       const int32_t row = block_.rows[r];
-      const A scale = terms ? survivor * terms[row * heads].scale : survivor;
+      A scale = terms ? survivor * terms[row * heads].scale : survivor;
+      if (kPass == Pass::kValues && !terms && call_.row_scale)
+        scale *= A(call_.row_scale[row]);  // a plain hub
       for (int repeat = 0; repeat < repeats; ++repeat) {
         const int64_t shift = repeat * AnyTile::kChannels, at = tile.offset(row) + shift;
         const int slot = tile.slot() + repeat * K;

@@ -2,14 +2,16 @@
 // guesses of where a row ends, and to the instructions between such a guess and the next row's first load. So
 // this loop settles all that it can at compile time.
 #pragma once
+#include "cpu/narrow_rows.h"
 #include "cpu/tile.h"
 
 namespace fastfagcn {
 namespace {
 
-// Where the edges lie, and what they weigh. The first three read the graph's own lists. In the first two, a
-// row's sum is already its result.
+// Where the edges lie, and what they weigh. The first three read the graph's own lists.
 enum class PlainKind { kUnweighted, kListed, kLookedUp, kBlock };
+
+constexpr int kSlabChannels = 64;  // see slabs.h
 
 // Rows whose edges follow one another.
 template <class A>
@@ -24,16 +26,23 @@ struct PlainRows {
   const Item* hub = nullptr;  // in the lists, the first hub from `first` on; if null, hubs are passed over
   const int32_t* rows = nullptr;  // in a block, the number of each row
   Vec<A>* partials = nullptr;     // in a block of chunks, what takes the place of the output
+  const void* slab = nullptr;     // a copy of the tile's channels alone, which is gathered in their place
 };
 
 // Rounds the products at once. Otherwise the compiler may fuse them with a later addition in one loop and not
 // in another, and a hub's last bit would depend on which loop finished it.
 template <int K, class V, class A>
 FF_INLINE void scale_and_round(V* sums, A scale) {
-  FF_UNROLLED(k, K) sums[k] *= scale, keep_in_register(sums[k]);
+  FF_UNROLLED(k, K) {
+    // Given an element itself, GCC would keep the array in memory, and clear it by a string instruction that
+    // waits for all streamed writes.
+    V product = sums[k] * scale;
+    keep_in_register(product);
+    sums[k] = product;
+  }
 }
 
-// `kWays` accumulators take turns, since one alone would wait for its own last addition.
+// With `kWays` = 2, two accumulators take turns, since one alone would wait for its own last addition.
 template <class T, PlainKind kKind, int kWays, class AnyTile>
 FF_NOINLINE void sum_plain_tile(const AnyTile tile, const Aggregate& call, const PlainRows<Acc<T>>& given,
                                 bool streamed) {
@@ -44,49 +53,52 @@ FF_NOINLINE void sum_plain_tile(const AnyTile tile, const Aggregate& call, const
   // they come from far beyond the core's cache.
   constexpr int kFetchStep = AnyTile::kChannels * sizeof(T) <= 256 ? 128 : 64;
   // Copies, so that the compiler need not fear that a store to the output changes them.
-  const T *gathered = tile.within(call.gathered), *x0 = tile.within(call.x0);
+  const T* gathered = given.slab ? static_cast<const T*>(given.slab) : tile.within(call.gathered);
+  const T* x0 = tile.within(call.x0);
   const T* gathered_end = static_cast<const T*>(call.gathered) + tile.offset(call.adjacency.columns);
   T* out = tile.within(call.out);
-  const auto* terms = static_cast<const NodeTerm<A>*>(call.row_terms);
+  const double* row_scale = call.row_scale;
   const A eps = call.eps_tensor ? *static_cast<const A*>(call.eps_tensor) : A(call.eps);
   const A survivor = A(survivor_scale(call.dropout)), *weights = given.weights;
   const int32_t *columns = given.columns, *soon = given.soon, *rows = given.rows,
                 *weight_ids = given.weight_ids;
-  const int64_t longest = call.adjacency.longest, row_bytes = tile.offset(1) * sizeof(T);
-  const int64_t weight_step = given.weight_step;
+  const int64_t row_bytes = (given.slab ? kSlabChannels : tile.offset(1)) * sizeof(T);
+  const int64_t longest = call.adjacency.longest, weight_step = given.weight_step;
   const bool is_far = call.adjacency.columns * row_bytes > 16 * call.core_cache_bytes;
+  // Long, narrow rows gather a small matrix so often that it is in the cache without being asked for.
+  const bool fetches = kWays == 1 || 2 * call.adjacency.columns * row_bytes > 3 * call.core_cache_bytes;
+  const bool is_bare = kKind != PlainKind::kBlock && !row_scale && !x0;
   const Item* hub = given.hub;
   streamed &= AnyTile::kChannels * sizeof(T) > 128;  // Narrower rows gain less than the branch costs.
 
   const auto sum_edges = [&](int64_t e, int64_t end, int shift, V* sums) FF_INLINED {
     const char* matrix = reinterpret_cast<const char*>(gathered + shift);
     const auto add = [&](int64_t edge, V* to) FF_INLINED {
-      const T* later = reinterpret_cast<const T*>(matrix + soon[edge] * row_bytes);
-      if (AnyTile::kRepeats && is_far) tile.fetch(later, 0);
-      else tile.template fetch<Keep::kLong, kFetchStep>(later, 0);
+      if (fetches) {
+        const T* later = reinterpret_cast<const T*>(matrix + soon[edge] * row_bytes);
+        if (AnyTile::kRepeats && is_far) tile.fetch(later, 0);
+        else tile.template fetch<Keep::kLong, kFetchStep>(later, 0);
+      }
       const T* row = reinterpret_cast<const T*>(matrix + columns[edge] * row_bytes);
       A weight = 1;
       if constexpr (kKind == PlainKind::kLookedUp) weight = weights[weight_ids[edge] * weight_step];
       else if constexpr (kKind != PlainKind::kUnweighted) weight = weights[edge];
       FF_UNROLLED(k, K) to[k] += weight * tile.get(row, k, gathered_end);
     };
-    if constexpr (kWays > 1) {
-      V others[kWays - 1][K] = {};
-      for (; e + kWays <= end; e += kWays) {
-        add(e, sums);
-        FF_UNROLLED(way, kWays - 1) add(e + 1 + way, others[way]);
-      }
-      FF_UNROLLED(way, kWays - 1)
-        FF_UNROLLED(k, K) sums[k] += others[way][k];
+    if constexpr (kWays == 2) {
+      V odd_sums[K] = {};
+      for (; e + 1 < end; e += 2) add(e, sums), add(e + 1, odd_sums);
+      FF_UNROLLED(k, K) sums[k] += odd_sums[k];
+      if (e < end) add(e, sums);
+    } else {
+      for (; e < end; ++e) add(e, sums);
     }
-    for (; e < end; ++e) add(e, sums);
   };
 
   const auto finish = [&](int64_t row, int shift, V* sums) FF_INLINED {
     const int64_t at = tile.offset(row) + shift;
-    if constexpr (kKind == PlainKind::kLookedUp || kKind == PlainKind::kBlock) {
-      const A scale = terms ? survivor * terms[row].scale : survivor;
-      scale_and_round<K>(sums, scale);
+    if (!is_bare) {
+      scale_and_round<K>(sums, row_scale ? survivor * A(row_scale[row]) : survivor);
       if (x0)
         FF_UNROLLED(k, K) sums[k] += eps * tile.get(x0 + at, k);
     }
@@ -124,40 +136,39 @@ FF_NOINLINE void sum_plain_tile(const AnyTile tile, const Aggregate& call, const
   }
 }
 
+template <class T, int kWays, class AnyTile>
+FF_INLINE void sum_plain_kind(AnyTile tile, const Aggregate& call, const PlainRows<Acc<T>>& rows,
+                              bool streamed) {
+  switch (rows.kind) {
+    case PlainKind::kUnweighted:
+      return sum_plain_tile<T, PlainKind::kUnweighted, kWays>(tile, call, rows, streamed);
+    case PlainKind::kListed:
+      return sum_plain_tile<T, PlainKind::kListed, kWays>(tile, call, rows, streamed);
+    case PlainKind::kLookedUp:
+      return sum_plain_tile<T, PlainKind::kLookedUp, kWays>(tile, call, rows, streamed);
+    case PlainKind::kBlock:
+      return sum_plain_tile<T, PlainKind::kBlock, kWays>(tile, call, rows, streamed);
+  }
+}
+
 template <class T>
 void sum_plain_rows(const Aggregate& call, const PlainRows<Acc<T>>& rows, bool streamed) {
-  // Taking turns costs each row another loop, which pays only if most rows are long. The whole graph decides,
-  // so that the order of a row's additions does not depend on the rows that it is visited with.
+  // Taking turns costs each row a branch, which pays only if most rows are long. The whole graph decides, so
+  // that the order of a row's additions does not depend on the rows that it is visited with.
   const bool has_long_rows = call.adjacency.edges / 24 >= call.adjacency.rows;
   each_repeated_tile<T, 1>({call.width}, [&](auto tile) {
-    const auto sum = [&](auto ways) {
-      constexpr int kWays = decltype(ways)::value;
-      switch (rows.kind) {
-        case PlainKind::kUnweighted:
-          return sum_plain_tile<T, PlainKind::kUnweighted, kWays>(tile, call, rows, streamed);
-        case PlainKind::kListed:
-          return sum_plain_tile<T, PlainKind::kListed, kWays>(tile, call, rows, streamed);
-        case PlainKind::kLookedUp:
-          return sum_plain_tile<T, PlainKind::kLookedUp, kWays>(tile, call, rows, streamed);
-        case PlainKind::kBlock:
-          return sum_plain_tile<T, PlainKind::kBlock, kWays>(tile, call, rows, streamed);
-      }
-    };
-    constexpr int K = decltype(tile)::K;
-    if constexpr (K <= 2)
-      if (has_long_rows) return sum(std::integral_constant<int, 4>{});
-    sum(std::integral_constant<int, 1>{});
+    if constexpr (decltype(tile)::kChannels <= 32 && !decltype(tile)::kRepeats)
+      if (has_long_rows) return sum_plain_kind<T, 2>(tile, call, rows, streamed);
+    sum_plain_kind<T, 1>(tile, call, rows, streamed);
   });
 }
 
-// A block is needed to drop or reorder edges, and to multiply two factors into one weight.
+// A block is needed to drop or reorder edges, to multiply a column's scale and a weight, and for narrow rows.
 inline PlainKind plain_kind(const Aggregate& call) {
-  const bool is_scaled = call.row_terms || call.column_terms;
-  if (call.seed || call.adjacency.ordered) return PlainKind::kBlock;
-  if (call.weights && !call.weights_are_listed) return is_scaled ? PlainKind::kBlock : PlainKind::kLookedUp;
-  if (call.column_terms && !call.weights) return PlainKind::kLookedUp;
-  if (is_scaled || call.x0) return PlainKind::kBlock;
-  return call.weights ? PlainKind::kListed : PlainKind::kUnweighted;
+  if (call.seed || call.adjacency.ordered || (call.column_terms && call.weights)) return PlainKind::kBlock;
+  if (has_narrow_rows(call)) return PlainKind::kBlock;
+  if (call.weights) return call.weights_are_listed ? PlainKind::kListed : PlainKind::kLookedUp;
+  return call.column_terms ? PlainKind::kLookedUp : PlainKind::kUnweighted;
 }
 
 inline bool sums_lists(const Aggregate& call) {

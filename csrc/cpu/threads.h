@@ -13,6 +13,9 @@ inline int threads_for(const Walk& walk) {
   return int(larger(1.0, smaller<double>(walk.executor.threads, total / (1 << 17))));
 }
 
+// Whether work for this many threads needs no team. Making even a team of one takes as long as a tiny kernel.
+inline bool runs_alone(int threads) { return threads == 1 && omp_get_num_threads() == 1; }
+
 // Rows are handed out, and the gate's gradient is summed, in parts that depend on the number of rows alone.
 inline int64_t part_rows(const Adjacency& adjacency) {
   return 128 * larger<int64_t>(1, adjacency.rows >> 17);

@@ -35,7 +35,7 @@ class WeighedBlock : public Block {
     weighed_ = 0;
     if (walk_.gate_kind == GateKind::kNone) return next;
     if (heads_ > 1) {
-      if (walk_.column_terms) number_slots(columns, heads_, slot_columns_);
+      if (walk_.column_terms && !has_runs_of_terms()) number_slots(columns, heads_, slot_columns_);
       if (walk_.edge_scores || walk_.seed) number_slots(ids, heads_, slot_ids_);
       if (walk_.weights) number_slots(weight_ids, 1, slot_edges_);
     }
@@ -71,6 +71,9 @@ class WeighedBlock : public Block {
   static bool reads_ids(const Walk& walk) {
     return (walk.weights && !walk.weights_are_listed) || walk.edge_scores || masks_edges(walk);
   }
+
+  // Whether each vector of pairs belongs to one column, and a shift finds it. Slots then need no numbers.
+  bool has_runs_of_terms() const { return heads_ >= larger(W / 2, 2) && (heads_ & (heads_ - 1)) == 0; }
 
   static size_t slot_capacity(const Walk& walk) {
     return size_t(ceil_div((most_edges(walk) + 1) * walk.heads + 2 * kLookAhead, 64)) * 64;
@@ -121,6 +124,18 @@ class WeighedBlock : public Block {
   template <class Pair>
   void spread_heads(const Pair* pairs, A* to) const {
     const int64_t heads = heads_, step = heads <= W ? W / heads * heads : heads;  // whole edges
+    if (heads <= W) {
+      for (int r = 0, last = num_rows; r < last; ++r) {
+        V numbers, unused;
+        pick_pairs(pairs + rows[r] * heads, head_of_, numbers, unused);
+        int64_t slot = starts[r] * heads;
+        const int64_t end = starts[r + 1] * heads;
+        do {
+          FF_UNROLLED(i, 4) store(to + slot + i * step, numbers);
+        } while ((slot += 4 * step) < end);
+      }
+      return;
+    }
     for (int r = 0, last = num_rows; r < last; ++r)
       for (int head = 0; head < heads; head += W) {
         V numbers, unused;
@@ -186,13 +201,23 @@ class WeighedBlock : public Block {
     const int64_t heads = heads_, last = num_edges;
     const bool fetches_terms =
         terms && has_heads &&
-        walk_.adjacency.columns * heads * int64_t{sizeof *terms} > walk_.core_cache_bytes / 4;
+        walk_.adjacency.columns * heads * int64_t{sizeof *terms} > walk_.core_cache_bytes / 2;
+    const int shift = has_runs_of_terms() ? __builtin_ctz(heads_) : 0;
+    const auto pick_of_columns = [&, columns = columns](const auto* table, int64_t slot, V& one,
+                                                        V& other) FF_INLINED {
+      if (!shift) return pick_pairs(table, of_column + slot, one, other);
+      const auto run = [&](int64_t at) FF_INLINED {
+        return read<V>(table + columns[at >> shift] * heads + (at & (heads - 1)));
+      };
+      const V low = run(slot), high = run(slot + W / 2);
+      one = alternate_lanes<0>(low, high), other = alternate_lanes<1>(low, high);
+    };
     int64_t first = weighed_, fetched = has_heads ? first / heads : first;
     for (; first < end; first += kWeighed * W) {
       V t[kWeighed], slope[kWeighed], weight[kWeighed], peak[kWeighed] = {}, dot[kWeighed];
       if (terms)
         FF_UNROLLED(i, kWeighed) {
-          pick_pairs(terms, of_column + first + i * W, t[i], weight[i]);
+          pick_of_columns(terms, first + i * W, t[i], weight[i]);
           t[i] += load(to_values + first + i * W);
         }
       else
@@ -214,7 +239,7 @@ class WeighedBlock : public Block {
           weight[i] *= -__builtin_convertvector(dropout.keeps(read<Ids>(of_id + first + i * W)), V);
       if constexpr (kSoftmax)
         FF_UNROLLED(i, kWeighed) {
-          if (backward) pick_pairs(softmax_terms, of_column + first + i * W, peak[i], dot[i]);
+          if (backward) pick_of_columns(softmax_terms, first + i * W, peak[i], dot[i]);
           else peak[i] = load(bare_values + first + i * W), dot[i] = splat(A{1});
         }
       apply_gate<kGate, VectorMath>(t, slope, peak, negative_slope);

@@ -35,6 +35,7 @@ from fastfagcn.kernels.sort_edges import check_range
 from fastfagcn.kernels.streams import is_capturing, keep_for_current_stream, share_between_streams
 
 _USES_BEFORE_LISTING_WEIGHTS = 2  # Listing them costs about as much as these calls lose without.
+_MOST_EDGES_TO_LIST_SCALES = 1 << 24  # A larger graph keeps its promise to store no weight for each edge.
 
 
 class Graph(Movable):
@@ -67,7 +68,7 @@ class Graph(Movable):
     # `_positions`, and divided by their degrees if `_normalize_late` is set.
     _positions: Tensor | None = None
     _normalize_late = False
-    # Constant weights are a private copy. As nothing can change it, it may be copied into list order too.
+    # Constant weights and scales are private copies. As nothing can change them, they may be listed too.
     _owns_weights, _uses_of_weights = False, 0
     _listed_weights: tuple[Tensor, ...] = ()
     self_loops = False
@@ -217,7 +218,8 @@ class Graph(Movable):
         self, weights: Tensor | None, degrees: Tensor | None = None, name: str | None = None
     ) -> tuple[Tensor, Tensor]:
         """The targets' and the sources' scales. With a `name` for the error, negative degrees are refused."""
-        conventions, (incoming, outgoing, *_) = Conventions(self.self_loops, self.normalize), self.pattern()
+        conventions = Conventions(self.self_loops, self.normalize)
+        incoming, outgoing = self._structure.incoming, self._structure.outgoing
         name = None if weights is None else name  # Counts cannot be negative.
         if self.is_bipartite:
             of_sources = _degrees(outgoing, weights if self.normalize is True else None)
@@ -230,7 +232,9 @@ class Graph(Movable):
         else:  # Nodes that are not targets have at most their own loop.
             others = 0, incoming.columns - incoming.rows
             roots = inverse_roots(pad(_degrees(incoming, weights), others, value=self.self_loops), name)
-        return conventions.scales(roots if incoming.rows == len(roots) else roots[: incoming.rows], roots)
+        return conventions.scales(
+            roots if incoming.rows == incoming.columns else roots[: incoming.rows], roots
+        )
 
     def _tensors(self) -> list[Tensor]:
         """All that the graph refers to, trainable weights included."""
@@ -244,7 +248,7 @@ class Graph(Movable):
         return [*self._structure.tensors(), *(tensor for tensor in optional if tensor is not None)]
 
     def _share_between_streams(self) -> None:
-        if self.device.type == "cuda":
+        if self._structure.incoming.offsets.is_cuda:
             share_between_streams(tensor for tensor in self._tensors() if not _is_followed(tensor))
 
     def _with_final(self, weights: Tensor | None) -> Graph:
@@ -317,39 +321,41 @@ class Graph(Movable):
         """The edges and the scales."""
         return Layout(self.incoming, self.outgoing, self._target_scale, self._source_scale)
 
-    def operands(self, x: Tensor, heads: int = 1) -> tuple[Layout, Tensor | None]:
-        """The layout and the weights that an op takes in order to gather `x`."""
+    def operands(self, x: Tensor, heads: int = 1, is_plain: bool = False) -> tuple[Layout, Tensor | None]:
+        """The layout and the weights that an op takes in order to gather `x`.
+
+        `is_plain` says that the op is `spmm` on the CPU's kernels, which can take listed scales.
+        """
+        structure, weights, scale = self._structure, self._weights, self._source_scale
         if is_eager := type(x) in PLAIN_TYPES and not torch.compiler.is_compiling():
-            self._structure.note_use(x.shape[-1] * heads * x.itemsize)
-        structure, weights = self._structure, self._weights
-        layout = Layout(structure.incoming, structure.outgoing, self._target_scale, self._source_scale)
+            structure.note_use(x.shape[-1] * heads * x.itemsize)
+        layout = Layout(structure.incoming, structure.outgoing, self._target_scale, scale)
         if weights is None:
+            if is_plain and is_eager and scale is not None and x.dtype is not torch.float64:
+                is_small = structure.incoming.edges <= _MOST_EDGES_TO_LIST_SCALES
+                return self._listed(layout) if is_small and scale.is_cpu else layout, None
             return layout, None
-        dtype, has_scales = accumulator_dtype(x.dtype), self._source_scale is not None
+        dtype = accumulator_dtype(x.dtype)
         # The kernels give a gradient only to final weights.
-        if (has_scales and weights.requires_grad) or self._normalize_late or self._positions is not None:
+        is_late = self._normalize_late or self._positions is not None
+        if is_late or (scale is not None and weights.requires_grad):
             return self.pattern(), self.weights(dtype)
         if is_eager and self._owns_weights and weights.dtype is dtype:
-            return self._with_listed_weights(layout, weights), weights
+            return self._listed(layout), weights
         return layout, weights.to(self.device, dtype)
 
-    def _with_listed_weights(self, layout: Layout, weights: Tensor) -> Layout:
+    def _listed(self, layout: Layout) -> Layout:
+        """The layout with its weights, or else its scales, in list order. A new graph has none yet."""
         if not self._listed_weights:
             self._uses_of_weights += 1
-            is_recorded = count_dispatch_modes() or in_transform() or is_capturing(self.device)
-            if self._uses_of_weights <= _USES_BEFORE_LISTING_WEIGHTS or is_recorded:
+            if self._uses_of_weights <= _USES_BEFORE_LISTING_WEIGHTS:
                 return layout
-            if weights.is_cuda:
-                keep_for_current_stream(layout, weights)
-                keep_for_current_stream(layout.transposed(), None)
+            if count_dispatch_modes() or in_transform() or is_capturing(self.device):
+                return layout
             with ordinary_tensors():
-                copies = tuple(
-                    weights.index_select(0, side.edge_ids) for side in (self.incoming, self.outgoing)
-                )
-            share_between_streams(copies)
-            self._listed_weights = copies
-        listed = ListedLayout(*layout)
-        listed.weights, listed.listed_weights = weights, self._listed_weights
+                self._listed_weights = _in_list_order(layout, self._weights)
+        listed = tuple.__new__(ListedLayout, layout)
+        listed.weights, listed.listed_weights = self._weights, self._listed_weights
         return listed
 
     def weights(self, dtype: torch.dtype) -> Tensor:
@@ -446,8 +452,12 @@ class Graph(Movable):
 
 def plain_edge_index(edge_index: Tensor) -> Tensor:
     """Check an edge list, and take it out of PyG's `EdgeIndex` or a `torch.func` wrapper."""
+    if isinstance(edge_index, Tensor) and edge_index.layout is not torch.strided:
+        raise TypeError(
+            "edge_index must be a dense tensor: for a sparse matrix, use Graph.from_sparse(matrix)"
+        )
     edge_index = checked_edge_index(edge_index)
-    if hasattr(edge_index, "as_tensor"):
+    if type(edge_index) is not Tensor and hasattr(edge_index, "as_tensor"):
         edge_index = edge_index.as_tensor()
     edge_index = torch.func.debug_unwrap(edge_index)
     if edge_index.dim() != 2:
@@ -459,6 +469,23 @@ def plain_edge_index(edge_index: Tensor) -> Tensor:
         )
     check_plain("edge_index", edge_index)
     return edge_index
+
+
+def _in_list_order(layout: Layout, weights: Tensor | None) -> tuple[Tensor, ...]:
+    """For each direction the weight of each edge in its lists, or else the scale of each edge's column."""
+    incoming, outgoing, target_scale, source_scale = layout
+    if weights is None:
+        assert target_scale is not None and source_scale is not None
+        forward = source_scale.float().index_select(0, incoming.neighbors)
+        if target_scale is source_scale and incoming.neighbors is outgoing.neighbors:
+            return forward, forward
+        return forward, target_scale.float().index_select(0, outgoing.neighbors)
+    if weights.is_cuda:
+        keep_for_current_stream(layout, weights)
+        keep_for_current_stream(layout.transposed(), None)
+    copies = weights.index_select(0, incoming.edge_ids), weights.index_select(0, outgoing.edge_ids)
+    share_between_streams(copies)
+    return copies
 
 
 def _degrees(side: Adjacency, weights: Tensor | None) -> Tensor:

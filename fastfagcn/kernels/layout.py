@@ -38,7 +38,7 @@ class Adjacency(NamedTuple):
         """Each edge's column and row, as int64 of shape (2, E), in order of edge id."""
         rows = torch.repeat_interleave(self.offsets.diff(), output_size=self.edges)
         listed = self.neighbors.new_empty((2, self.edges), dtype=torch.int64)
-        return listed.index_copy(1, self.edge_ids.long(), torch.stack([self.neighbors, rows]).long())
+        return listed.index_copy_(1, self.edge_ids.long(), torch.stack([self.neighbors, rows]).long())
 
 
 class Layout(NamedTuple):
@@ -79,9 +79,10 @@ class Layout(NamedTuple):
 class ListedLayout(Layout):
     """A layout that also has one tensor of constant weights in the order of each direction's lists.
 
-    A kernel then reads them in turn, where it would look each one up by its edge's id. They are attributes
-    rather than fields, so a registered op never sees them.
+    A kernel then reads them in turn, where it would look each one up by its edge's id. If `weights` is None,
+    what is listed is the scale of each edge's column. These are attributes rather than fields, so a
+    registered op never sees them.
     """
 
-    weights: Tensor
+    weights: Tensor | None
     listed_weights: tuple[Tensor, ...]  # for the incoming and the outgoing lists

@@ -38,9 +38,8 @@ class Shapes:
 
     def new_terms(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Room for the terms of the targets and of the sources."""
-        return self.new(x, *self.target_terms, dtype=self.sums), self.new(
-            x, *self.source_terms, dtype=self.sums
-        )
+        new, dtype = self.new, self.sums
+        return new(x, *self.target_terms, dtype=dtype), new(x, *self.source_terms, dtype=dtype)
 
 
 class Plan(Shapes):
@@ -76,9 +75,11 @@ class Plan(Shapes):
             (_, lists, column_scale, row_scale), settings = call.graph, self._of_outgoing
         else:
             (lists, _, row_scale, column_scale), settings = call.graph, self._of_incoming
-        is_listed = type(call.graph) is ListedLayout and call.graph.weights is weights
-        if weights is not None:
-            weights = call.graph.listed_weights[transposed] if is_listed else weights.contiguous()
+        if is_listed := type(call.graph) is ListedLayout and call.graph.weights is weights:
+            column_scale = None if weights is None else column_scale
+            weights = call.graph.listed_weights[transposed]
+        elif weights is not None:
+            weights = weights.contiguous()
         if self._is_on_gpu:
             keep_for_current_stream(call.graph.transposed() if transposed else call.graph, weights)
         given = lists, row_scale, column_scale, gathered.contiguous(), weights, is_listed, call.seed, backward

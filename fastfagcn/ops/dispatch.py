@@ -66,8 +66,8 @@ def define_op(
         if plan is None:
             check(call)
             results = (by_handle if has_handle(call) else registered)(*flatten(call))
-        elif function is not None and torch.is_grad_enabled():
-            return apply(*(*call[:num_trained], call, plan))
+        elif function is not None and needs_gradient(*(trained := call[:num_trained])):
+            return apply(*trained, call, plan)
         else:
             results = compute(call, plan)
         return results[0] if keeps_results else results

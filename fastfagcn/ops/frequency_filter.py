@@ -5,8 +5,7 @@ from torch import Tensor
 
 from fastfagcn.checks import accumulator_dtype, check_count, check_number, check_scalar
 from fastfagcn.graph.graph import Graph
-from fastfagcn.kernels.backends import choose_backend
-from fastfagcn.ops.operands import check_graph, check_on_nodes, check_one_kind_of_node
+from fastfagcn.ops.operands import check_graph, check_on_nodes, check_one_kind_of_node, graph_operands
 from fastfagcn.ops.sparse_products import Spmm, spmm_op
 
 
@@ -41,7 +40,7 @@ def frequency_filter(
         check_scalar("eps", eps, x.device)
     else:
         check_number("eps", eps)
-    backend, (layout, weights) = choose_backend(backend, x.device), graph.operands(x)
+    layout, weights, backend, _ = graph_operands("x", x, graph, 0.0, backend, is_plain=True)
     # eps·I − Ā is −(Ā − eps·I), so each step adds a multiple of x, and the sign is settled at the end.
     shift = eps if kind == "low" else -eps
     is_square = graph.num_targets == graph.num_nodes

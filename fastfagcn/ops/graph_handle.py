@@ -73,7 +73,7 @@ class TracedGraph(Graph):
             self._key = _find_graph(self._given, nodes, *options, row_bytes, self._num_targets, keeps_loops)
         return Handle(self._key, self._weights is None, nodes, self.num_targets, self._num_edges, self.device)
 
-    def operands(self, x: Tensor, heads: int = 1) -> tuple[Any, Tensor | None]:
+    def operands(self, x: Tensor, heads: int = 1, is_plain: bool = False) -> tuple[Any, Tensor | None]:
         weights = None if self._weights is None else self._weights.to(accumulator_dtype(x.dtype))
         return self._handle(x.shape[-1] * heads * x.element_size()), weights
 

@@ -17,7 +17,13 @@ from fastfagcn.reference.dropout import dropout_factors
 
 
 def graph_operands(
-    name: str, x: Tensor, graph: Graph, dropout: float, backend: str | None, heads: int = 1
+    name: str,
+    x: Tensor,
+    graph: Graph,
+    dropout: float,
+    backend: str | None,
+    heads: int = 1,
+    is_plain: bool = False,
 ) -> tuple[AnyLayout, Tensor | None, str, Tensor | None]:
     """The layout, weights, backend and dropout seed of a call that gathers `x`. Its plan checks the sizes."""
     if not (isinstance(graph, Graph) and isinstance(x, Tensor) and x.dim() > 1):
@@ -27,7 +33,7 @@ def graph_operands(
     if type(dropout) is not float or dropout:
         checks.check_probability("dropout", dropout)
         seed = dropout_seed(dropout, x.device)
-    layout, weights = graph.operands(x, heads)
+    layout, weights = graph.operands(x, heads, is_plain and backend == "cpu")
     return layout, weights, backend, seed
 
 

@@ -9,6 +9,7 @@ from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype, check_dense
 from fastfagcn.graph.graph import Graph
 from fastfagcn.kernels.backends import choose_backend
 from fastfagcn.kernels.interface import Aggregate, EdgeDot
+from fastfagcn.kernels.layout import ListedLayout
 from fastfagcn.kernels.plan import Plan, Shapes
 from fastfagcn.ops import operands
 from fastfagcn.ops.dispatch import Gradients, define_op
@@ -31,7 +32,7 @@ def spmm(
     >>> spmm(torch.tensor([[1.0], [10.0]]), graph).tolist()
     [[0.0], [32.0]]
     """
-    layout, weights, backend, seed = operands.graph_operands("x", x, graph, dropout, backend)
+    layout, weights, backend, seed = operands.graph_operands("x", x, graph, dropout, backend, 1, True)
     return spmm_op(Spmm(x, weights, layout, backend, seed, float(dropout), bool(transpose)))
 
 
@@ -150,7 +151,9 @@ def _new_product(call: Spmm, shapes: Shapes | None = None) -> Tensor:
 def _gather(call: Spmm, plan: Plan) -> Tensor:
     x, weights, graph, _, _, _, transpose, shift = call
     out, scores = _new_product(call, plan), None
-    terms = (None, None) if graph.target_scale is None else plan.new_terms(x)  # type: ignore[union-attr]
+    has_listed_scales = weights is None and type(graph) is ListedLayout
+    looks_up_scales = graph.target_scale is not None and not has_listed_scales  # type: ignore[union-attr]
+    terms = plan.new_terms(x) if looks_up_scales else (None, None)
     if weights is not None and call.has_heads:
         scores, weights = weights.contiguous(), None
     walk = plan.walk(call, x, weights, (terms[::-1] if transpose else terms) + (None, scores), transpose)

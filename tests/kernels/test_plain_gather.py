@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 import fastfagcn as ff
 from fastfagcn.checks import FEATURE_DTYPES, accumulator_dtype
 from fastfagcn.kernels import backends
+from fastfagcn.kernels.cache_use import CpuCaches
+from fastfagcn.ops.plans import PLANS
 from tests.backends import Target
 from tests.graphs import random_edges, visit_in_order
 from tests.kernels.test_listed_weights import Listing
@@ -62,12 +64,24 @@ def check(instruction_set, nodes, edges, hub, weighting, width, dtype=torch.floa
         (9000, 20_000, 5000, 80, 0.3),
         (300, 12_000, 600, 29, 0.3),
         (200, 900, 300, 600, 0.0),
+        (900, 4000, 600, 1, 0.0),
+        (900, 9000, 600, 2, 0.3),
     ],
-    ids=["short rows, small hubs", "large hubs", "long rows", "wide rows"],
+    ids=["short rows, small hubs", "large hubs", "long rows", "wide rows", "one channel", "two channels"],
 )
 @pytest.mark.parametrize("instruction_set", backends.INSTRUCTION_SETS)
 def test_each_loop(instruction_set, nodes, edges, hub, weighting, width, eps):
     check(instruction_set, nodes, edges, hub, weighting, width, eps=eps)
+
+
+@pytest.mark.parametrize("weighting", WEIGHTINGS)
+@pytest.mark.parametrize(("width", "eps"), [(128, 0.3), (192, 0.0)])
+@pytest.mark.parametrize("instruction_set", backends.INSTRUCTION_SETS)
+def test_slabs_of_channels(instruction_set, weighting, width, eps, monkeypatch):
+    """With so small a cache the rows are gathered from slabs, unless they have a visiting order."""
+    monkeypatch.setattr("fastfagcn.kernels.plan.CPU_CACHES", CpuCaches(core=1 << 14))
+    with patch.dict(PLANS, clear=True):
+        check(instruction_set, 150, 11_000, 300, weighting, width, eps=eps)
 
 
 @pytest.mark.parametrize("instruction_set", backends.INSTRUCTION_SETS)
@@ -78,7 +92,7 @@ def test_any_graph_width_and_dtype(instruction_set):
         st.integers(0, 1500),
         st.sampled_from([0, 300]),
         st.sampled_from(WEIGHTINGS),
-        st.integers(1, 300) | st.sampled_from([16, 32, 64, 256, 512]),
+        st.integers(1, 300) | st.sampled_from([1, 2, 16, 32, 64, 256, 512]),
         st.sampled_from(FEATURE_DTYPES),
         st.sampled_from([0.0, 0.3]),
     )

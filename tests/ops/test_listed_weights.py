@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -38,6 +39,39 @@ def test_results_and_gradients_keep_every_bit(target, normalize):
             runs.append((out, *torch.autograd.grad(out, x, x)))
         assert new.nbytes == graph.nbytes + 8 * graph.num_edges
         assert all(map(torch.equal, runs[0], runs[2]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("width", [1, 8, 48])
+@pytest.mark.parametrize("options", [{}, {"transpose": True}, {"dropout": 0.5}])
+@pytest.mark.parametrize(
+    ("make", "bytes_an_edge"),
+    [(ff.Graph.undirected, 4), (ff.Graph, 8), (partial(ff.Graph, normalize="mean"), 8)],
+    ids=["symmetric", "directed", "mean"],
+)
+def test_listed_scales_keep_every_bit(make, bytes_an_edge, options, width, dtype):
+    hubs, nodes = with_hubs()
+    graph, runs = make(torch.cat([hubs, random_edges(nodes, 50)[0]], 1), nodes), []
+    x, size = torch.randn(2, nodes, width, dtype=dtype, requires_grad=True), graph.nbytes
+    for _ in range(3):
+        torch.manual_seed(0)
+        out = ff.spmm(x, graph, **options)
+        runs.append((out, *torch.autograd.grad(out, x, x)))
+    assert graph.nbytes == size + bytes_an_edge * graph.num_edges
+    assert all(map(torch.equal, runs[0], runs[2]))
+
+
+def test_only_spmm_in_float32_sums_gets_listed_scales():
+    graph = ff.Graph(*with_hubs())
+    x, gate, size = torch.randn(graph.num_nodes, 4), torch.randn(2, 4), graph.nbytes
+
+    def others():
+        return ff.fa_aggregate(x, graph, gate), ff.spmm(x.double(), graph), ff.APPNP(2, 0.3)(x, graph)
+
+    *_, before = (others() for _ in range(3))
+    assert graph.nbytes == size
+    use(graph)
+    assert graph.nbytes > size and all(map(torch.equal, others(), before))
 
 
 def test_only_a_reused_graph_with_its_own_constant_weights_takes_more_memory(device):
