@@ -57,7 +57,7 @@ class Structure:
         on_gpu = edges.incoming.offsets.is_cuda if device is None else device.type == "cuda"
         self.incoming = split_hubs(edges.incoming, sources, edges.longest_incoming, on_gpu, for_many_calls)
         if self.is_symmetric:  # The transpose has the same lists, but in each slot the reverse edge.
-            self.outgoing = Adjacency(*self.incoming[:2], edges.outgoing.edge_ids, *self.incoming[3:])
+            self.outgoing = self.incoming._replace(edge_ids=edges.outgoing.edge_ids)
         else:
             self.outgoing = split_hubs(
                 edges.outgoing, self.incoming.rows, edges.longest_outgoing, on_gpu, for_many_calls
