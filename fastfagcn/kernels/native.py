@@ -12,6 +12,8 @@ from fastfagcn._compat import raw_stream
 
 # Loaded after torch, so that both use one OpenMP runtime.
 extension: Any = import_module("fastfagcn._native")
+if getattr(extension, "INTERFACE", 0) != 1:  # An editable install keeps its old build through a `git pull`.
+    raise ImportError(f"{extension.__file__} was built from other sources: run `pip install -e .` again")
 
 CPU = torch.device("cpu")  # Comparing with it is much quicker than asking for a device's type.
 HUGE_PAGES_FROM = 4 << 20  # bytes, the least that is sure to contain a whole huge page
