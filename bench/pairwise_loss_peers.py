@@ -44,13 +44,15 @@ def _by_chunks(term: Callable, peer: str, q: Tensor, k: Tensor, scale: float) ->
     firsts, upstream = torch.arange(0, len(q), length, device=q.device), torch.tensor(scale, device=q.device)
 
     def step() -> tuple[Tensor, ...]:
-        keys, total, of_rows = k.detach().requires_grad_(), torch.zeros_like(upstream), []
-        for first, chunk in zip(firsts, q.detach().split(length), strict=True):
+        keys, total = k.detach().requires_grad_(), torch.zeros_like(upstream)
+        # Small gradients that were kept between the chunks' scores would stop malloc from reusing those.
+        of_rows = torch.zeros_like(q)
+        for first, chunk, out in zip(firsts, q.detach().split(length), of_rows.split(length), strict=True):
+            chunk.grad = out
             loss = term(chunk.requires_grad_(), keys, first)
             loss.backward(upstream)
             total += loss.detach()
-            of_rows.append(chunk.grad)
-        return scale * total, torch.cat(of_rows), keys.grad  # type: ignore[return-value]
+        return scale * total, of_rows, keys.grad  # type: ignore[return-value]
 
     return step
 
