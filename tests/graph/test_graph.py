@@ -21,6 +21,11 @@ EDGES = torch.tensor([[0, 1, 2], [1, 2, 0]])
 LARGE = 70_000  # With so many nodes or edges, the CPU sorts in another way.
 
 
+def assert_right_gradient(function, weights):
+    # Autograd makes the zeros for a missing gradient in C++, where a pretended GPU cannot place them.
+    assert torch.autograd.gradcheck(function, weights, check_undefined_grad=weights.is_cpu)
+
+
 def assert_sorters_agree(edge_index, *arguments):
     native, portable = sort_edges(edge_index, *arguments), sort_edges_with_torch(edge_index, *arguments)
     assert native[2:-1] == portable[2:-1]
@@ -93,7 +98,7 @@ def test_trained_weights_are_normalised_on_every_call(device, loops):
         with torch.no_grad():
             weights += torch.rand_like(weights)
         assert_matches(ff.spmm(x, graph), ff.spmm(x, ff.Graph(edge_index, 4, weights.detach(), loops)))
-    assert torch.autograd.gradcheck(lambda w: ff.spmm(x, ff.Graph(edge_index, 4, w, loops)), weights)
+    assert_right_gradient(lambda w: ff.spmm(x, ff.Graph(edge_index, 4, w, loops)), weights)
 
 
 @pytest.mark.parametrize("weighted", [False, True])
@@ -308,7 +313,8 @@ def test_bipartite_weights(device, sources, targets, normalize, weighting):
     weights = None if weighting == "none" else given.to(device).requires_grad_(weighting == "trained")
     matrix = torch.zeros(targets, sources).double().index_put((i, j), expected.detach(), accumulate=True)
     assert_matches(product(weights), matrix)
-    assert weighting != "trained" or torch.autograd.gradcheck(product, weights)
+    if weighting == "trained":
+        assert_right_gradient(product, weights)
 
 
 def test_mean_weights_sum_to_one_and_follow_given_degrees():

@@ -24,6 +24,7 @@ LEFT_OUT = {
     ],
     "a batch of gradients has no storage that could be marked": [
         "tests/ops/test_sparse_manners.py::test_functional_transforms*",
+        "tests/ops/test_sparse_products.py::test_edge_dot_with_heads_is_differentiable_twice*",
         "tests/ops/test_unlinked_product.py::test_values_and_derivatives*",
     ],
 }
