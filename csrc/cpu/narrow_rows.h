@@ -11,6 +11,22 @@ inline bool has_narrow_rows(const Walk& walk) {
          (walk.dtype == Dtype::kFloat32 || walk.dtype == Dtype::kFloat64);
 }
 
+// The rows of a vector's worth of edges, with one vector for each channel.
+template <int kWidth, class T>
+FF_INLINE void pick_rows(const T* matrix, const int32_t* columns, Vec<T> (&channels)[kWidth]) {
+  using V = Vec<T>;
+  if constexpr (kWidth == 1) {
+    channels[0] = pick<V>(matrix, columns);
+  } else {
+    struct Pair {
+      T first, second;
+    };
+    const auto* pairs = reinterpret_cast<const Pair*>(matrix);
+    const V low = pick<V>(pairs, columns), high = pick<V>(pairs, columns + kLanes<T> / 2);
+    channels[0] = alternate_lanes<0>(low, high), channels[1] = alternate_lanes<1>(low, high);
+  }
+}
+
 // The products of an `EdgeDot` that has no weights.
 template <class T, int kWidth>
 FF_NOINLINE void dot_narrow_block(const EdgeDot& call, WeighedBlock<T>& block) {
@@ -19,19 +35,23 @@ FF_NOINLINE void dot_narrow_block(const EdgeDot& call, WeighedBlock<T>& block) {
   T *const own[2] = {block.values, block.slopes}, *const out = static_cast<T*>(call.out);
   // Each edge gets its row's numbers. The next row overwrites the excess.
   for (int r = 0, last = block.num_rows; r < last; ++r) {
-    const T* row = left + int64_t{block.rows[r]} * kWidth;
+    Vec<T> row[kWidth];
+    FF_UNROLLED(k, kWidth) row[k] = splat(left[int64_t{block.rows[r]} * kWidth + k]);
     int e = block.starts[r];
     const int end = block.starts[r + 1];
     do {
       FF_UNROLLED(k, kWidth)
-        FF_UNROLLED(i, 2) store(own[k] + e + i * kLanes<T>, splat(row[k]));
+        FF_UNROLLED(i, 2) store(own[k] + e + i * kLanes<T>, row[k]);
     } while ((e += 2 * kLanes<T>) < end);
   }
-  for (int e = 0, end = block.num_edges; e < end; ++e) {
-    T sum = 0;
-    FF_UNROLLED(k, kWidth) sum += own[k][e] * right[int64_t{columns[e]} * kWidth + k];
-    out[ids[e]] = sum;
+  const int count = block.num_edges;
+  for (int e = 0; e < count; e += kLanes<T>) {
+    Vec<T> other[kWidth], sums = {};
+    pick_rows(right, columns + e, other);
+    FF_UNROLLED(k, kWidth) sums += load(own[k] + e) * other[k];
+    store(own[0] + e, sums);
   }
+  for (int e = 0; e < count; ++e) out[ids[e]] = own[0][e];
 }
 
 // The plain gather of a block that has been weighed. A block of chunks has `partials` in place of the output.
@@ -45,8 +65,11 @@ FF_NOINLINE void sum_narrow_block(const Aggregate& call, WeighedBlock<T>& block,
   const double* row_scale = call.row_scale;
   const int32_t* columns = block.columns;
   T *const products[2] = {block.slopes, block.bare_values}, *const out = static_cast<T*>(call.out);
-  for (int e = 0, end = block.num_edges; e < end; ++e)
-    FF_UNROLLED(k, kWidth) products[k][e] = weights[e] * gathered[int64_t{columns[e]} * kWidth + k];
+  for (int e = 0, end = block.num_edges; e < end; e += W) {
+    V channels[kWidth];
+    pick_rows(gathered, columns + e, channels);
+    FF_UNROLLED(k, kWidth) store(products[k] + e, load(weights + e) * channels[k]);
+  }
 
   for (int first = 0; first < block.num_rows; first += W) {
     const int count = smaller(W, block.num_rows - first);

@@ -157,7 +157,7 @@ void sum_plain_rows(const Aggregate& call, const PlainRows<Acc<T>>& rows, bool s
   // that the order of a row's additions does not depend on the rows that it is visited with.
   const bool has_long_rows = call.adjacency.edges / 24 >= call.adjacency.rows;
   each_repeated_tile<T, 1>({call.width}, [&](auto tile) {
-    if constexpr (decltype(tile)::kChannels <= 32 && !decltype(tile)::kRepeats)
+    if constexpr (decltype(tile)::K * kVectorBytes <= 64 && !decltype(tile)::kRepeats)
       if (has_long_rows) return sum_plain_kind<T, 2>(tile, call, rows, streamed);
     sum_plain_kind<T, 1>(tile, call, rows, streamed);
   });
