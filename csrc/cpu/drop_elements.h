@@ -24,8 +24,8 @@ void drop_elements(const DropElements& call) {
     const auto result = [&](int64_t at, auto get) FF_INLINED {
       Vec<T> values = get(x + at);
       if (signs) values = get(signs + at) <= 0 ? Vec<T>{} : values;
-      values *=
-          __builtin_convertvector(dropout.keeps(lanes + uint32_t(at)), Vec<T>) * -survivor;  // true is -1
+      // True is -1. It is negated as an integer, or a dropped element would change its sign.
+      values *= __builtin_convertvector(-dropout.keeps(lanes + uint32_t(at)), Vec<T>) * survivor;
       return base ? values + get(base + at) : values;
     };
     const int64_t last = smaller(first + kPiece, count);

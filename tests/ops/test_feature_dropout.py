@@ -19,6 +19,7 @@ def test_follows_the_reference_mask(monkeypatch, instructions, dtype):
         x = torch.randn(shape).to(dtype).t()
         expected = x * dropout_factors(x.numel(), seed, 0.3, torch.float64).view(x.shape)
         assert_matches(dropout(x, 0.3), expected)
+        assert torch.equal(dropout(x, 0.3).signbit(), x.signbit())
         base = torch.randn(x.shape).to(dtype)
         assert_matches(relu_dropout(x, 0.3), expected.relu())
         assert_matches(relu_dropout(x, 0.3, base), base + expected.relu())
