@@ -39,7 +39,7 @@ GENERATED: dict[str, tuple[Callable[..., Tensor], int, int]] = {
     "products-like": (generate.skewed_edges, 2_449_029, 123_718_280),
     "products-communities": (generate.community_edges, 2_449_029, 123_718_280),
 }
-BATCHES = {"batch-of-32": 32, "batch-of-1024": 1024}
+BATCHES = {"batch-of-1": 1, "batch-of-32": 32, "batch-of-1024": 1024}
 PUBLIC = (
     "actor",
     "chameleon",

@@ -39,7 +39,7 @@ class ResidualNetwork(nn.Module):
 
 
 def plan(scope):
-    for graph in scope.graphs(standard=["minesweeper", "tolokers", *BATCHES]):
+    for graph in scope.graphs(standard=["minesweeper", "tolokers", "batch-of-32", "batch-of-1024"]):
         for width in scope.widths(standard=[64]):
             task = "graphs, new in each step" if graph in BATCHES else "nodes"
             yield Case("pyg-models", graph, width, dropout=0.2, detail=task), [OURS, "PyG"]

@@ -100,6 +100,54 @@ def stored_coo_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return matrix._indices(), matrix._values()
 
 
+def may_be_recomputed() -> bool:
+    """Whether activation checkpointing may run the current code twice, once outside whatever now encloses it.
+
+    One kind first runs it with hooks on the saved tensors, and the other without gradients.
+    """
+    return (
+        not torch.is_grad_enabled()
+        or torch._C._current_graph_task_id() != -1
+        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    )
+
+
+def innermost_function_mode() -> Any:
+    count = torch._C._len_torch_function_stack()
+    return torch._C._get_function_stack_at(count - 1) if count else None
+
+
+def tracer_options(**options: Any) -> Callable[[], Callable[[], None]]:
+    """A function that gives dynamo these options, and returns the function that takes them back."""
+    from torch._dynamo import config
+
+    return config._make_closure_patcher(**options)
+
+
+def never_start_a_trace_in(function: Callable[..., Any]) -> None:
+    """Dynamo then follows `function` only when it is called from code that is being traced."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+
+
+def is_untraceable_code(error: Exception) -> bool:
+    """Whether dynamo stopped at something that it could step around, if it were allowed to break the graph."""
+    from torch._dynamo import exc
+
+    return isinstance(error, (exc.Unsupported, exc.UserError))
+
+
+# The logger by which dynamo tells that it gave up on a function.
+TRACER_LOGGER = "torch._dynamo.convert_frame"
+
+# The names of the traced nodes that hold a checkpointed function and a user's `autograd.Function`.
+TRACED_CHECKPOINT, TRACED_FUNCTION = "tag_activation_checkpoint", "autograd_function_apply"
+CHECKPOINT_CONTEXT = "_checkpoint_context_fn"
+
+# The method by which `DataParallel` copies a module.
+REPLICATE = "_replicate_for_data_parallel"
+
 # What parameters turn into while a program is exported or its shapes are worked out.
 TRACING_TENSORS = (FakeTensor, FunctionalTensor)
 

@@ -12,7 +12,7 @@ import fastfagcn
 
 PACKAGE = Path(fastfagcn.__file__).parent
 APPLICATION = ["__main__", "cli", "bench", "doctor", "training", "data"]
-LIBRARY = ["loader", "sampling", "distributed", "nn", "ops", "reference", "graph", "kernels"]
+LIBRARY = ["loader", "sampling", "distributed", "nn", "rewriting", "ops", "reference", "graph", "kernels"]
 BOTTOM = ["checks", "host_memory", "progress", "_compat", "_native", "__version__"]
 LAYERS = APPLICATION + LIBRARY + BOTTOM
 HEAVY = ["matplotlib", "pandas", "pyarrow"]

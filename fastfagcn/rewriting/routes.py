@@ -1,0 +1,227 @@
+"""How one method of an accelerated module is run: traced whole, traced in pieces, or as written."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from enum import Enum, auto
+from functools import cached_property
+from itertools import count
+from operator import itemgetter
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.fx import GraphModule, Proxy
+from torch.nn.parameter import is_lazy
+
+from fastfagcn import _compat
+from fastfagcn.rewriting.backend import Rewritten
+from fastfagcn.rewriting.findings import Findings, note, running, users_line
+from fastfagcn.rewriting.single_calls import SingleCalls, outside_single_calls
+
+_OPTIONS = {
+    # Sizes that depend on the data, as after `edge_index[:, mask]`, need not stop a trace that makes no code.
+    "capture_dynamic_output_shape_ops": True,
+    "capture_scalar_outputs": True,
+    "do_not_emit_runtime_asserts": True,
+    "skip_nnmodule_hook_guards": False,  # Hooks that are added later must run.
+    "trace_numpy": False,  # NumPy's results and random numbers must remain its own.
+    "allow_unspec_int_on_nn_module": False,
+    "optimize_ddp": False,
+    "recompile_limit": 16,
+}
+_TRIES_IN_PIECES = 2  # A first call often only prepares what later ones use.
+_CALLS_THAT_TRACE = 4  # Hiding warnings is too slow, and not thread-safe, to go on with for ever.
+_serials = count()
+
+
+class Route(Enum):
+    WHOLE = auto()
+    PIECES = auto()
+    NOTHING_TO_TRACE = auto()  # as written, and this call tells the methods within it the same
+    WRITTEN = auto()
+
+
+class _NoGathers(Exception):
+    pass
+
+
+class Router:
+    """Every method starts by being traced whole. It has a route for training, and one for evaluation."""
+
+    def __init__(self, name: str, module_name: str, findings: Findings, is_main: bool) -> None:
+        self.name, self.module_name, self.findings, self.is_main = name, module_name, findings, is_main
+        self.routes = {True: Route.WHOLE, False: Route.WHOLE}
+        self.calls_in_pieces = {True: 0, False: 0}
+        self.has_gathers, self.traced_calls = False, 0
+
+    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        is_watched = _compat.in_transform() or _compat.count_dispatch_modes()
+        if is_watched or any(isinstance(given, Proxy) for given in (*args, *kwargs.values())):
+            return self._as_written(module, args, kwargs)
+        before = running.findings, running.name, running.module, running.has_nothing_to_trace
+        running.findings, running.name, running.module = self.findings, self.module_name, module
+        try:
+            route = Route.WRITTEN if running.has_nothing_to_trace else self.routes[module.training]
+            if route is not Route.WRITTEN and (obstacle := _obstacle_to_tracing(module)) is not None:
+                note(False, f"{self.name} runs as written while {obstacle}", "")
+                return self._as_written(module, args, kwargs)
+            training = module.training
+            out, self.routes[training] = self._follow(route, module, args, kwargs)
+        finally:
+            running.findings, running.name, running.module, running.has_nothing_to_trace = before
+        if before[0] is None and self.findings.calls_until_warning:
+            self._warn_if_nothing_was_fused()
+        return out
+
+    def _follow(self, route: Route, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Route]:
+        """The result, and the next call's route. A call that fails as written changes no route."""
+        reason = None
+        if route is Route.WHOLE:
+            running.has_edited_inputs = False
+            try:
+                with outside_single_calls():
+                    return self._traced(self._whole, module, args, kwargs), route
+            except Exception as error:
+                if running.has_edited_inputs or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+                    raise
+                # Python's side effects wait until the graph has run, so the call can begin again.
+                route, reason = self._route_after(error)
+        if route is Route.PIECES:
+            out, route = self._in_pieces(module, args, kwargs)
+        else:
+            running.has_nothing_to_trace |= route is Route.NOTHING_TO_TRACE
+            with _single_calls():
+                out, route = self._as_written(module, args, kwargs), Route.WRITTEN
+        if reason is not None:
+            note(False, *reason)
+        return out, route
+
+    def _route_after(self, error: Exception) -> tuple[Route, tuple[str, str] | None]:
+        if isinstance(getattr(error, "inner_exception", None), _NoGathers):
+            return Route.NOTHING_TO_TRACE, None
+        frames = getattr(error, "real_stack", None) or []
+        line = users_line(tuple((frame.filename, frame.lineno) for frame in reversed(frames)))
+        is_refused = isinstance(getattr(error, "inner_exception", None), NotImplementedError)
+        cause = _first_line(getattr(error, "inner_exception", error))
+        # Other methods may be whole training loops, of which only the calls of modules are worth tracing.
+        if self.name == "forward" and (is_refused or _compat.is_untraceable_code(error)):
+            return Route.PIECES, (f"{self.name} is traced in pieces, between what cannot be: {cause}", line)
+        return Route.WRITTEN, (f"{self.name} runs as written, as tracing it failed: {cause}", line)
+
+    def _in_pieces(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Route]:
+        has_met_gathers, running.has_met_gathers = running.has_met_gathers, False
+        with _single_calls():
+            out = self._traced(self._pieces, module, args, kwargs)
+        self.has_gathers |= running.has_met_gathers
+        running.has_met_gathers |= has_met_gathers
+        self.calls_in_pieces[module.training] += 1
+        is_vain = not self.has_gathers and self.calls_in_pieces[module.training] >= _TRIES_IN_PIECES
+        return out, Route.NOTHING_TO_TRACE if is_vain else Route.PIECES
+
+    def _as_written(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        return getattr(type(module), self.name)(module, *args, **kwargs)
+
+    def _traced(self, compiled: tuple[Any, Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        function, set_options = compiled
+        restore_options = set_options()
+        try:
+            self.traced_calls += 1
+            with _without_tracers_warnings() if self.traced_calls <= _CALLS_THAT_TRACE else nullcontext():
+                return function(getattr(type(module), self.name), module, args, kwargs)
+        finally:
+            restore_options()
+
+    @cached_property
+    def _whole(self) -> tuple[Any, Any]:
+        function = torch.compile(own_copy(_call, self.name), backend=self._rewrite_whole, fullgraph=True)
+        return function, _compat.tracer_options(**_OPTIONS, suppress_errors=False)
+
+    @cached_property
+    def _pieces(self) -> tuple[Any, Any]:
+        function = torch.compile(own_copy(_call, self.name), backend=_rewrite_piece)
+        return function, _compat.tracer_options(**_OPTIONS, suppress_errors=True)
+
+    def _rewrite_whole(self, module: GraphModule, _: Any) -> Callable[..., Any]:
+        rewritten = _rewrite(module)
+        self.has_gathers |= rewritten.has_gathers
+        if not self.has_gathers:
+            raise _NoGathers
+        return rewritten.run
+
+    def _warn_if_nothing_was_fused(self) -> None:
+        findings = self.findings
+        findings.calls_until_warning = 0 if self.is_main else findings.calls_until_warning - 1
+        if not findings.calls_until_warning:
+            reasons = [
+                f"\n  {found}" for found in findings.found.values() if found.line and not found.converted
+            ]
+            why = "".join(reasons[:5]) or " It has no gather that is summed, and no sparse product."
+            warnings.warn(f"fastfagcn.accelerate fused nothing in this model.{why}", stacklevel=7)
+
+
+def _call(method: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return method(module, *args, **kwargs)
+
+
+def own_copy(function: Any, name: str) -> Any:
+    """The tracer keeps a few traces with each code object, so models that shared one would use them up."""
+    code = function.__code__.replace(co_name=f"{name}_{next(_serials)}")  # by which it remembers sizes
+    return FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
+
+
+def _rewrite(module: GraphModule) -> Rewritten:
+    graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
+    if any(
+        getattr(n.target, "__name__", "") == _compat.TRACED_FUNCTION for graph in graphs for n in graph.nodes
+    ):
+        raise NotImplementedError("a traced autograd.Function would lose its second derivatives")
+    return Rewritten(module)
+
+
+def _rewrite_piece(module: GraphModule, _: Any) -> Callable[..., Any]:
+    return _rewrite(module).run
+
+
+def _single_calls() -> Any:
+    return nullcontext() if isinstance(_compat.innermost_function_mode(), SingleCalls) else SingleCalls()
+
+
+@contextmanager
+def _without_tracers_warnings() -> Iterator[None]:
+    """They give advice on torch.compile, which the user has not called. The report has their cause."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"torch\._dynamo")
+        yield
+
+
+_hooks_of = itemgetter(*_compat.MESSAGE_PASSING_HOOKS)
+
+
+def _obstacle_to_tracing(root: nn.Module) -> str | None:
+    """A state in which tracing would change what a module does, or be in vain."""
+    states = [vars(root)]
+    for state in states:  # This runs on every call, and `root.modules()` would take several times as long.
+        if _compat.MESSAGE_PASSING_HOOKS[0] in state and any(_hooks_of(state)):
+            return "a layer has message-passing hooks, which PyG skips in a trace"
+        if state[_compat.FORWARD_PRE_HOOKS] and any(map(is_lazy, state[_compat.PARAMETERS].values())):
+            return "its parameters have no sizes yet"
+        if state[_compat.SUBMODULES]:
+            states += [vars(module) for module in state[_compat.SUBMODULES].values() if module is not None]
+    return None
+
+
+def _first_line(message: object) -> str:
+    return next(iter(str(message).strip().splitlines()), type(message).__name__)[:200]
+
+
+def _report_instead_of_logging(record: logging.LogRecord) -> bool:
+    if running.findings is not None and record.levelno >= logging.WARNING:
+        note(False, f"a function runs as written: {_first_line(record.getMessage())}", "")
+        return False
+    return True
+
+
+logging.getLogger(_compat.TRACER_LOGGER).addFilter(_report_instead_of_logging)

@@ -1,0 +1,108 @@
+"""What a traced graph shows about each tensor: who reads it, who edits it, and whether it leaves the graph."""
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fastfagcn.rewriting.findings import users_line
+from fastfagcn.rewriting.spellings import operation
+
+# These watch a tensor's gradient, which is as good as editing it.
+_WATCHERS = ("register_hook", "retain_grad", "backward")
+
+
+def example(node: Any) -> Any:
+    """The tensor without data, or other value, that a node gave while it was traced."""
+    return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def line_of(node: Node) -> str:
+    places = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    return users_line(tuple((file, int(number)) for file, number in reversed(places)))
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether it may do anything, such as switch gradients or autocast, or edit its arguments."""
+    name = operation(node)[0]
+    return node.op.startswith("call") and not node.meta.get("is_pure") and (name is None or name in _WATCHERS)
+
+
+def edited_by(node: Node) -> list[Node]:
+    name, in_place = operation(node)
+    if is_opaque(node) or "out" in node.kwargs:
+        return node.all_input_nodes
+    if name == "embedding" and any(isinstance(limit, float) for limit in node.args[3:4]):  # max_norm
+        return node.all_input_nodes
+    is_on_a_list = bool(node.args) and isinstance(node.args[0], (list, tuple))
+    return [] if not in_place else node.all_input_nodes if is_on_a_list else node.all_input_nodes[:1]
+
+
+class Trace:
+    """Tensors that may share memory have the same `storage`, and an edit of one is an edit of all."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.nodes = list(graph.nodes)
+        self.position = {node: position for position, node in enumerate(self.nodes)}
+        self._examples = {node: _memory(example(node)) for node in self.nodes}
+        # Inputs that were apart while tracing may overlap in a later call.
+        inputs = [
+            node for node in self.nodes if node.op == "placeholder" and self._examples[node] is not None
+        ]
+        self._inputs = {id(self._examples[n]): (example(n).dtype, example(n).dim() > 0) for n in inputs}
+        self.sharing: dict[Hashable, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            self.sharing[self.storage(node)].append(node)
+        self.edits: dict[Hashable, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for edited in edited_by(node):
+                self.edits[self.storage(edited)].append(node)
+        self._returned = {self.storage(node) for node in self.nodes[-1].all_input_nodes}
+        self._opaque = [self.position[node] for node in self.nodes if is_opaque(node)]
+
+    def storage(self, node: Node) -> Hashable:
+        memory = self._examples.get(node)
+        return node if memory is None else self._inputs.get(id(memory), id(memory))
+
+    def is_input(self, node: Node) -> bool:
+        return self.storage(node) in self._inputs.values()
+
+    def edits_inputs(self) -> bool:
+        """Whether running it twice would do harm. A counter, as of a batch norm, is not worth that care."""
+        return any(
+            self.edits[storage] for storage in self._inputs.values() if storage != (torch.int64, False)
+        )
+
+    def is_edited_after(self, node: Node, moment: Node) -> bool:
+        return any(self.position[edit] > self.position[moment] for edit in self.edits[self.storage(node)])
+
+    def is_shared(self, node: Node) -> bool:
+        """Whether code outside the graph can reach it."""
+        return self.is_input(node) or self.storage(node) in self._returned
+
+    def is_interrupted(self, first: Node, last: Node) -> bool:
+        """Whether an opaque call comes between two nodes."""
+        return any(self.position[first] < position < self.position[last] for position in self._opaque)
+
+    def is_private_edit(self, node: Node) -> bool:
+        """Whether a node edits and returns an intermediate tensor of which there are no views."""
+        target = node.args[0] if node.args else None
+        if (
+            not operation(node)[1]
+            or not isinstance(target, Node)
+            or self.storage(node) != self.storage(target)
+        ):
+            return False
+        _, *earlier = [n for n in self.sharing[self.storage(node)] if self.position[n] <= self.position[node]]
+        return not self.is_input(node) and all(operation(other)[1] for other in earlier)
+
+
+def _memory(value: Any) -> Any:
+    """The pieces of a split are views of one tensor, so the first stands for them all."""
+    value = value[0] if isinstance(value, (tuple, list)) and value else value
+    is_plain = isinstance(value, Tensor) and not value.is_sparse and not hasattr(value, "__tensor_flatten__")
+    return value.untyped_storage() if is_plain else None
