@@ -3,6 +3,7 @@
 import copy
 import time
 from itertools import cycle
+from typing import Any
 
 import pytest
 import torch
@@ -83,7 +84,7 @@ def test_training_step(case, peer, device, edges, stored, measure, record_proper
         for count in [graph.num_nodes]
     ]
     original = MODELS[case.detail](examples[0][0].shape[1], case.width, CLASSES, case.dropout).to(device)
-    model = _contender(peer, copy.deepcopy(original), edges)
+    model: Any = _contender(peer, copy.deepcopy(original), edges)
     optimizer, stream = torch.optim.Adam(model.parameters(), fused=True), cycle(examples)
 
     def step():

@@ -146,7 +146,7 @@ FAGCNS: dict[str, Callable[..., nn.Module]] = {
     "gate in message": partial(Network, GateInMessage, 4),
     "plain indexing": partial(Network, PlainIndexing, 4),
 }
-MODELS = FAGCNS | {
+MODELS: dict[str, Callable[..., nn.Module]] = FAGCNS | {
     "polynomial": partial(Network, Polynomial, 1),
     "additive attention": partial(Network, AdditiveAttention, 2),
     "sparse matrix": partial(Network, SparseMatrix, 2),

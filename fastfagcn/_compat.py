@@ -100,16 +100,13 @@ def stored_coo_entries(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return matrix._indices(), matrix._values()
 
 
-def may_be_recomputed() -> bool:
-    """Whether activation checkpointing may run the current code twice, once outside whatever now encloses it.
+def is_checkpointed() -> bool:
+    """Whether this may be a first pass of activation checkpointing that records, or any second pass.
 
-    One kind first runs it with hooks on the saved tensors, and the other without gradients.
+    Both passes must save the same tensors. The reentrant kind's first pass merely has no gradients.
     """
-    return (
-        not torch.is_grad_enabled()
-        or torch._C._current_graph_task_id() != -1
-        or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-    )
+    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return is_hooked or torch._C._current_graph_task_id() != -1
 
 
 def innermost_function_mode() -> Any:
@@ -132,7 +129,7 @@ def never_start_a_trace_in(function: Callable[..., Any]) -> None:
 
 
 def is_untraceable_code(error: Exception) -> bool:
-    """Whether dynamo stopped at something that it could step around, if it were allowed to break the graph."""
+    """Whether dynamo stopped at something that it could step around by breaking the graph."""
     from torch._dynamo import exc
 
     return isinstance(error, (exc.Unsupported, exc.UserError))

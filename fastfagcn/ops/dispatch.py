@@ -8,7 +8,7 @@
 
 from collections.abc import Callable, Sequence
 from inspect import signature
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar, get_args, get_type_hints
 
 import torch
 from torch import Tensor
@@ -17,12 +17,16 @@ from fastfagcn._compat import apply_outside_transforms, count_dispatch_modes, in
 from fastfagcn.checks import PLAIN_TYPES
 from fastfagcn.kernels.layout import Layout
 from fastfagcn.kernels.plan import Plan
-from fastfagcn.ops.graph_handle import Handle
+from fastfagcn.ops.graph_handle import Handle, find_graph
 from fastfagcn.ops.plans import find_plan
 from fastfagcn.ops.records import flatten, has_handle, leaves_of, schema_of, unflatten
 
 Call = TypeVar("Call", bound=Any)  # a NamedTuple of arguments
 Gradients = tuple[Tensor | None, ...]
+
+# For each registered op, by name, a function of the same arguments that takes the direct route. A traced
+# program that is run as Python, and not compiled, can use it.
+DIRECT_ROUTES: dict[str, Callable[..., Any]] = {"find_graph": find_graph}
 
 
 def define_op(
@@ -82,6 +86,10 @@ def define_op(
                 check(call)  # A traced program can be run on other tensors than it was traced with.
             return compute(call, plan or make_plan(call))
 
+        def direct(*arguments: Any) -> Any:
+            out = run(unflatten(call_type, graph_type, iter(arguments), resolve=True))
+            return (out, *[None] * len(get_args(results_type))) if keeps_results else out
+
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
             if keeps_results:
                 ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
@@ -90,6 +98,7 @@ def define_op(
         def backward(ctx: Any, grad: Tensor, *_: Tensor) -> Gradients:
             return (*function.backward(ctx, grad), *[None] * count)[:count]
 
+        DIRECT_ROUTES[name] = direct
         schema = schema_of(call_type, graph_type, results_type)
         op = torch.library.custom_op(f"fastfagcn::{name}", kernel, mutates_args=(), schema=schema, tags=tags)
         op.register_fake(lambda *arguments: fake(unflatten(call_type, graph_type, iter(arguments))))

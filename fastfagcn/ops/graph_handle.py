@@ -118,8 +118,7 @@ class TracedGraph(Graph):
         return self._given.device
 
 
-@torch.library.custom_op("fastfagcn::find_graph", mutates_args=(), tags=_TAGS)
-def _find_graph(
+def find_graph(
     edge_index: Tensor,
     num_nodes: int,
     self_loops: bool,
@@ -138,6 +137,9 @@ def _find_graph(
     key = torch.tensor([entry.serial], device="cpu")
     key.untyped_storage().keeps_alive = entry  # type: ignore[attr-defined]
     return key
+
+
+_find_graph = torch.library.custom_op("fastfagcn::find_graph", find_graph, mutates_args=(), tags=_TAGS)
 
 
 @_find_graph.register_fake

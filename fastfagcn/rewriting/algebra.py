@@ -94,7 +94,7 @@ def projected(value: EdgeValue, weight: Tensor, bias: Tensor | None, dtype: torc
             return Sum.of([projected(*term, dtype) for term in terms])
         case Product():
             across, along = _split_by_channels(value)
-            out = None
+            out: EdgeValue | None = None
             if len(along) == 1 and not isinstance(along[0], Given):
                 out = Product([projected(along[0], weight, None, dtype), *[p.cast(dtype) for p in across]])
             elif is_score and (dots := summed(scaled(value, weight[0].to(value.dtype)))) is not None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
-from fastfagcn._compat import CHECKPOINT_CONTEXT, TRACED_CHECKPOINT
+from fastfagcn._compat import CHECKPOINT_CONTEXT, TRACED_CHECKPOINT, is_checkpointed
 from fastfagcn.checks import FEATURE_DTYPES
 from fastfagcn.rewriting import rules, tidying
 from fastfagcn.rewriting.edge_values import EdgeValue
@@ -30,22 +30,12 @@ from fastfagcn.rewriting.steps import Step
 from fastfagcn.rewriting.trace import Trace, example, line_of
 
 _DEVICES = "cpu", "cuda"
-_SUMS_OF_CHANNELS = {
-    "sum",
-    "mean",
-    "linear",
-    "matmul",
-    "mm",
-    "mv",
-    "addmm",
-    "einsum",
-    "vecdot",
-    "cosine_similarity",
-}
+_SUMS_OF_CHANNELS = {"sum", "mean", "linear", "matmul", "mm", "mv", "addmm"}
+_SUMS_OF_CHANNELS |= {"einsum", "vecdot", "cosine_similarity"}
 
 
 def backend(module: GraphModule, _: Any, options: dict[str, Any] | None = None) -> Callable[..., Any]:
-    """What `torch.compile(model, backend="fastfagcn")` calls. `options={"report": print}` is `accelerate`'s `report`."""
+    """What `torch.compile(model, backend="fastfagcn")` calls. Its one option is `report`."""
     options = dict(options or {})
     findings = Findings(options.pop("report", None))
     if options:
@@ -54,20 +44,23 @@ def backend(module: GraphModule, _: Any, options: dict[str, Any] | None = None) 
 
 
 class Rewritten:
-    """A rewritten graph. It `has_gathers` if some gathered rows reach an operation that the kernels can do."""
+    """A rewritten graph. It `has_gathers` if gathered rows reach an operation that the kernels can do."""
 
     def __init__(self, module: GraphModule, findings: Findings | None = None) -> None:
         self.has_gathers, self._findings = False, findings
         for node in module.graph.nodes:
             if getattr(node.target, "__name__", None) == TRACED_CHECKPOINT:
                 self._restore_checkpoint(node, getattr(module, node.args[0].target))
+        tidying.call_our_ops_directly(module.graph)
         tidying.follow_private_edits(module.graph)
         tidying.join_softmaxes(module.graph)
         tidying.expand_repeated_indices(module.graph)
         rewriter = _Rewriter(module.graph)
         self._edits_inputs = rewriter.trace.edits_inputs()
         self.has_gathers |= rewriter.rewrite()
+        self.dead_ends = rewriter.dead_ends
         module.recompile()
+        _ = module.code  # Until this is read, `forward` is a slower stand-in.
         self._forward = module.forward
 
     def _restore_checkpoint(self, node: Node, body: GraphModule) -> None:
@@ -82,7 +75,7 @@ class Rewritten:
         before = getattr(known, "indices", {}), running.findings
         known.indices, running.findings = {}, self._findings or running.findings
         running.has_met_gathers |= self.has_gathers
-        running.has_edited_inputs |= self._edits_inputs
+        running.is_unrepeatable |= self._edits_inputs or is_checkpointed()
         modes = torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _DEVICES)
         try:
             with outside_single_calls():
@@ -99,13 +92,16 @@ class Rewritten:
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self.graph, self.trace = graph, Trace(graph)
+        self.dead_ends: list[Step] = []  # the steps without a rule that gathered rows come to
         self.waiting: set[Node] = set()  # the nodes that may give edge values
         self.wide: set[Node] = set()  # those of them that come from more than one number for each node
 
     def rewrite(self) -> bool:
         """Replace nodes by steps, and return whether any of them could use a kernel."""
         chosen = {node: found for node in self.trace.nodes if (found := self._choose_rules(node)) is not None}
-        for node in chosen:  # A step that works in place does so on a copy, unless it is a sum.
+        for node in filter(
+            chosen.get, chosen
+        ):  # A step that works in place does so on a copy, unless it is a sum.
             if operation(node)[1] and (read(SCATTERS, node) is None or self._starts_at_zero(node)):
                 self.trace.edits[self.trace.storage(node)].remove(node)
         steps = {node: self._step(node, found) for node, found in chosen.items()}
@@ -115,6 +111,7 @@ class _Rewriter:
             and self._reads(node, self.wide)
             for node, step in steps.items()
         )
+        self.dead_ends = [s for node, s in steps.items() if not s.rules and self._reads(node, self.wide)]
         outlined = {node: self._outlined(node) for node in self.trace.nodes}
         copied = {node: self._copied(node, step) for node, step in steps.items()}
         for node in self.trace.nodes:
@@ -130,7 +127,8 @@ class _Rewriter:
     def _choose_rules(self, node: Node) -> list[rules.Rule] | None:
         """None if the node stays as it is. No rules mean that it only needs real tensors."""
         (name, in_place), meets_rows = operation(node), self._reads(node, self.waiting)
-        value, fallback = _first(example(node)), [] if meets_rows and node.op != "output" else None
+        value = _first(example(node))
+        fallback: list[rules.Rule] | None = [] if meets_rows and node.op != "output" else None
         if not isinstance(value, Tensor) or value.dtype not in FEATURE_DTYPES:
             return fallback
         if (scatter := read(SCATTERS, node)) is not None:
@@ -139,7 +137,7 @@ class _Rewriter:
         if in_place and not self.trace.is_private_edit(node):
             return fallback
         if (gather := read(GATHERS, node)) is not None and _is_index(gather):
-            found = [partial(_by_reader, rules.gather, GATHERS[name])]  # type: ignore[index]
+            found: list[rules.Rule] = [partial(_by_reader, rules.gather, GATHERS[name])]  # type: ignore[index]
             is_wide = value.dim() > 1
         else:
             table = (
@@ -153,7 +151,7 @@ class _Rewriter:
         self.waiting.add(node)
         if is_wide:
             self.wide.add(node)
-        return found  # type: ignore[return-value]
+        return found
 
     def _reads(self, node: Node, among: set[Node]) -> bool:
         return any(

@@ -196,6 +196,15 @@ class Gate(EdgeValue):
     def __init__(self, kind: str, score: EdgeValue, slope: float = 1.0, groups: Index | None = None) -> None:
         super().__init__(score.shape, score.axis, score.dtype, score.device)
         self.kind, self.score, self.slope, self.groups = kind, score, slope, groups
+        self._step = running.step
+
+    def made(self) -> Tensor:
+        """It is the gate that needs the rows, so the report names its line, and not that of its use."""
+        user, running.step = running.step, self._step
+        try:
+            return super().made()
+        finally:
+            running.step = user
 
     def make(self) -> Tensor:
         score = self.score.made()

@@ -44,7 +44,8 @@ class _Running(threading.local):
     module: nn.Module | None = None
     step: Any = None  # the rewritten operation that is being run
     has_met_gathers = False  # whether a graph that has any has run since this was last cleared
-    has_edited_inputs = False  # likewise
+    is_unrepeatable = has_converted = False  # likewise
+    is_too_small = False  # whether the running call is to be left wholly as written
     has_nothing_to_trace = False  # whether a trace of the running call showed no gathers
 
 
@@ -55,6 +56,7 @@ def note(converted: bool, reason: str, line: str | None = None) -> None:
     """Record a finding about a line, which by default is that of the running step."""
     if (findings := running.findings) is not None:
         line = running.step.line if line is None else line
+        running.has_converted |= converted
         if (line or running.name, reason) not in findings.found:
             findings.add(Conversion(running.name, running.module, converted, reason, line))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fastfagcn._compat import REPLICATE
-from fastfagcn.rewriting.findings import Findings
+from fastfagcn.rewriting.findings import Findings, running
 from fastfagcn.rewriting.routes import Router, own_copy
 
 _LIBRARIES = ("torch.", "torch_geometric.", "fastfagcn.")
@@ -33,7 +33,7 @@ def route_methods(module: nn.Module, name: str, findings: Findings, is_model: bo
 
 def _methods_to_route(kind: type) -> dict[str, Any]:
     """`forward`, and the public methods that the user wrote beside it, such as `encode` and `decode`."""
-    methods, owners = {}, kind.__mro__
+    methods, owners = dict[str, Any](), kind.__mro__
     for owner in owners[: 1 + next(at for at, owner in enumerate(owners) if "forward" in vars(owner))]:
         if not owner.__module__.startswith(_LIBRARIES):
             written = [
@@ -58,7 +58,11 @@ def _routed(router: Router) -> Any:
 
     def method(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         # Inside a trace, ours or the user's, this is the method of the class.
-        if torch.compiler.is_compiling() or not (name == "forward" or _has_tensor(args, kwargs)):
+        if (
+            torch.compiler.is_compiling()
+            or running.is_too_small
+            or not (name == "forward" or _has_tensor(args, kwargs))
+        ):
             return getattr(type(self), name)(self, *args, **kwargs)
         return call(self, args, kwargs)
 
@@ -113,4 +117,8 @@ def _for_torchscript(module: nn.Module) -> nn.Module:
 
 
 # A copy must get methods that are bound to itself, and TorchScript reads the source of the class's.
-_COPYING = {"__reduce_ex__": _reduce, REPLICATE: _replicate, "__prepare_scriptable__": _for_torchscript}
+_COPYING: dict[str, Any] = {
+    "__reduce_ex__": _reduce,
+    REPLICATE: _replicate,
+    "__prepare_scriptable__": _for_torchscript,
+}

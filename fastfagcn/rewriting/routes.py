@@ -12,7 +12,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.fx import GraphModule, Proxy
 from torch.nn.parameter import is_lazy
 
@@ -34,6 +34,7 @@ _OPTIONS = {
 }
 _TRIES_IN_PIECES = 2  # A first call often only prepares what later ones use.
 _CALLS_THAT_TRACE = 4  # Hiding warnings is too slow, and not thread-safe, to go on with for ever.
+_LARGEST_TINY_CALL = 1 << 14  # numbers in its arguments. Larger ones do not feel the routes' own cost.
 _serials = count()
 
 
@@ -54,38 +55,50 @@ class Router:
     def __init__(self, name: str, module_name: str, findings: Findings, is_main: bool) -> None:
         self.name, self.module_name, self.findings, self.is_main = name, module_name, findings, is_main
         self.routes = {True: Route.WHOLE, False: Route.WHOLE}
+        self.too_small = {True: 0, False: 0}  # Calls up to this size have had nothing to convert.
         self.calls_in_pieces = {True: 0, False: 0}
         self.has_gathers, self.traced_calls = False, 0
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        training, given = module.training, (*args, *kwargs.values())
+        size = sum(map(_size_of, given))
+        if 0 < size <= self.too_small[training]:
+            running.is_too_small = True
+            try:
+                return self._as_written(module, args, kwargs)
+            finally:
+                running.is_too_small = False
         is_watched = _compat.in_transform() or _compat.count_dispatch_modes()
-        if is_watched or any(isinstance(given, Proxy) for given in (*args, *kwargs.values())):
+        if is_watched or any(isinstance(argument, Proxy) for argument in given):
             return self._as_written(module, args, kwargs)
         before = running.findings, running.name, running.module, running.has_nothing_to_trace
         running.findings, running.name, running.module = self.findings, self.module_name, module
+        running.has_converted &= (is_inner := before[0] is not None)
         try:
-            route = Route.WRITTEN if running.has_nothing_to_trace else self.routes[module.training]
+            route = Route.WRITTEN if running.has_nothing_to_trace else self.routes[training]
             if route is not Route.WRITTEN and (obstacle := _obstacle_to_tracing(module)) is not None:
                 note(False, f"{self.name} runs as written while {obstacle}", "")
                 return self._as_written(module, args, kwargs)
-            training = module.training
             out, self.routes[training] = self._follow(route, module, args, kwargs)
         finally:
             running.findings, running.name, running.module, running.has_nothing_to_trace = before
-        if before[0] is None and self.findings.calls_until_warning:
-            self._warn_if_nothing_was_fused()
+        if not is_inner:
+            if size <= _LARGEST_TINY_CALL and not (running.has_converted or _compat.is_checkpointed()):
+                self.too_small[training] = max(size, self.too_small[training])
+            if self.findings.calls_until_warning:
+                self._warn_if_nothing_was_fused()
         return out
 
     def _follow(self, route: Route, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Route]:
         """The result, and the next call's route. A call that fails as written changes no route."""
         reason = None
         if route is Route.WHOLE:
-            running.has_edited_inputs = False
+            running.is_unrepeatable = False
             try:
                 with outside_single_calls():
                     return self._traced(self._whole, module, args, kwargs), route
             except Exception as error:
-                if running.has_edited_inputs or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
+                if running.is_unrepeatable or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
                     raise
                 # Python's side effects wait until the graph has run, so the call can begin again.
                 route, reason = self._route_after(error)
@@ -117,7 +130,7 @@ class Router:
             out = self._traced(self._pieces, module, args, kwargs)
         self.has_gathers |= running.has_met_gathers
         running.has_met_gathers |= has_met_gathers
-        self.calls_in_pieces[module.training] += 1
+        self.calls_in_pieces[module.training] += not _compat.is_checkpointed()
         is_vain = not self.has_gathers and self.calls_in_pieces[module.training] >= _TRIES_IN_PIECES
         return out, Route.NOTHING_TO_TRACE if is_vain else Route.PIECES
 
@@ -148,6 +161,8 @@ class Router:
         rewritten = _rewrite(module)
         self.has_gathers |= rewritten.has_gathers
         if not self.has_gathers:
+            for step in rewritten.dead_ends:
+                note(False, step.why_rows_are_made, step.line)
             raise _NoGathers
         return rewritten.run
 
@@ -160,6 +175,14 @@ class Router:
             ]
             why = "".join(reasons[:5]) or " It has no gather that is summed, and no sparse product."
             warnings.warn(f"fastfagcn.accelerate fused nothing in this model.{why}", stacklevel=7)
+
+
+def _size_of(argument: Any) -> int:
+    """The numbers in a tensor, or in the tensors of a dictionary or of PyG's `Data`."""
+    if isinstance(argument, Tensor):
+        return argument.numel()
+    parts = argument.values() if isinstance(argument, dict) else getattr(argument, "stores", ())
+    return sum(_size_of(dict(part) if hasattr(part, "to_dict") else part) for part in parts)
 
 
 def _call(method: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:

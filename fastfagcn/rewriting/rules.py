@@ -1,7 +1,7 @@
 """What each of torch's operations does to an edge value.
 
-A rule takes its step, and the operation's arguments under torch's names. It returns None if its condition does
-not hold, and the operation then runs as written. So it does if it has an argument that the rule does not name.
+A rule takes its step, and the operation's arguments under torch's names. The operation runs as written if
+the rule returns None, as its condition does not hold, or if it has an argument that the rule does not name.
 """
 
 import math
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fastfagcn.checks import FEATURE_DTYPES, PLAIN_TYPES
-from fastfagcn.rewriting import single_calls
+from fastfagcn.rewriting import indices, single_calls
 from fastfagcn.rewriting.algebra import aligned, projected, scaled, shifted, summed
 from fastfagcn.rewriting.edge_values import (
     EdgeValue,
@@ -28,7 +28,7 @@ from fastfagcn.rewriting.edge_values import (
     with_rows,
 )
 from fastfagcn.rewriting.findings import note
-from fastfagcn.rewriting.indices import FEWEST_EDGES, Index, find_index
+from fastfagcn.rewriting.indices import Index, find_index
 from fastfagcn.rewriting.spellings import Gather, Scatter
 from fastfagcn.rewriting.sums import fused_sum
 
@@ -58,12 +58,12 @@ def gather(step: Any, call: Gather) -> Rows | None:
     if index is not None and 2 * index.edges >= index.count and base.numel():
         return Rows(base, index, axis, step.is_operand_shared)
     if base.dim() > 1:
-        note(False, f"it picks under {FEWEST_EDGES} rows or under half of them, or counts from the end")
+        note(False, f"it picks under {indices.FEWEST_EDGES} rows or half of them, or counts from the end")
     return None
 
 
 def scatter(step: Any, call: Scatter) -> Tensor | None:
-    """A sum or a mean for each target runs on the kernels. A sum of ones is the degree, which is counted once."""
+    """A sum or a mean for each target runs on the kernels. A sum of ones is the degree, counted once."""
     into, source, axis = made(call.input), call.source, call.dim % call.input.dim() - call.input.dim()
     is_added = call.reduce == "sum" and call.include_self
     if type(into) not in PLAIN_TYPES or not (
@@ -129,7 +129,7 @@ def multiply(step: Any, input: Any, other: Any) -> EdgeValue | None:
     if not isinstance(second, EdgeValue):
         return scaled(first, second)
     if _are_alike(first, second):
-        return first.computed(first.safe * second.safe)
+        return pair[0].computed(pair[0].safe * pair[1].safe)
     product = Product([_unexpanded(first, second), _unexpanded(second, first)])
     is_gated = any(isinstance(part, Gate) for part in product.parts)
     return (
@@ -404,9 +404,9 @@ def view_of_nodes(step: Any, input: Any, *arguments: Any, **options: Any) -> Any
 # Functions of one row at a time.
 
 
-@rule("""abs add clamp clamp_max clamp_min clip clone cos detach div elu exp gelu hardtanh leaky_relu log log1p
-    logsigmoid log_sigmoid maximum minimum mish nan_to_num pow reciprocal relu relu6 rsqrt rtruediv selu sigmoid sign
-    silu sin softplus sqrt square sub tanh""")
+@rule("add sub div rtruediv reciprocal pow square sqrt rsqrt exp log log1p sin cos abs sign clone detach")
+@rule("clamp clamp_max clamp_min clip maximum minimum nan_to_num")
+@rule("relu relu6 leaky_relu elu selu gelu silu mish softplus sigmoid logsigmoid tanh hardtanh")
 def elementwise(step: Any, *arguments: Any, **options: Any) -> Rows | None:
     """A function of one end's rows and of constants is computed for each node."""
     operands = aligned([*arguments, *options.values()])

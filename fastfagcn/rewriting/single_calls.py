@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fastfagcn._compat import in_transform, innermost_function_mode, may_be_recomputed, never_start_a_trace_in
+from fastfagcn._compat import in_transform, innermost_function_mode, is_checkpointed, never_start_a_trace_in
 from fastfagcn.checks import FEATURE_DTYPES, MAX_WIDTH, PLAIN_TYPES
 from fastfagcn.graph.cache import graph_cache
 from fastfagcn.graph.conventions import Conventions
@@ -33,7 +33,8 @@ FEWEST_TO_DROP = 4096  # For fewer numbers, torch's dropout is as quick.
 def dropout(x: Tensor, p: float, training: bool, line: str | None = None) -> Tensor:
     """Code that is recomputed must draw the same mask both times, and so keeps torch's."""
     is_large = type(x) in PLAIN_TYPES and x.is_cpu and x.numel() >= FEWEST_TO_DROP
-    if not (training and is_large and type(p) is float and 0 < p < 1) or may_be_recomputed():
+    may_be_recomputed = not torch.is_grad_enabled() or is_checkpointed()
+    if not (training and is_large and type(p) is float and 0 < p < 1) or may_be_recomputed:
         return functional.dropout(x, p, training)
     note(True, "dropout draws its mask in the same pass", line or _callers_line())
     return feature_dropout.dropout(x, p)
@@ -72,7 +73,7 @@ def _obstacle_to_product(function: Any, matrix: Tensor, x: Tensor, reduce: str) 
         return f"reduce={reduce!r} has no kernel"
     if torch.is_autocast_enabled(x.device.type) or is_capturing(x.device) or in_transform():
         return "autocast, a capture or a transform is active"
-    if torch.is_grad_enabled() and may_be_recomputed():
+    if is_checkpointed():
         return "checkpointing would recompute it with torch's product"
     if not (torch.is_grad_enabled() and (x.requires_grad or matrix.requires_grad)):
         return (
@@ -89,7 +90,7 @@ def _prepare(major: Tensor, minor: Tensor, layout: str, rows: int, columns: int)
 
 
 def _callers_line() -> str:
-    frame, places = sys._getframe(1), []
+    frame, places = sys._getframe(1), list[tuple[str, int]]()
     while frame is not None and len(places) < 12:
         places.append((frame.f_code.co_filename, frame.f_lineno))
         frame = frame.f_back  # type: ignore[assignment]
@@ -121,7 +122,7 @@ never_start_a_trace_in(SingleCalls.__torch_function__)
 
 @contextmanager
 def outside_single_calls() -> Iterator[None]:
-    """The mode adds a microsecond to each of torch's calls, which code that has no use for it should not pay."""
+    """The mode adds a microsecond to each of torch's calls, which rewritten code need not pay."""
     if not isinstance(mode := innermost_function_mode(), SingleCalls):
         yield
         return

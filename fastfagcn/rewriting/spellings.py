@@ -1,12 +1,13 @@
 """The ways in which torch lets a program write one operation.
 
-The readers only rearrange arguments, under torch's names for them, so they take traced nodes and tensors alike.
+The readers only rearrange arguments, under torch's names, so they take traced nodes and tensors alike.
 """
 
 import builtins
 import math
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -44,16 +45,23 @@ def operation(node: Node) -> tuple[str | None, bool]:
     ):  # Their arguments differ, so no rule fits them.
         name = str(node.target).split(".")[1]
         return f"op {name}", name.endswith("_")
-    else:
-        name = getattr(node.target, "__name__", "").removeprefix("linalg_").removeprefix("special_")
-        if not any(getattr(home, name.removeprefix("fft_"), None) is node.target for home in _NAMESPACES):
-            return None, False
+    elif not (name := _public_name(node.target)):
+        return None, False
     is_keyword = getattr(operator, name, None) is node.target  # as in `operator.and_`
     in_place = name.endswith("_") and not name.endswith("__") and not is_keyword
     name = name.strip("_")
     if name in _IN_PLACE_OPERATORS:
         name, in_place = name[1:], True
     return _SYNONYMS.get(name, name), in_place or name in ("setitem", "setattr") or _says_in_place(node)
+
+
+@lru_cache(maxsize=1024)
+def _public_name(function: Any) -> str:
+    """Not always its own: `torch.linalg.norm` calls itself `linalg_norm`, and PyG wraps `index_select`."""
+    own = getattr(function, "__name__", "")
+    if any(getattr(home, own, None) is function for home in _NAMESPACES):
+        return own
+    return next((name for home in _NAMESPACES for name, value in vars(home).items() if value is function), "")
 
 
 def _says_in_place(node: Node) -> bool:

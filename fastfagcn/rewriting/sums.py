@@ -64,7 +64,7 @@ def _at(end: Index, parts: Sequence[EdgeValue]) -> tuple[list[Any], list[EdgeVal
 
 
 def _sum_of_product(factors: list[EdgeValue], targets: Index) -> Tensor | None:
-    """Factors of the target are the same for all its edges, so they multiply the sum. The widest comes last."""
+    """A target's factors are the same for all its edges, so they multiply the sum. The widest is last."""
     of_targets, inside = _at(targets, factors)
     first, rows = factors[0], [factor for factor in inside if isinstance(factor, Rows)]
     out = _gather(rows[-1].index, targets, inside, of_targets) if rows and rows[-1].width > 1 else None
@@ -124,7 +124,7 @@ def _gather(sources: Index, targets: Index, inside: list[EdgeValue], of_targets:
 
 
 class _Heads:
-    """Reads a product's dimensions as heads and channels. The channels are those that no weight varies along."""
+    """Reads a product's dimensions as heads, and then channels, along which no weight varies."""
 
     def __init__(self, factors: Sequence[EdgeValue], weights: Sequence[EdgeValue]) -> None:
         self.shape, self.axis = broadcast([factor.shape for factor in factors]), factors[0].axis
@@ -181,7 +181,7 @@ def _gated(values: Tensor, graph: Graph, gate: Any, heads: _Heads, sources: Inde
 
 
 def _fagcn_layer(gate: Any, of_sources: list[Rows], targets: Index, graph: Graph) -> Tensor | None:
-    """If the gate is a tanh of two linear scores of the very rows that are summed, the kernel scores them too."""
+    """If the gate is a tanh of two linear scores of the rows that are summed, the kernel scores them too."""
     rows, scores = of_sources[0], Sum.parts_of(gate.score)
     if (
         gate.kind != "tanh"

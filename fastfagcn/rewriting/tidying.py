@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from fastfagcn.ops.dispatch import DIRECT_ROUTES
 from fastfagcn.rewriting.edge_values import EdgeValue, softmax_by_index
 from fastfagcn.rewriting.spellings import GATHERS, SCATTERS, operation, read
 from fastfagcn.rewriting.trace import Trace, example
@@ -31,8 +32,16 @@ def reads_only_outline(user: Node, node: Node) -> bool:
     return (is_field or is_measure) and not any(other is node for other in others)
 
 
+def call_our_ops_directly(graph: Graph) -> None:
+    """A registered op costs several times as much Python as the call that it stands for."""
+    for node in graph.nodes:
+        home, _, name = str(node.target).removesuffix(".default").partition(".")
+        if node.op == "call_function" and home == "fastfagcn" and name in DIRECT_ROUTES:
+            node.target, node.meta["is_pure"] = DIRECT_ROUTES[name], True
+
+
 def follow_private_edits(graph: Graph) -> None:
-    """Make the uses of a tensor after `tensor.add_(...)` uses of that call's result, which is the same tensor."""
+    """Let the uses of a tensor after `tensor.add_(...)` use that call's result, which is the same tensor."""
     trace = Trace(graph)
     for edit in filter(trace.is_private_edit, trace.nodes):
         for earlier in trace.sharing[trace.storage(edit)]:
@@ -67,7 +76,7 @@ def edge_softmax(score: Tensor, dim: int, index: Tensor, nodes: Tensor) -> Tenso
 
 
 def join_softmaxes(graph: Graph) -> None:
-    """Make one node of each exp(score − peak[i]) / total[i], where peak and total are over the edges into i."""
+    """Make one node of each exp(score − peak[i]) / total[i], with peak and total over the edges into i."""
     for node in list(graph.nodes):
         if (found := _softmax_ending_at(node)) is None:
             continue
@@ -146,7 +155,7 @@ def _softmax_ending_at(node: Node) -> tuple[tuple[Any, ...], list[Node]] | None:
 
 
 def _vector_of(call: Any, dims: int) -> Node | None:
-    """The vector that a call's index is, or that was expanded along the call's other dimensions to make it."""
+    """The vector that a call's index is, or that was expanded along the other dimensions to make it."""
     index = call.index
     if call.is_spread:
         value = example(index)

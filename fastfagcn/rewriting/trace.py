@@ -1,4 +1,4 @@
-"""What a traced graph shows about each tensor: who reads it, who edits it, and whether it leaves the graph."""
+"""What a traced graph shows about each tensor: who edits it, and whether it leaves the graph."""
 
 import re
 from collections import defaultdict
