@@ -36,12 +36,13 @@ HEADS = """
 """
 LEAVES = {
     "R": "x[j]; x[i]; at_source; at_target; x.sin().index_select(0, j); attributes",
-    "S": "x[:, :1][j]; x[i, :][:, 2:3]; scale[j][:, None]; scale[i].view(-1, 1); attributes[:, :1]; (i < j)[:, None].double()",
+    "S": "x[:, :1][j]; x[i, :][:, 2:3]; scale[j][:, None]; scale[i].view(-1, 1); attributes[:, :1]",
     "H": "x[:, :2][j]; x[:, 4:][i]; attributes[:, :2]",
 }
 RESULTS = """
-scatter({R}, i, 0, len(x)); scatter({R}, j, 0, len(x), "mean"); x.index_add(0, i, {R}); scatter({R}, i, 0, reduce="max")
-scatter({S} * {R}, i, 0, len(x)).add_(1); scatter({R}.reshape(-1, 2, 3) * {H}[..., None], i, 0, len(x)); {S}; {R}
+scatter({R}, i, 0, len(x)); scatter({R}, j, 0, len(x), "mean"); x.index_add(0, i, {R})
+scatter({R}, i, 0, reduce="max"); scatter({R} * (i < j)[:, None], i, 0, len(x)); {S}; {R}
+scatter({S} * {R}, i, 0, len(x)).add_(1); scatter({R}.reshape(-1, 2, 3) * {H}[..., None], i, 0, len(x))
 """
 TEMPLATES = {"R": ROWS, "S": SCORES, "H": HEADS}
 FUNCTION = """
