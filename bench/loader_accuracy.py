@@ -23,7 +23,7 @@ from .machine import describe_machine
 from .options import add_device_and_data
 from .timing import synchronized_clock
 
-WIDTH, DROPOUT, FANOUT, BATCH_SIZE, EPOCHS = 64, 0.5, [15, 10], 1024, 10
+WIDTH, DROPOUT, FANOUT, BATCH_SIZE, EPOCHS = 64, 0.5, [15, 10], 1024, 20
 
 
 def train(data: Data, seed: int, is_switched: bool, device: str) -> tuple[float, float]:
@@ -33,7 +33,7 @@ def train(data: Data, seed: int, is_switched: bool, device: str) -> tuple[float,
     model = GraphSAGE(data.num_features, WIDTH, len(FANOUT), int(data.y.max()) + 1, DROPOUT).to(device)
     model, loaders = (ff.accelerate(model), our_loaders) if is_switched else (model, pyg_loaders)
     loader = loaders.NeighborLoader(data, FANOUT, train_nodes, batch_size=BATCH_SIZE, shuffle=True)
-    optimizer, seconds = torch.optim.Adam(model.parameters(), lr=0.01), []
+    optimizer, seconds = torch.optim.Adam(model.parameters(), lr=0.003), []
     for _ in range(EPOCHS):
         started = synchronized_clock()
         for batch in loader:

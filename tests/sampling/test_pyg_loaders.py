@@ -373,6 +373,19 @@ def test_a_batch_is_sorted_once_for_all_layers(data):
     assert ff.graph_cache.info().misses == len(loader)
 
 
+@pytest.mark.parametrize("is_trimmed", [False, True])
+def test_an_accelerated_model_sorts_each_list_of_edges_once(is_trimmed):
+    data, original = data_of(*random_edges(5000, 100_000)), GraphSAGE(3, 64, 2, 4).double()
+    model = ff.accelerate(copy.deepcopy(original))
+    ff.graph_cache.clear()
+    for batch in (loader := NeighborLoader(data, [15, 10], torch.arange(3000), batch_size=1000)):
+        counts = {f"{key}_per_hop": batch[key] for key in HOP_COUNTS if is_trimmed}
+        out = model(batch.x, batch.edge_index, **counts)[: batch.batch_size]
+        torch.testing.assert_close(out, original(batch.x, batch.edge_index)[: batch.batch_size])
+        out.sum().backward()
+    assert ff.graph_cache.info().misses == len(loader) * (2 if is_trimmed else 1)
+
+
 @pytest.mark.parametrize("ours", [NeighborLoader, LinkNeighborLoader])
 def test_the_arguments_are_those_of_pyg(ours):
     found, expected = (
