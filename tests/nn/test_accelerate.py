@@ -83,10 +83,13 @@ class Custom(PyGFAConv):
     pass
 
 
-def test_a_subclass_is_left_alone_with_a_warning():
-    model = torch.nn.ModuleDict({"mine": Custom(WIDTH)})
-    with pytest.warns(UserWarning, match="mine is left as it is, because Custom"):
-        assert type(ff.accelerate(model)["mine"]) is Custom
+def test_a_subclass_keeps_its_class_and_is_rewritten():
+    model, (edge_index, nodes), found = Custom(WIDTH).double(), random_edges(60, 900), []
+    x = features(nodes, WIDTH)
+    expected = model(x, x, edge_index)
+    assert type(ff.accelerate(model, report=found.append)) is Custom
+    assert_matches(model(x, x, edge_index), expected)
+    assert found[-1].converted and "gated_aggregate" in found[-1].reason
     with pytest.raises(TypeError, match="model must be"):
         ff.accelerate([model])
 
