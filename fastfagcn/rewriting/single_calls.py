@@ -4,7 +4,7 @@ They need no trace, so a mode of torch finds them in code that runs as written. 
 a sparse matrix, which the tracer cannot follow.
 """
 
-import sys
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -90,10 +90,10 @@ def _prepare(major: Tensor, minor: Tensor, layout: str, rows: int, columns: int)
 
 
 def _callers_line() -> str:
-    frame, places = sys._getframe(1), list[tuple[str, int]]()
+    frame, places = inspect.currentframe(), list[tuple[str, int]]()
     while frame is not None and len(places) < 12:
         places.append((frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back  # type: ignore[assignment]
+        frame = frame.f_back
     return users_line(tuple(places))
 
 
