@@ -28,7 +28,7 @@ class CMakeBuild(build_ext):
 
 setup(
     # bench/ is installed inside the package, since other projects have a top-level `bench` too.
-    packages=[*find_packages(include=["fastfagcn*"]), "fastfagcn.bench", "fastfagcn.bench.accuracy"],
+    packages=[*find_packages(include=["fastfagcn*"]), "fastfagcn.bench"],
     package_dir={"fastfagcn.bench": "bench"},
     ext_modules=[Extension("fastfagcn._native", sources=[])],
     cmdclass={"build_ext": CMakeBuild},

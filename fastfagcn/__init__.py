@@ -6,7 +6,7 @@ Names load on first use, so that the command line starts without torch and only 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "APPNP": "nn.pyg.appnp",
