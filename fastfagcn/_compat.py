@@ -128,6 +128,41 @@ def never_start_a_trace_in(function: Callable[..., Any]) -> None:
     skip_code(function.__code__)
 
 
+def watch_traced_values(on_value: Callable[..., None]) -> None:
+    """Have dynamo call `on_value(is_tensor=)` for each value it follows, and `(list_length=)` for a list.
+
+    Dynamo has no limit on the length of a trace. An exception from `on_value` is the way to end one.
+    """
+    from torch._dynamo.variables import TensorVariable, base, lists
+
+    make_value, make_list = base.VariableTracker.__init__, lists.BaseListVariable.__init__
+
+    def make_watched_value(self: Any, *args: Any, **kwargs: Any) -> None:
+        on_value(is_tensor=type(self) is TensorVariable)
+        make_value(self, *args, **kwargs)
+
+    def make_watched_list(self: Any, items: list[Any], *args: Any, **kwargs: Any) -> None:
+        on_value(list_length=len(items))
+        make_list(self, items, *args, **kwargs)
+
+    base.VariableTracker.__init__ = make_watched_value  # type: ignore[method-assign]
+    lists.BaseListVariable.__init__ = make_watched_list  # type: ignore[method-assign]
+
+
+def fold_numpy_calls(fold: Callable[..., float | None]) -> None:
+    """Have dynamo take a NumPy call on constants for the constant `fold(function, *arguments)`, if any."""
+    from torch._dynamo.variables import ConstantVariable, NumpyVariable
+
+    trace_call = NumpyVariable.call_function
+
+    def fold_or_trace(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        is_constant = not kwargs and all(argument.is_python_constant() for argument in args)
+        value = fold(self.value, *(given.as_python_constant() for given in args)) if is_constant else None
+        return trace_call(self, tx, args, kwargs) if value is None else ConstantVariable.create(value)
+
+    NumpyVariable.call_function = fold_or_trace  # type: ignore[method-assign]
+
+
 def is_untraceable_code(error: Exception) -> bool:
     """Whether dynamo stopped at something that it could step around by breaking the graph."""
     from torch._dynamo import exc

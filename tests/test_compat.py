@@ -15,6 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.func import debug_unwrap, grad, vmap
 from torch.nn.modules import module as torch_module
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from torch_geometric.explain import GNNExplainer
 from torch_geometric.typing import WITH_TORCH_SPARSE, SparseTensor
@@ -290,6 +292,59 @@ def test_edge_updater_heeds_size_and_shows_hooks_what_the_generated_one_does():
         outs.append(layer((x, None), EDGES, size=(2, 3)))
     torch.testing.assert_close(*outs)
     assert seen[0] == seen[1]
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_is_checkpointed(use_reentrant):
+    probe = Probe(lambda _: _compat.is_checkpointed())
+    checkpoint(probe, torch.ones(2, requires_grad=True), use_reentrant=use_reentrant).backward()
+    assert probe.answers() == [not use_reentrant, True] and not _compat.is_checkpointed()
+
+
+def test_innermost_function_mode():
+    with TorchFunctionMode(), TorchFunctionMode() as inner:
+        assert _compat.innermost_function_mode() is inner
+    assert _compat.innermost_function_mode() is None
+
+
+def test_tracer_options_are_taken_back():
+    restore = _compat.tracer_options(recompile_limit=77)()
+    assert torch._dynamo.config.recompile_limit == 77
+    restore()
+    assert torch._dynamo.config.recompile_limit != 77
+
+
+def test_never_start_a_trace_in():
+    def sine(x):
+        return x.sin()
+
+    graphs = []
+    _compat.never_start_a_trace_in(sine)
+    torch.compile(sine, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(2))
+    assert not graphs
+
+
+def test_is_untraceable_code():
+    with pytest.raises(Exception) as caught:
+        torch.compile(lambda x: print(x.sin()), backend="eager", fullgraph=True)(torch.ones(2))
+    assert _compat.is_untraceable_code(caught.value) and not _compat.is_untraceable_code(ValueError())
+
+
+def test_names_of_traced_checkpoints_and_functions():
+    class Double(torch.autograd.Function):
+        forward, backward = staticmethod(lambda _, x: 2 * x), staticmethod(lambda _, slope: 2 * slope)
+
+    def note_names(graph, _):
+        names.update(getattr(node.target, "__name__", "") for node in graph.graph.nodes)
+        return graph
+
+    def both(x):
+        return checkpoint(torch.nn.functional.silu, Double.apply(x), use_reentrant=False)
+
+    names = set()
+    torch.compile(both, backend=note_names, fullgraph=True)(torch.ones(2, requires_grad=True))
+    assert {_compat.TRACED_CHECKPOINT, _compat.TRACED_FUNCTION} <= names
+    assert hasattr(torch.nn.Module, _compat.REPLICATE)
 
 
 def test_importing_compat_leaves_pyg_unloaded():

@@ -22,7 +22,7 @@ from fastfagcn.rewriting.edge_values import (
     broadcast,
     with_rows,
 )
-from fastfagcn.rewriting.findings import note_fused
+from fastfagcn.rewriting.findings import note_fused, running
 
 Constant = Tensor | float  # the same for every edge
 
@@ -85,6 +85,7 @@ def projected(value: EdgeValue, weight: Tensor, bias: Tensor | None, dtype: torc
         case Rows() if is_score and value.dtype is weight.dtype is dtype:
             return Projected(value, weight, bias, (*value.shape[:-1], 1), value.axis)
         case Rows():
+            running.gains += 1
             return value.computed(functional.linear(value.safe, weight, bias))
         case Joined() | Sum() if isinstance(value, Joined) or all(p.shape[-1] == size for p in value.parts):
             weights = (

@@ -52,6 +52,7 @@ class Rewritten:
             if getattr(node.target, "__name__", None) == TRACED_CHECKPOINT:
                 self._restore_checkpoint(node, getattr(module, node.args[0].target))
         tidying.call_our_ops_directly(module.graph)
+        self._as_traced, self._most_indices_in_vain = _code_of(module), -1
         tidying.follow_private_edits(module.graph)
         tidying.join_softmaxes(module.graph)
         tidying.expand_repeated_indices(module.graph)
@@ -59,9 +60,9 @@ class Rewritten:
         self._edits_inputs = rewriter.trace.edits_inputs()
         self.has_gathers |= rewriter.rewrite()
         self.dead_ends = rewriter.dead_ends
-        module.recompile()
-        _ = module.code  # Until this is read, `forward` is a slower stand-in.
-        self._forward = module.forward
+        self._rewritten = _code_of(module)
+        given = [example(node) for node in module.graph.find_nodes(op="placeholder")]
+        self._index_places = [at for at, value in enumerate(given) if _is_integer(value)]
 
     def _restore_checkpoint(self, node: Node, body: GraphModule) -> None:
         """The tracer leaves recomputing to a compiler. Without one, it would forget the dropout masks."""
@@ -79,7 +80,7 @@ class Rewritten:
         modes = torch.is_grad_enabled(), *map(torch.is_autocast_enabled, _DEVICES)
         try:
             with outside_single_calls():
-                return self._forward(*inputs)
+                return self._run_unless_vain(inputs)
         except BaseException:  # A trace has no `with`, so nothing else would undo what it has switched.
             torch.set_grad_enabled(modes[0])
             for device, is_enabled in zip(_DEVICES, modes[1:], strict=True):
@@ -87,6 +88,26 @@ class Rewritten:
             raise
         finally:
             known.indices, running.findings = before
+
+    def _run_unless_vain(self, inputs: tuple[Any, ...]) -> Any:
+        """Waiting only costs time if all the rows get made in the end, so calls no larger then skip it."""
+        if is_checkpointed():  # Both of its passes must run the same code.
+            return self._rewritten(*inputs)
+        indices = sum(inputs[place].numel() for place in self._index_places)
+        if indices <= self._most_indices_in_vain:
+            return self._as_traced(*inputs)
+        gains, rows_made = running.gains, running.rows_made
+        out = self._rewritten(*inputs)
+        if running.gains == gains and running.rows_made > rows_made:
+            self._most_indices_in_vain = indices
+        return out
+
+
+def _code_of(module: GraphModule) -> Callable[..., Any]:
+    """The graph as it is now, as a function that later changes to the graph leave alone."""
+    module.recompile()
+    _ = module.code  # Until this is read, `forward` is a slower stand-in.
+    return module.forward
 
 
 class _Rewriter:
@@ -99,9 +120,8 @@ class _Rewriter:
     def rewrite(self) -> bool:
         """Replace nodes by steps, and return whether any of them could use a kernel."""
         chosen = {node: found for node in self.trace.nodes if (found := self._choose_rules(node)) is not None}
-        for node in filter(
-            chosen.get, chosen
-        ):  # A step that works in place does so on a copy, unless it is a sum.
+        # A step that works in place does so on a copy, unless it is a sum, so it is no longer an edit.
+        for node in filter(chosen.get, chosen):
             if operation(node)[1] and (read(SCATTERS, node) is None or self._starts_at_zero(node)):
                 self.trace.edits[self.trace.storage(node)].remove(node)
         steps = {node: self._step(node, found) for node, found in chosen.items()}
@@ -234,8 +254,11 @@ def _first(value: Any) -> Any:
 
 def _is_index(gather: Any) -> bool:
     index = example(gather.index)
-    is_integer = isinstance(index, Tensor) and index.dtype in (torch.int64, torch.int32)
-    return is_integer and isinstance(gather.dim, int) and (gather.is_spread or index.dim() == 1)
+    return _is_integer(index) and isinstance(gather.dim, int) and (gather.is_spread or index.dim() == 1)
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32)
 
 
 def _picks(keys: Any) -> bool:

@@ -34,6 +34,7 @@ class EdgeValue:
     def made(self) -> Tensor:
         if self._tensor is None:
             if self.width > MOST_SCORES:
+                running.rows_made += 1
                 note(False, running.step.why_rows_are_made)
             self._tensor = self.make().contiguous()
         return self._tensor
@@ -188,6 +189,17 @@ class Mapped(EdgeValue):
 
     def make(self) -> Tensor:
         return self.function(self.inner.made())
+
+
+class Transposed(EdgeValue):
+    """A matrix with a column for each edge, as code from before PyG multiplies its weights with."""
+
+    def __init__(self, inner: EdgeValue) -> None:
+        super().__init__(inner.shape[::-1], -1, inner.dtype, inner.device)
+        self.inner = inner
+
+    def make(self) -> Tensor:
+        return self.inner.made().t()
 
 
 class Gate(EdgeValue):

@@ -43,8 +43,10 @@ class _Running(threading.local):
     name: str = ""
     module: nn.Module | None = None
     step: Any = None  # the rewritten operation that is being run
-    has_met_gathers = False  # whether a graph that has any has run since this was last cleared
-    is_unrepeatable = has_converted = False  # likewise
+    has_met_gathers = False  # whether a graph with gathers has run since this was last cleared
+    is_unrepeatable = False  # whether the running call has done something that a second try would do twice
+    gains = 0  # how often this thread has saved work, by a kernel or by computing on the nodes
+    rows_made = 0  # how often it has had to make wide rows that had waited
     is_too_small = False  # whether the running call is to be left wholly as written
     has_nothing_to_trace = False  # whether a trace of the running call showed no gathers
 
@@ -54,9 +56,9 @@ running = _Running()
 
 def note(converted: bool, reason: str, line: str | None = None) -> None:
     """Record a finding about a line, which by default is that of the running step."""
+    running.gains += converted
     if (findings := running.findings) is not None:
         line = running.step.line if line is None else line
-        running.has_converted |= converted
         if (line or running.name, reason) not in findings.found:
             findings.add(Conversion(running.name, running.module, converted, reason, line))
 
@@ -64,7 +66,7 @@ def note(converted: bool, reason: str, line: str | None = None) -> None:
 def note_fused(what: str, line: str | None = None) -> None:
     if running.findings is not None:
         running.findings.calls_until_warning = 0
-        note(True, what, line)
+    note(True, what, line)
 
 
 _PLUMBING = re.compile(r"[/\\](torch|fastfagcn[/\\]rewriting)[/\\]|contextlib\.py$|^<eval_with_key>")

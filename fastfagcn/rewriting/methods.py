@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from fastfagcn._compat import REPLICATE
 from fastfagcn.rewriting.findings import Findings, running
-from fastfagcn.rewriting.routes import Router, own_copy
+from fastfagcn.rewriting.routes import Router
+from fastfagcn.rewriting.tracer import own_copy
 
 _LIBRARIES = ("torch.", "torch_geometric.", "fastfagcn.")
 # Their modules gather nothing, or run on the kernels already.

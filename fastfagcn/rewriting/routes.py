@@ -1,14 +1,12 @@
 """How one method of an accelerated module is run: traced whole, traced in pieces, or as written."""
 
-import logging
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from enum import Enum, auto
 from functools import cached_property
-from itertools import count
+from inspect import unwrap
 from operator import itemgetter
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -20,22 +18,10 @@ from fastfagcn import _compat
 from fastfagcn.rewriting.backend import Rewritten
 from fastfagcn.rewriting.findings import Findings, note, running, users_line
 from fastfagcn.rewriting.single_calls import SingleCalls, outside_single_calls
+from fastfagcn.rewriting.tracer import Traced, first_line
 
-_OPTIONS = {
-    # Sizes that depend on the data, as after `edge_index[:, mask]`, need not stop a trace that makes no code.
-    "capture_dynamic_output_shape_ops": True,
-    "capture_scalar_outputs": True,
-    "do_not_emit_runtime_asserts": True,
-    "skip_nnmodule_hook_guards": False,  # Hooks that are added later must run.
-    "trace_numpy": False,  # NumPy's results and random numbers must remain its own.
-    "allow_unspec_int_on_nn_module": False,
-    "optimize_ddp": False,
-    "recompile_limit": 16,
-}
 _TRIES_IN_PIECES = 2  # A first call often only prepares what later ones use.
-_CALLS_THAT_TRACE = 4  # Hiding warnings is too slow, and not thread-safe, to go on with for ever.
 _LARGEST_TINY_CALL = 1 << 14  # numbers in its arguments. Larger ones do not feel the routes' own cost.
-_serials = count()
 
 
 class Route(Enum):
@@ -57,7 +43,7 @@ class Router:
         self.routes = {True: Route.WHOLE, False: Route.WHOLE}
         self.too_small = {True: 0, False: 0}  # Calls up to this size have had nothing to convert.
         self.calls_in_pieces = {True: 0, False: 0}
-        self.has_gathers, self.traced_calls = False, 0
+        self.has_gathers = False
 
     def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         training, given = module.training, (*args, *kwargs.values())
@@ -73,7 +59,7 @@ class Router:
             return self._as_written(module, args, kwargs)
         before = running.findings, running.name, running.module, running.has_nothing_to_trace
         running.findings, running.name, running.module = self.findings, self.module_name, module
-        running.has_converted &= (is_inner := before[0] is not None)
+        is_inner, gains = before[0] is not None, running.gains
         try:
             route = Route.WRITTEN if running.has_nothing_to_trace else self.routes[training]
             if route is not Route.WRITTEN and (obstacle := _obstacle_to_tracing(module)) is not None:
@@ -83,9 +69,11 @@ class Router:
         finally:
             running.findings, running.name, running.module, running.has_nothing_to_trace = before
         if not is_inner:
-            if size <= _LARGEST_TINY_CALL and not (running.has_converted or _compat.is_checkpointed()):
+            is_settled = self.calls_in_pieces[training] not in range(1, _TRIES_IN_PIECES)
+            is_vain = running.gains == gains and is_settled and not _compat.is_checkpointed()
+            if is_vain and size <= _LARGEST_TINY_CALL:
                 self.too_small[training] = max(size, self.too_small[training])
-            if self.findings.calls_until_warning:
+            if self.findings.calls_until_warning and is_settled:
                 self._warn_if_nothing_was_fused()
         return out
 
@@ -96,12 +84,12 @@ class Router:
             running.is_unrepeatable = False
             try:
                 with outside_single_calls():
-                    return self._traced(self._whole, module, args, kwargs), route
+                    return self._whole(getattr(type(module), self.name), module, args, kwargs), route
             except Exception as error:
                 if running.is_unrepeatable or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
                     raise
                 # Python's side effects wait until the graph has run, so the call can begin again.
-                route, reason = self._route_after(error)
+                route, reason = self._route_after(error, getattr(type(module), self.name))
         if route is Route.PIECES:
             out, route = self._in_pieces(module, args, kwargs)
         else:
@@ -112,13 +100,15 @@ class Router:
             note(False, *reason)
         return out, route
 
-    def _route_after(self, error: Exception) -> tuple[Route, tuple[str, str] | None]:
+    def _route_after(self, error: Exception, method: Any) -> tuple[Route, tuple[str, str] | None]:
         if isinstance(getattr(error, "inner_exception", None), _NoGathers):
             return Route.NOTHING_TO_TRACE, None
         frames = getattr(error, "real_stack", None) or []
         line = users_line(tuple((frame.filename, frame.lineno) for frame in reversed(frames)))
+        if not line and (code := getattr(unwrap(method), "__code__", None)):
+            line = f"{code.co_filename}:{code.co_firstlineno}"
         is_refused = isinstance(getattr(error, "inner_exception", None), NotImplementedError)
-        cause = _first_line(getattr(error, "inner_exception", error))
+        cause = first_line(getattr(error, "inner_exception", error))
         # Other methods may be whole training loops, of which only the calls of modules are worth tracing.
         if self.name == "forward" and (is_refused or _compat.is_untraceable_code(error)):
             return Route.PIECES, (f"{self.name} is traced in pieces, between what cannot be: {cause}", line)
@@ -127,7 +117,7 @@ class Router:
     def _in_pieces(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Route]:
         has_met_gathers, running.has_met_gathers = running.has_met_gathers, False
         with _single_calls():
-            out = self._traced(self._pieces, module, args, kwargs)
+            out = self._pieces(getattr(type(module), self.name), module, args, kwargs)
         self.has_gathers |= running.has_met_gathers
         running.has_met_gathers |= has_met_gathers
         self.calls_in_pieces[module.training] += not _compat.is_checkpointed()
@@ -137,25 +127,13 @@ class Router:
     def _as_written(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         return getattr(type(module), self.name)(module, *args, **kwargs)
 
-    def _traced(self, compiled: tuple[Any, Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
-        function, set_options = compiled
-        restore_options = set_options()
-        try:
-            self.traced_calls += 1
-            with _without_tracers_warnings() if self.traced_calls <= _CALLS_THAT_TRACE else nullcontext():
-                return function(getattr(type(module), self.name), module, args, kwargs)
-        finally:
-            restore_options()
+    @cached_property
+    def _whole(self) -> Traced:
+        return Traced(self.name, self._rewrite_whole, is_whole=True)
 
     @cached_property
-    def _whole(self) -> tuple[Any, Any]:
-        function = torch.compile(own_copy(_call, self.name), backend=self._rewrite_whole, fullgraph=True)
-        return function, _compat.tracer_options(**_OPTIONS, suppress_errors=False)
-
-    @cached_property
-    def _pieces(self) -> tuple[Any, Any]:
-        function = torch.compile(own_copy(_call, self.name), backend=_rewrite_piece)
-        return function, _compat.tracer_options(**_OPTIONS, suppress_errors=True)
+    def _pieces(self) -> Traced:
+        return Traced(self.name, _rewrite_piece, is_whole=False)
 
     def _rewrite_whole(self, module: GraphModule, _: Any) -> Callable[..., Any]:
         rewritten = _rewrite(module)
@@ -185,16 +163,6 @@ def _size_of(argument: Any) -> int:
     return sum(_size_of(dict(part) if hasattr(part, "to_dict") else part) for part in parts)
 
 
-def _call(method: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-    return method(module, *args, **kwargs)
-
-
-def own_copy(function: Any, name: str) -> Any:
-    """The tracer keeps a few traces with each code object, so models that shared one would use them up."""
-    code = function.__code__.replace(co_name=f"{name}_{next(_serials)}")  # by which it remembers sizes
-    return FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
-
-
 def _rewrite(module: GraphModule) -> Rewritten:
     graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
     if any(
@@ -212,14 +180,6 @@ def _single_calls() -> Any:
     return nullcontext() if isinstance(_compat.innermost_function_mode(), SingleCalls) else SingleCalls()
 
 
-@contextmanager
-def _without_tracers_warnings() -> Iterator[None]:
-    """They give advice on torch.compile, which the user has not called. The report has their cause."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"torch\._dynamo")
-        yield
-
-
 _hooks_of = itemgetter(*_compat.MESSAGE_PASSING_HOOKS)
 
 
@@ -234,17 +194,3 @@ def _obstacle_to_tracing(root: nn.Module) -> str | None:
         if state[_compat.SUBMODULES]:
             states += [vars(module) for module in state[_compat.SUBMODULES].values() if module is not None]
     return None
-
-
-def _first_line(message: object) -> str:
-    return next(iter(str(message).strip().splitlines()), type(message).__name__)[:200]
-
-
-def _report_instead_of_logging(record: logging.LogRecord) -> bool:
-    if running.findings is not None and record.levelno >= logging.WARNING:
-        note(False, f"a function runs as written: {_first_line(record.getMessage())}", "")
-        return False
-    return True
-
-
-logging.getLogger(_compat.TRACER_LOGGER).addFilter(_report_instead_of_logging)

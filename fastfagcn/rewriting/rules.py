@@ -24,6 +24,7 @@ from fastfagcn.rewriting.edge_values import (
     Product,
     Rows,
     Sum,
+    Transposed,
     made,
     with_rows,
 )
@@ -246,6 +247,19 @@ def times_matrix(step: Any, input: Any, other: Any) -> EdgeValue | None:
     return linear(step, input, other.t()) if isinstance(other, Tensor) and other.dim() <= 2 else None
 
 
+@rule("matmul mm")
+def matrix_times(step: Any, input: Any, other: Any) -> EdgeValue | None:
+    """One score for each edge is the same numbers as a row or as a column."""
+    if (
+        not isinstance(other, Transposed)
+        or not isinstance(input, Tensor)
+        or input.shape[:-1] not in ((), (1,))
+    ):
+        return None
+    scores = linear(step, other.inner, input)
+    return scores and scores.reshaped((*input.shape[:-1], other.edges), -1)
+
+
 @rule("addmm")
 def biased_product(step: Any, input: Any, mat1: Any, mat2: Any) -> EdgeValue | None:
     return linear(step, mat1, mat2.t(), input) if isinstance(mat2, Tensor) else None
@@ -399,6 +413,12 @@ def view_of_nodes(step: Any, input: Any, *arguments: Any, **options: Any) -> Any
         return None
     rows = tuple(input.viewed(view, axis) for view, axis in pairs)
     return rows if isinstance(views, tuple) else rows[0]
+
+
+@rule("t transpose")
+def transpose(step: Any, input: Any, dim0: int = 0, dim1: int = 1) -> Transposed | None:
+    is_matrix = isinstance(input, EdgeValue) and len(input.shape) == 2 and input.axis == -2
+    return Transposed(input) if is_matrix and (dim0 - dim1) % 2 else None
 
 
 # Functions of one row at a time.

@@ -17,8 +17,10 @@ from fastfagcn.ops.gated_aggregate import gated_aggregate
 from fastfagcn.ops.sparse_products import spmm
 from fastfagcn.rewriting.algebra import edges_in_place
 from fastfagcn.rewriting.edge_values import (
+    MOST_SCORES,
     EdgeValue,
     Gate,
+    Given,
     Joined,
     Mapped,
     Product,
@@ -32,6 +34,10 @@ from fastfagcn.rewriting.edge_values import (
 from fastfagcn.rewriting.findings import note_fused, running
 from fastfagcn.rewriting.indices import Index
 
+# With a gate for each channel the kernels save memory traffic, but no arithmetic. Torch is faster until the
+# gates outgrow the cache.
+FEWEST_WIDE_GATES = 1 << 22
+
 
 def fused_sum(value: EdgeValue, targets: Index) -> Tensor | None:
     """None if nothing is gained over summing the real rows."""
@@ -39,13 +45,19 @@ def fused_sum(value: EdgeValue, targets: Index) -> Tensor | None:
         return None
     *others, widest = sorted(Product.parts_of(value), key=lambda part: (part.width, isinstance(part, Rows)))
     match widest:
-        case Sum():
+        case Sum() if not _needs_wide_weights(others, widest):
             return reduce(add, [_sum(Product.of([*others, term]), targets) for term in widest.parts])
         case Joined() if all(other.shape[-1] == 1 for other in others):
             return torch.cat([_sum(Product.of([*others, part]), targets) for part in widest.parts], -1)
         case Mapped() if not others:
             return widest.function(_sum(widest.inner, targets))
     return _sum_of_product([*others, widest], targets)
+
+
+def _needs_wide_weights(factors: Sequence[EdgeValue], terms: Sum) -> bool:
+    """Whether a term has no kernel, and so would make factors as wide as the rows that the sum avoids."""
+    has_wide_factor = any(factor.width == terms.width for factor in factors)
+    return has_wide_factor and any(isinstance(term, Given) for term in terms.parts)
 
 
 def _sum(value: EdgeValue, targets: Index) -> Tensor:
@@ -80,6 +92,8 @@ def _gather(sources: Index, targets: Index, inside: list[EdgeValue], of_targets:
     of_sources, weights = _at(sources, inside)
     heads = _Heads(inside, weights)
     gate = next((part for part in weights if _is_fusable(part, targets)), None)
+    if heads.channels == 1 and MOST_SCORES < heads.count < FEWEST_WIDE_GATES / targets.edges:
+        return None
     if gate is not None and all(part.width == 1 for part in weights if part is not gate):
         weights = [part for part in weights if part is not gate]
     elif heads.channels == 1 and heads.count > 1:  # Every channel has a weight of its own.

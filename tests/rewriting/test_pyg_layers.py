@@ -10,6 +10,7 @@ from torch import nn
 from torch_geometric.nn import conv
 
 from fastfagcn.nn.pyg.drop_in import DropIn
+from fastfagcn.rewriting import sums
 from tests.rewriting.harness import EDGES, NODES, accelerated, assert_same_outcome, example, kernels_in
 
 WIDTH = 16
@@ -78,7 +79,8 @@ def listed_in_docs():
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_layer_gives_pygs_answer(name):
+def test_a_layer_gives_pygs_answer(name, monkeypatch):
+    monkeypatch.setattr(sums, "FEWEST_WIDE_GATES", 0)
     layer, arguments = getattr(conv, name)(**options_of(name)).double().eval(), arguments_of(name)
     fast, found = accelerated(layer)
     assert_same_outcome(fast, layer, *arguments)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 from torch_geometric.utils import scatter, softmax
 
-from fastfagcn.rewriting import indices
+from fastfagcn.rewriting import indices, sums
 from tests.rewriting.harness import Written, compare, example
 
 NODES, EDGES, WIDTH = 9, 23, 6
@@ -28,6 +28,7 @@ SCORES = """
 {S} + {S}; {S} - {S}; {S} * {S}; {S}.tanh(); {S}.sigmoid(); {S}.relu(); F.leaky_relu({S}, 0.2); 2 * {S} + 1
 m.score({R}); m.pair_score(torch.cat([{R}, {R}], -1)); ({R} * {R}).sum(-1, keepdim=True); {R}.mean(1)[:, None]
 ({R} @ m.vector).unsqueeze(1); softmax({S}, i, None, len(x)); softmax({S}.squeeze(1), j).view(-1, 1)
+(m.vector @ {R}.t())[:, None]; m.score.weight.mm({R}.transpose(1, 0)).t()
 {R}[:, 1:2]; {H}.sum(1, True); F.cosine_similarity({R} + 3, {R} - 3)[:, None]
 """
 HEADS = """
@@ -75,4 +76,5 @@ def test_random_message_functions(results):
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(indices, "FEWEST_EDGES", 2)
+        patch.setattr(sums, "FEWEST_WIDE_GATES", 0)
         compare(Written(names["body"], WIDTH), *example(NODES, EDGES, WIDTH))

@@ -6,6 +6,7 @@ import pickle
 import threading
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -16,6 +17,7 @@ from torch_geometric.explain import Explainer, GNNExplainer
 
 import fastfagcn as ff
 from bench.user_models import MODELS
+from fastfagcn.rewriting import sums, tracer
 from fastfagcn.rewriting.backend import Rewritten, backend
 from tests.rewriting.harness import (
     NODES,
@@ -143,6 +145,47 @@ def test_a_model_that_never_repeats_stops_being_traced(traces):
     for _ in range(20):
         assert_same_outcome(fast, model, *arguments)
     assert len(traces) == 16 and "runs as written" in found[-1].reason
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x, j, i: torch.stack([row.sin() for row in total(x[j], i)]),
+        lambda m, x, j, i: total(x[j], i)[torch.tensor(m.kept)],
+    ],
+    ids=["loop", "list"],
+)
+def test_python_that_grows_with_the_graph_is_not_followed(body, monkeypatch):
+    monkeypatch.setattr(tracer, "_MOST_EFFORT", 2000)
+    model, arguments = Written(body), example()
+    model.kept = [1, 2] * 600
+    fast, found = accelerated(model)
+    assert_same_outcome(fast, model, *arguments)
+    assert "long Python loop or list" in found[-1].reason and "harness.py" in found[-1].line
+    torch.compile(model, backend="eager", fullgraph=True)(*arguments)  # The user's compiler has no limit.
+
+
+def test_numpy_on_constants_is_traced_and_its_other_calls_are_its_own():
+    model = Written(lambda m, x, j, i: total(x[j] / np.sqrt(x.shape[1]) * m.kept, i) * np.log(2.0))
+    model.kept = np.sqrt(3)
+    assert kernels_in(compare(model.float(), *example(dtype=torch.float32))) == {"spmm"}
+
+    fast, arguments = accelerated(Written(lambda m, x, j, i: total(x[j], i) * np.random.rand()))[0], example()
+    np.random.seed(0)
+    first, second = fast(*arguments), fast(*arguments)
+    np.random.seed(0)
+    torch.testing.assert_close(first / np.random.rand(), second / np.random.rand())
+
+
+def test_a_gate_for_each_channel_is_fused_only_on_a_large_graph(monkeypatch):
+    monkeypatch.setattr(sums, "FEWEST_WIDE_GATES", 30_000 * WIDTH)
+    model = Written(lambda m, x, j, i: total((x[i] + x[j]).sigmoid() * x[j], i))
+    fast, found = accelerated(model)
+    for edges in (20_000, 20_000, 10_000):  # The second of these no longer waits for rows that will be made.
+        assert_same_outcome(fast, model, *example(edges=edges))
+    assert not kernels_in(found)
+    assert_same_outcome(fast, model, *example(edges=40_000))
+    assert kernels_in(found) == {"gated_aggregate"}
 
 
 def test_many_models_of_one_class_are_all_fused():
