@@ -149,9 +149,8 @@ class LinkNeighborLoader(_FeaturesOnHugePages, pyg.LinkNeighborLoader):
                 data, num_neighbors, replace, subgraph_type if directed else "induced"
             )
         if isinstance(neighbor_sampler, SubgraphSampler):
-            neighbor_sampler = copy.copy(
-                neighbor_sampler
-            )  # Another loader may share it, and keeps its choice.
+            # Another loader may share the sampler, and must keep its own setting.
+            neighbor_sampler = copy.copy(neighbor_sampler)
             neighbor_sampler.exclude_target_edges = exclude_target_edges
         elif exclude_target_edges:
             raise ValueError(

@@ -3,7 +3,8 @@
 
 PYBIND11_MODULE(_native, module) {
   module.doc() = "Native kernels. They trust their arguments: call them through fastfagcn.kernels.";
-  // Raise it here and in fastfagcn/kernels/native.py when an older build would misread a call.
+  // The version of the interface with Python. Raise it here and in fastfagcn/kernels/native.py whenever an
+  // older build would misread a call.
   module.attr("INTERFACE") = 1;
   fastfagcn::bind_kernels(module);
   fastfagcn::bind_sort_edges(module);

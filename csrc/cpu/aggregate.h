@@ -30,7 +30,8 @@ class SliceRunner {
   FF_NOINLINE void run(const Aggregate& call, char* memory, bool has_team = false) const {
     const Adjacency& adjacency = call.adjacency;
     const GateReduction<T> reduction(call);
-    // A plain gather is through a small part so soon that taking the next one would show in its time.
+    // A plain gather finishes a small part so soon that the cost of fetching the next would show, so its
+    // parts are larger.
     const int64_t step =
         larger<int64_t>(part_rows(adjacency), sums_lists(call) ? adjacency.rows / (32 * threads_) : 0);
     const SharedItems items(adjacency, threads_, step, memory + ranges_);

@@ -34,8 +34,8 @@ struct PlainRows {
 template <int K, class V, class A>
 FF_INLINE void scale_and_round(V* sums, A scale) {
   FF_UNROLLED(k, K) {
-    // Given an element itself, GCC would keep the array in memory, and clear it by a string instruction that
-    // waits for all streamed writes.
+    // Work on a copy. Given the array's element itself, GCC would keep the array in memory, and clear it with
+    // a string instruction that waits for all streamed writes.
     V product = sums[k] * scale;
     keep_in_register(product);
     sums[k] = product;

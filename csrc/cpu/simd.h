@@ -67,7 +67,7 @@ FF_INLINE Vec<A> splat(A value) {
   return value - Vec<A>{};
 }
 
-// Or else the compiler loads it again for each use.
+// Pins a value in a register. Otherwise the compiler loads it again for each use.
 template <class V>
 FF_INLINE void keep_in_register([[maybe_unused]] V& vector) {
 #ifdef __AVX2__

@@ -43,8 +43,9 @@ def _run(words: list[str]) -> int:
         from fastfagcn.cli.doctor import doctor_command
 
         return doctor_command(**arguments)
-    # On a large graph, faulting in small pages for torch's own results can take a third of a step. But with
-    # huge ones, mini-batches take more memory, and a resumed run may be of that kind.
+    # Ask torch for huge pages, since on a large graph faulting in small ones can take a third of a step.
+    # Mini-batches take more memory with huge pages, so they are left out. So is a resumed run, whose settings
+    # have not been read yet.
     trains_whole_graph = command == "train" and not (arguments.get("batch_size") or arguments.get("resume"))
     if trains_whole_graph and os.path.exists("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

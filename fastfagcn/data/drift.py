@@ -22,7 +22,8 @@ from fastfagcn.data.errors import shown, some_of, warn
 _LARGE_CHANGE = 0.5
 _STANDARD_ERRORS = 4
 _DECILES = np.linspace(0, 1, 11)
-# A profile that is made from ranges does not know its sample's size, so it counts as one of this many nodes.
+# Run folders of format 2 stored each column's range, but not the size of the sample behind it. The test for
+# drift needs a size, and assumes this one.
 _NODES_BEHIND_RANGES = 100
 _MOST_SPARSE_COLUMNS = 1000
 
@@ -52,7 +53,7 @@ class Profile:
 
     @classmethod
     def from_ranges(cls, encoder: Encoder, ranges: Sequence[Sequence[float]]) -> "Profile":
-        """A profile that knows only the lowest, median and highest value, with which each range begins."""
+        """From format 2, whose entry for each column begins with its lowest, median and highest value."""
         names = _with_names(encoder).feature_names or []
         summaries: Any = {name: (values[:3], {}) for name, values in zip(names, ranges, strict=False)}
         return cls.from_json({"nodes": _NODES_BEHIND_RANGES, "summaries": summaries})

@@ -31,10 +31,11 @@ class Ends(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """`line` is that of the first edge. Without a header, the `names` are empty.
+    """Where the edges are. `line` is that of the first, and without a header `names` is empty.
 
-    The first rows may leave a doubt, which the other edges settle: an edge `may_start_with_header`, and the
-    header on `guessed_line` may be an edge.
+    The first rows may leave a doubt that only the whole file can settle. With `may_start_with_header`, the
+    row that was taken for the first edge may be a header. With `guessed_line`, the row on that line was taken
+    for a header, but may be an edge.
     """
 
     delimiter: str
@@ -183,7 +184,8 @@ class _Sample:
                 len(row.cells) > 2 and not column_name(row.cells[0]) and all(r.cells[0] for r in below)
             )
             is_edge = not is_indexed and bool(self.likely_ids(row))
-            # With the ends named by place, the edges may differ in width, and a title is only too short.
+            # A title has another number of cells than an edge. If edges may differ in that too, only a row
+            # that is too short to hold both ends counts as a title.
             is_title = len(row.cells) <= max(self.ends) or (
                 len(row.cells) != self.width and not self.is_ragged
             )

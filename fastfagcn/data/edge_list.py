@@ -76,7 +76,7 @@ def _read_text(path: Path, nodes: Nodes | None, options: ReadOptions) -> tuple[T
     else:
         file = DelimitedFile(path, content)
         layout = find_layout(file, nodes, options)
-    # Without a header, the cells after those that the user has named may come and go.
+    # In a file without a header, a row need only reach the last column that the options name by its place.
     places = [*(options.ends or ()), *filter(str.isdecimal, [options.weight or ""])]
     needed = max(map(int, places)) if options.ends and not any(layout.names) else None
     table = file.read(layout.delimiter, layout.line, layout.names, needed)
@@ -124,7 +124,10 @@ def _encode_ends(table: Table, ends: Ends) -> tuple[np.ndarray, pa.Array]:
 
 
 def _will_be_sorted(numbers: np.ndarray | None) -> bool:
-    """Whether the ids' order of appearance is of no use. Those of 19 digits may be kept in that order."""
+    """Whether the nodes will be numbered by their ids' values, so that the file's order can be forgotten.
+
+    That is sure only for integers of up to 18 digits.
+    """
     return numbers is not None and -(10**18) < numbers.min(initial=0) <= numbers.max(initial=0) < 10**18
 
 

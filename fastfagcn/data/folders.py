@@ -62,7 +62,7 @@ def musae_features(edges: Path) -> Path | None:
 
 def read_musae(edges: Path, options: ReadOptions) -> Dataset:
     """NAME_edges.csv, NAME_target.csv, and a JSON file that lists the features that each node has."""
-    # In the Twitch graphs "id" is the account, and "new_id" the number that the edges use.
+    # In the Twitch graphs, "id" is the account, and "new_id" is the number that the edges use.
     id_keys = ("newid", "id")
     table = read_node_table(musae_targets(edges), id_keys)
     table, ids = _in_id_order(table, table.find(id_keys) or 0)

@@ -101,7 +101,8 @@ def _check_are_classes(classes: set[str], column: str, error: _Error) -> None:
     parts = {name: {part.strip(" []'\"") for part in re.split("[|;,]", name)} for name in sorted(classes)}
     uses = Counter(part for own in parts.values() for part in own)
     for name, own in parts.items():
-        # Spaces and signs are also found in names such as "very good", so there each part must be a label.
+        # "a b" and "a/b" may be several labels, or one name such as "very good". They count as several only
+        # if each word is also a class by itself.
         words = set(re.split(r"\s*[\s/+&]\s*", name))
         if (len(own) > 1 and all(uses[part] > 1 for part in own)) or (len(words) > 1 and words <= classes):
             raise error(name, f"{shown(name)} is several labels, but a node can have only one; {advice}")

@@ -56,7 +56,8 @@ def _spellings_of_a_split(columns: dict[str, Cells]) -> list[str]:
             return [name]
     named = {name: PARTS.get(_AROUND_A_PART.sub("", name_key(name)), -1) for name in columns}
     named = {name: part for name, part in named.items() if part >= 0}
-    # One column is enough if it says yes or no, unless it is like "is_valid", which has other meanings.
+    # A single yes-or-no column such as "is_train" or "is_test" gives the split away. "is_valid" alone does
+    # not count, since it often means something else.
     has_flag = any(part != 1 and len(np.unique(_numbers(columns[name]))) == 2 for name, part in named.items())
     return list(named) if has_flag or set(named.values()) > {0} else []
 
@@ -67,7 +68,8 @@ def _copies_of_the_label(columns: dict[str, Cells], y: np.ndarray) -> list[str]:
     for name, cells in columns.items():
         numbers = _numbers(cells)
         gaps = np.isnan(numbers)
-        # Gaps may hide nothing, stand for a class of their own, or be all that a column gives away.
+        # A column with gaps can give the label away in three ways: by its other values, by those with the gap
+        # as one more value, or merely by where the gaps are.
         for values in [numbers, np.where(gaps, -np.inf, numbers), 1.0 * gaps] if gaps.any() else [numbers]:
             if (groups := _groups_of_classes(values, y, isinstance(cells, Categories))) is not None:
                 found.append((name, groups))

@@ -46,7 +46,8 @@ def read_with_nodes(path: Path, read_edges: Callable[[Nodes], Dataset], options:
     # Without features, a row says nothing about a node that has no label, so it need not be there.
     # But a missing row would shift the ids that come from row order.
     is_partial = not features and roles.label is not None and options.id not in _ROW_ORDERS
-    # A title or header that passes for a node comes first. In row order, any row too many shows at the end.
+    # Without a header, a title or a header may have been taken for the first node. If ids are row numbers,
+    # such a row shifts all the others, and it is the last id that no edge names.
     lacks_header = table.names[roles.id] == str(roles.id + 1)
     doubtful_row = len(table) - 1 if options.id in _ROW_ORDERS else 0 if lacks_header else None
     graph = read_edges(Nodes(path, node_ids(table, roles.id), options.partial or is_partial, doubtful_row))
@@ -120,7 +121,8 @@ def _find_id(table: Table, asks: bool) -> int:
         return column
     if "" not in table.names:
         raise DataError(f"{table.path}: has no column 'id' among {some_of(table.names)}; {ID_ADVICE}")
-    # The unnamed row index serves, unless a column has an id's name, or the index's values in another order.
+    # Take the unnamed row index for the ids, unless another column could be meant: one that is named like an
+    # id, or one that holds the index's values in another order.
     index, top = table.text(table.names.index("")), table.take(np.arange(min(len(table), 100)))
     for column, name in enumerate(table.names if asks else ()):
         cells = index[:100] if table.is_list(column) else top.text(column)

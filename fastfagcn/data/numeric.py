@@ -138,7 +138,8 @@ def _localised_numbers(table: Table, column: int, marks: set[str]) -> np.ndarray
                 "write the numbers with one decimal mark and four decimals, or without separators",
             )
     numbers = np.where(is_missing(cells, MISSING_NUMBER), np.float32(np.nan), np.float32(np.inf))
-    # A cell may fit both conventions. The table's own comes last, and overwrites the other.
+    # A cell such as 1,234 is a number with either decimal mark. The mark that the table uses elsewhere is
+    # tried last, so that its reading stands.
     for mark in ".," if marks == {","} else ",.":
         digits = pc.replace_substring_regex(
             cells.filter(fits[mark]), f"[{_OTHER_MARK[mark]}{_GROUP_SEPARATORS}]", ""

@@ -91,7 +91,8 @@ class EdgeList:
         is_wanted[pairs[:, 0]] = True
         is_wanted[first:end] = False
         wanted = np.flatnonzero(is_wanted)
-        numbers = positions  # whose memory is free again
+        # The positions are no longer needed, so their memory holds each node's local number.
+        numbers = positions
         numbers[first:end] = np.arange(end - first)
         numbers[wanted] = np.arange(len(wanted)) + (end - first)
         return LocalEdges(torch.from_numpy(numbers[pairs]).t(), weights, torch.from_numpy(wanted))

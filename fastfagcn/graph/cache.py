@@ -24,7 +24,8 @@ from fastfagcn.kernels.native import extension
 # fresh copy of the same edges every time still hits.
 _MAX_ORPHAN_BYTES = 256 * 2**20
 
-Key = tuple[int, Hashable]  # an address, and all but the contents that decides which graph is built
+# The address of the caller's tensor, and the shapes and options that decide which graph is built from it.
+Key = tuple[int, Hashable]
 
 
 class CacheInfo(NamedTuple):
@@ -161,7 +162,8 @@ class GraphCache:
     def _watch(self, tensor: Tensor, entry: CacheEntry, key: Key) -> None:
         # The callback is not a Python function, in which a Ctrl-C could arrive and be discarded.
         forget = partial(self._entries.pop, key) if entry.nbytes > _MAX_ORPHAN_BYTES else None
-        # The storage, because a view such as `edges.t()` is gone as soon as the call returns.
+        # Watch the storage and not the tensor, because a view such as `edges.t()` is freed as soon as the
+        # call returns.
         entry.source = weakref.ref(tensor.untyped_storage(), forget)
 
     def _trim(self) -> None:

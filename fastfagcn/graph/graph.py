@@ -34,8 +34,10 @@ from fastfagcn.kernels.layout import Adjacency, Layout, ListedLayout
 from fastfagcn.kernels.sort_edges import check_range
 from fastfagcn.kernels.streams import is_capturing, keep_for_current_stream, share_between_streams
 
-_USES_BEFORE_LISTING_WEIGHTS = 2  # Listing them costs about as much as these calls lose without.
-_MOST_EDGES_TO_LIST_SCALES = 1 << 24  # A larger graph keeps its promise to store no weight for each edge.
+# Copying the weights into the order of the lists costs about as much as this many calls lose without it.
+_USES_BEFORE_LISTING_WEIGHTS = 2
+# Listing the scales takes a number for each edge, which on a larger graph would cost too much memory.
+_MOST_EDGES_TO_LIST_SCALES = 1 << 24
 
 
 class Graph(Movable):
@@ -68,7 +70,8 @@ class Graph(Movable):
     # `_positions`, and divided by their degrees if `_normalize_late` is set.
     _positions: Tensor | None = None
     _normalize_late = False
-    # Constant weights and scales are private copies. As nothing can change them, they may be listed too.
+    # Constant weights and scales are private copies. Nothing can change them, so a further copy in the order
+    # of the lists cannot go stale.
     _owns_weights, _uses_of_weights = False, 0
     _listed_weights: tuple[Tensor, ...] = ()
     self_loops = False
@@ -210,7 +213,7 @@ class Graph(Movable):
         return self
 
     def _aligned_weights(self, weights: Tensor) -> Tensor:
-        """The position -1, of a loop that replaces none, finds the 1 at the end."""
+        """The given weights in the order of `edge_index`. A new loop has position -1, and so weighs 1."""
         positions = self._positions
         return weights if positions is None else torch.cat([weights, weights.new_ones(1)])[positions]
 

@@ -88,6 +88,7 @@ def _miss_rate(adjacency: Adjacency | Csr, order: Tensor) -> float:
     starts = torch.linspace(0, order.shape[0] - _WINDOW, _WINDOWS, dtype=torch.float64, device=order.device)
     rows = order[(starts.long().unsqueeze(1) + torch.arange(_WINDOW, device=order.device)).view(-1)]
     gathered = _sample_neighbors(adjacency, rows)
-    within_rows = gathered.diff(dim=1).count_nonzero() + rows.shape[0]  # a short row is sampled repeatedly
+    # Count the distinct neighbours of each row, since sampling a short row gives the same one several times.
+    within_rows = gathered.diff(dim=1).count_nonzero() + rows.shape[0]
     within_windows = gathered.view(_WINDOWS, -1).sort(1).values.diff(dim=1).count_nonzero() + _WINDOWS
     return float(within_windows / within_rows)

@@ -18,7 +18,9 @@ from fastfagcn.kernels.layout import Adjacency, Csr
 # Caps the partial sums at 2 · MAX_CHUNKS rows of features, however many edges there are.
 MAX_CHUNKS = 16384
 _CPU_CHUNK = 256  # a longer float32 sum of like terms drifts by more than 1e-5
-_GPU_UNSPLIT = 256  # up to here, finding hubs costs more than they lose in a graph that is used once
+# In a graph that is used once, rows up to this length stay whole: splitting them would cost more than it
+# saves.
+_GPU_UNSPLIT = 256
 _SORTING_WINDOW = 2048
 _MOST_ROWS_SORTED_WHOLE = 1 << 19
 
@@ -77,8 +79,9 @@ def set_visiting_order(adjacency: Adjacency, order: Tensor | None, is_local: boo
 
 
 def _length_key(adjacency: Adjacency, lengths: Tensor, is_local: bool) -> Tensor:
-    """Rows of one length keep a warp's lanes equally busy, and long ones must not start last.
+    """A key that sorts the rows by length, longest first, within each window of the visiting order.
 
+    Rows of one length keep a warp's lanes equally busy, and a long row that started last would finish late.
     The window is the whole graph, unless that would lose locality or scatter rows far beyond the cache.
     """
     num_rows = lengths.shape[0]

@@ -20,7 +20,8 @@ from fastfagcn.kernels.layout import MAX_SIZE, Adjacency, Csr
 from fastfagcn.kernels.sort_edges import SortedEdges, check_range, sort_edges
 from fastfagcn.kernels.streams import is_capturing, share_between_streams
 
-_MOST_USES_BEFORE_TUNING = 8  # more than the layers of a model, so that a graph seen in one step seldom pays
+# This is more than a model has layers, so a graph that is seen in only one step seldom pays for a search.
+_MOST_USES_BEFORE_TUNING = 8
 _FEWEST_EDGES_TO_ORDER = 1 << 13
 # An order pays by having a row fetched once for several edges, and costs a scattered pass over every node.
 _FEWEST_EDGES_PER_NODE_TO_SEEK = 4

@@ -50,7 +50,8 @@ def cache_plan(adjacency: Adjacency, row_bytes: int, planes: int, like: Tensor) 
     if like.is_cpu:
         return _WIDE_TILE, adjacency.rows * row_bytes * planes > _STREAMED_BYTES
     size, rows = cache_bytes(like.device), adjacency.columns * planes
-    # Narrow tiles pay where a tile of the whole matrix about fits the cache, and a wide one does not.
+    # One pass gathers one tile of every row. Narrow tiles need more passes, which pays only if it makes the
+    # memory of a pass fit the cache.
     narrow = row_bytes > _NARROW_TILE and row_bytes % 16 == 0 and size < 2 * _NARROW_TILE * rows < 3 * size
     tile = _NARROW_TILE if narrow else _WIDE_TILE
     return tile, not adjacency.is_local and rows * min(row_bytes, tile) > 4 * size

@@ -20,9 +20,9 @@ def _new_on_huge_pages(like: Tensor, *shape: int, **options: Any) -> Tensor:
 
 
 class Shapes:
-    """Those of the tensors in a gather of rows like x's: (..., nodes, width), or (nodes, heads, width).
+    """The shapes of a gather's tensors, for an x of shape (..., nodes, width) or (nodes, heads, width).
 
-    A tracer, whose sizes may be symbols, gets no more of a plan than this.
+    Under a tracer, sizes may be symbols, so it uses this class and never a whole `Plan`.
     """
 
     new: Callable[..., Tensor] = staticmethod(Tensor.new_empty)
@@ -56,7 +56,8 @@ class Plan(Shapes):
         (batch, heads), width = (1, prod(shape[1:-1])) if has_heads else (prod(shape[:-2]), 1), shape[-1]
         planes, row_bytes = batch * heads, width * x.itemsize
         self._is_empty = not (planes and width)
-        # Seeing that a tensor is too small for huge pages takes a third as long as making it.
+        # Asking whether a tensor is large enough for huge pages takes a third as long as making it. So the
+        # plan asks once, about a bound on all of the call's tensors.
         most_bytes = 8 * (incoming.rows + incoming.columns + incoming.edges) * planes * (width + 2)
         self.new = Tensor.new_empty if most_bytes < HUGE_PAGES_FROM else _new_on_huge_pages
         common = DTYPE_CODES[x.dtype], batch, heads, width, GATE_KINDS.index(gate), slope, call.dropout

@@ -50,7 +50,8 @@ def frequency_filter(
         own = x if is_square else x[..., : graph.num_targets, :]
         x = spmm_op(Spmm(x, weights, layout, backend, shift=fused))
         if isinstance(shift, Tensor):
-            # As a matrix, the shift widens the product, so that its gradient cannot overflow float16.
+            # A shift with dimensions promotes the product to its own dtype, where a scalar would not. Its
+            # gradient, a sum over all of x, then cannot overflow float16.
             x = torch.addcmul(x, own, shift.reshape(1, 1).to(accumulator_dtype(x.dtype))).to(x.dtype)
         elif not is_square:
             x = x.add_(own, alpha=shift)

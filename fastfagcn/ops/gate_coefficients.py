@@ -39,7 +39,8 @@ def gate_coefficients(
         raise ValueError(f"{name} must have shape (rows, H) or (rows,), got {tuple(first.shape)}")
     check_device(name, first, graph.device)
     heads, dtype = first.shape[1:], first.dtype
-    # No values say whether 16 bits are in use, so any score that has them may meet float32 ones.
+    # 16-bit scores may be mixed with float32 ones. `gated_aggregate` learns the 16-bit type from its values;
+    # here it must come from any score that has it.
     given = [score for score in (source_score, edge_score) if isinstance(score, Tensor)]
     narrow = [s for s in given if s.is_floating_point() and s.itemsize == 2 and dtype.itemsize == 4]
     like = narrow[0] if narrow else first

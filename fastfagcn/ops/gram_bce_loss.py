@@ -66,13 +66,15 @@ def _sum_linked_pairs(scores: Tensor, edge_index: Tensor, graph: Graph, pos_weig
     sources, targets = edge_index[0], edge_index[1]
     pairs = torch.minimum(sources, targets) * graph.num_nodes + torch.maximum(sources, targets)
     keys, order = (2 * pairs + (sources > targets)).sort(stable=True)
-    # A pair's edges now lie together, one direction after the other. Of an edge's repeats, the one on the
-    # side of the other direction counts, and has its reverse beside it if there is one.
+    # Sorting has put the edges between two nodes side by side, first one direction and then the other. Each
+    # edge looks at its neighbour towards the other direction. If that is a repeat, the edge does not count.
+    # If it is the reverse, the edge is two-way.
     padded = functional.pad(keys, (1, 1), value=-1)
     beside = torch.where(keys & 1 == 1, padded[:-2], padded[2:])
     is_one_way = (beside != keys ^ 1) & (sources != targets).index_select(0, order)
     scores = scores.index_select(0, order)
-    # The tiles have also left out the reverse of a one-way edge, since each serves for its mirror image too.
+    # The sum over tiles skips a pair in both orders. So the reverse of a one-way edge, which is no edge, gets
+    # its term here.
     terms = pos_weight * softplus(-scores) + softplus(scores).masked_fill(~is_one_way, 0)
     return terms.masked_fill(beside == keys, 0).sum()
 

@@ -26,7 +26,7 @@ MOST_PLANS = 1024  # of about two kilobytes each
 PLANS: dict[tuple[Any, ...], Any] = {}
 
 _OPTION_TYPES = frozenset((type(None), int, float, bool, str))
-# These work without a loop in Python, which a call on a small graph would feel.
+# These readers run in C. A loop in Python would be felt by a call on a small graph.
 _is_given = partial(is_not, None)
 _form_of = attrgetter("__class__", "shape", "dtype", "device")
 _of_tensor = attrgetter("__class__", "shape", "dtype", "device", "layout", "requires_grad")
@@ -70,7 +70,10 @@ def find_plan(call: Any, check: Callable[[Any], None], make_plan: Callable[[Any]
 
 
 def save_tensors(ctx: Any, plan: Plan | None, out: Tensor, tensors: Sequence[Tensor | None]) -> Tensor:
-    """Keep `tensors` for `restore_tensors`, and return `out`. The signature must decide which are None."""
+    """Keep `tensors` for `restore_tensors`, and return `out`.
+
+    Calls that share a plan must have None in the same places.
+    """
     ctx.save_for_backward(*tensors)
     if plan is None or (forms := plan.saved_forms) is None:
         forms = [*map(_form_of, filter(_is_given, (out, *tensors)))]

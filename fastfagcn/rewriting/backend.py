@@ -81,7 +81,8 @@ class Rewritten:
         try:
             with outside_single_calls():
                 return self._run_unless_vain(inputs)
-        except BaseException:  # A trace has no `with`, so nothing else would undo what it has switched.
+        # A traced `with` is two plain calls, so an error between them would leave the mode switched.
+        except BaseException:
             torch.set_grad_enabled(modes[0])
             for device, is_enabled in zip(_DEVICES, modes[1:], strict=True):
                 torch.set_autocast_enabled(device, is_enabled)
@@ -90,8 +91,12 @@ class Rewritten:
             known.indices, running.findings = before
 
     def _run_unless_vain(self, inputs: tuple[Any, ...]) -> Any:
-        """Waiting only costs time if all the rows get made in the end, so calls no larger then skip it."""
-        if is_checkpointed():  # Both of its passes must run the same code.
+        """Run the rewritten graph, unless it has made all its rows anyway for a call with as many edges.
+
+        Putting off rows that are made in the end only costs time.
+        """
+        # Checkpointing runs a call twice, and both passes must run the same code.
+        if is_checkpointed():
             return self._rewritten(*inputs)
         indices = sum(inputs[place].numel() for place in self._index_places)
         if indices <= self._most_indices_in_vain:
@@ -145,7 +150,7 @@ class _Rewriter:
         return has_gathers
 
     def _choose_rules(self, node: Node) -> list[rules.Rule] | None:
-        """None if the node stays as it is. No rules mean that it only needs real tensors."""
+        """The rules to try, or None to leave the node alone. With an empty list, it is given real tensors."""
         (name, in_place), meets_rows = operation(node), self._reads(node, self.waiting)
         value = _first(example(node))
         fallback: list[rules.Rule] | None = [] if meets_rows and node.op != "output" else None
@@ -182,7 +187,7 @@ class _Rewriter:
         return [n for n in node.all_input_nodes if n in self.waiting and tidying.reads_only_outline(node, n)]
 
     def _copied(self, node: Node, step: Step) -> list[Node]:
-        """What an edge value or a known index would go on referring to while the program edits it."""
+        """The operands to copy: those that an edge value or an `Index` keeps, and the program edits later."""
         scatter = read(SCATTERS, node)
         operands = [scatter.index] if scatter is not None and step.rules else []
         operands = node.all_input_nodes if node in self.waiting else operands
@@ -239,7 +244,7 @@ class _Rewriter:
         return None
 
     def _is_replaced_in_place(self, node: Node) -> bool:
-        """Whether only the result of a later step that works in place, and so on a copy, leaves the graph."""
+        """Whether a later step edits these rows. It works on a copy, and only the copy leaves the graph."""
         return any(user.args[:1] == (node,) and self.trace.is_private_edit(user) for user in node.users)
 
     def _pass_through(self, node: Node, arguments: list[Node], function: Callable[[Any], Any]) -> None:
@@ -297,7 +302,7 @@ def _leave_unfilled(zeros: Any) -> None:
 
 
 def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The code of a graph refers to its functions by their names."""
+    """The function under this name, by which the graph's generated code calls it."""
     named = partial(function)
     vars(named).update(__name__=name.replace(" ", "_"), __qualname__=name, __module__=__name__)
     return named

@@ -77,13 +77,18 @@ class Rows(EdgeValue):
 
     @cached_property
     def safe(self) -> Tensor:
-        """The base for computing on the nodes, or for saving, neither of which the program did itself."""
+        """The base in a form that may be computed on and saved for the backward pass.
+
+        The program did neither. So it may still edit a shared base, and rows that no edge reads may hold
+        anything.
+        """
         return self.base if self.is_safe else self.without(self.index.unread)
 
     def without(self, unread: Tensor) -> Tensor:
-        """The base, with a row that is read in the place of those that are not.
+        """The base, with each `unread` row replaced by one that an edge does read.
 
-        Such a row gets a gradient of 0, which would turn into NaN if it held an infinity, or led to one.
+        An unread row gets a gradient of 0. That would turn into NaN if the row held an infinity, or led to
+        one.
         """
         base, axis = self.base, self.axis
         if unread.shape[0] == 0:
@@ -152,9 +157,8 @@ class Combined(EdgeValue):
         return type(self)([part.reshaped(shapes[part.width], axis) for part in self.parts])
 
     def cast(self, dtype: torch.dtype) -> EdgeValue:
-        if (
-            dtype.itemsize <= self.dtype.itemsize
-        ):  # Rounding the parts would lose more than rounding the whole.
+        # Rounding each part to a narrower type would lose more than rounding the whole.
+        if dtype.itemsize <= self.dtype.itemsize:
             return super().cast(dtype)
         return type(self)([part.cast(dtype) for part in self.parts])
 
@@ -192,7 +196,7 @@ class Mapped(EdgeValue):
 
 
 class Transposed(EdgeValue):
-    """A matrix with a column for each edge, as code from before PyG multiplies its weights with."""
+    """A matrix with a column for each edge. Older attention code scores it as `a.mm(rows.t())`."""
 
     def __init__(self, inner: EdgeValue) -> None:
         super().__init__(inner.shape[::-1], -1, inner.dtype, inner.device)
@@ -211,7 +215,7 @@ class Gate(EdgeValue):
         self._step = running.step
 
     def made(self) -> Tensor:
-        """It is the gate that needs the rows, so the report names its line, and not that of its use."""
+        """The report blames the gate's line for making these rows, and not the line that uses them."""
         user, running.step = running.step, self._step
         try:
             return super().made()

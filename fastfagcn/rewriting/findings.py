@@ -29,7 +29,8 @@ class Findings:
     def __init__(self, report: Callable[[Conversion], object] | None = None) -> None:
         self.report = report
         self.found: dict[tuple[str, str], Conversion] = {}
-        self.calls_until_warning = 0  # that nothing was fused; 0 once there is no need for one
+        # The user is warned if this many more calls fuse nothing. It is 0 once no warning is due.
+        self.calls_until_warning = 0
 
     def add(self, conversion: Conversion) -> None:
         if (key := (conversion.line or conversion.name, conversion.reason)) not in self.found:

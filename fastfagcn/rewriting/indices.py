@@ -47,7 +47,10 @@ def _prepare(sources: Tensor, targets: Tensor, num_sources: int, num_targets: in
 
 
 class _Known(threading.local):
-    """An address identifies a vector, as the run keeps it alive and passes copies of those that it edits."""
+    """The indices of the running graph, by address.
+
+    An address is enough, since the run keeps each vector alive and passes copies of those that it edits.
+    """
 
     indices: dict[tuple[object, ...], tuple[Tensor, Index | None]]
 
@@ -56,7 +59,7 @@ known = _Known()
 
 
 def find_index(tensor: Tensor, count: int) -> Index | None:
-    """None if torch should handle it, which includes counting from the end and raising errors."""
+    """None if torch should handle this index, as when it counts from the end or is out of range."""
     tensor = tensor.as_tensor() if hasattr(tensor, "as_tensor") else tensor  # PyG's `Index`
     if (
         type(tensor) not in PLAIN_TYPES

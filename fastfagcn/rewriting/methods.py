@@ -14,7 +14,7 @@ from fastfagcn.rewriting.routes import Router
 from fastfagcn.rewriting.tracer import own_copy
 
 _LIBRARIES = ("torch.", "torch_geometric.", "fastfagcn.")
-# Their modules gather nothing, or run on the kernels already.
+# The modules of these packages gather nothing, or run on the kernels already.
 _WITHOUT_GATHERS = ("torch.", "fastfagcn.", *(f"torch_geometric.nn.{p}." for p in ("dense", "norm", "aggr")))
 
 
@@ -93,7 +93,7 @@ def _bare(module: nn.Module) -> Any:
 
 
 def remake(make: Any, arguments: tuple[Any, ...]) -> nn.Module:
-    """The start of a copy. Pickles name this function."""
+    """Make the empty module from which a copy or an unpickled model is filled. Pickles name this function."""
     module = make(*arguments)
     route_methods(module, "", Findings())
     return module

@@ -21,7 +21,8 @@ from fastfagcn.rewriting.single_calls import SingleCalls, outside_single_calls
 from fastfagcn.rewriting.tracer import Traced, first_line
 
 _TRIES_IN_PIECES = 2  # A first call often only prepares what later ones use.
-_LARGEST_TINY_CALL = 1 << 14  # numbers in its arguments. Larger ones do not feel the routes' own cost.
+# A call with up to this many numbers in its arguments is so quick that even a cached trace slows it.
+_LARGEST_TINY_CALL = 1 << 14
 
 
 class Route(Enum):
@@ -88,7 +89,8 @@ class Router:
             except Exception as error:
                 if running.is_unrepeatable or isinstance(error, (MemoryError, torch.OutOfMemoryError)):
                     raise
-                # Python's side effects wait until the graph has run, so the call can begin again.
+                # A trace applies Python's side effects only after its graph has run. None has happened yet,
+                # so the call can begin again on another route.
                 route, reason = self._route_after(error, getattr(type(module), self.name))
         if route is Route.PIECES:
             out, route = self._in_pieces(module, args, kwargs)
@@ -109,7 +111,8 @@ class Router:
             line = f"{code.co_filename}:{code.co_firstlineno}"
         is_refused = isinstance(getattr(error, "inner_exception", None), NotImplementedError)
         cause = first_line(getattr(error, "inner_exception", error))
-        # Other methods may be whole training loops, of which only the calls of modules are worth tracing.
+        # Only `forward` is traced in pieces. Another method may be a whole training loop, in which only the
+        # calls of modules are worth tracing.
         if self.name == "forward" and (is_refused or _compat.is_untraceable_code(error)):
             return Route.PIECES, (f"{self.name} is traced in pieces, between what cannot be: {cause}", line)
         return Route.WRITTEN, (f"{self.name} runs as written, as tracing it failed: {cause}", line)

@@ -50,7 +50,7 @@ def rule(names: str) -> Callable[[Rule], Rule]:
 
 
 def gather(step: Any, call: Gather) -> Rows | None:
-    """Rows wait, unless so few are picked that work on all the nodes would cost more."""
+    """Put off the gather, unless it picks so few rows that working on all the nodes would cost more."""
     base = made(call.input)
     if type(base) not in PLAIN_TYPES or base.dtype not in FEATURE_DTYPES or base.layout is not torch.strided:
         return None
@@ -78,7 +78,8 @@ def scatter(step: Any, call: Scatter) -> Tensor | None:
     out = None
     if isinstance(source, EdgeValue) and source.axis == axis:
         out = fused_sum(source, targets)
-    elif step.sums_ones and into.dim() == 1 and into.itemsize >= 4:  # 16 bits would not have counted as far.
+    # In 16 bits, the program's own sum of ones would stop growing, and so differ from the degree.
+    elif step.sums_ones and into.dim() == 1 and into.itemsize >= 4:
         out = targets.degrees.to(into.dtype, copy=True)
     if out is not None and call.reduce == "mean":
         out = out / (targets.degrees + call.include_self).clamp(min=1).view(-1, *[1] * (-axis - 1))
@@ -89,7 +90,8 @@ def scatter(step: Any, call: Scatter) -> Tensor | None:
 
 def _index(call: Gather | Scatter, axis: int, nodes: Tensor) -> Index | None:
     index = call.index
-    if call.is_spread:  # It must be one vector, expanded.
+    # An index that has the result's shape must be one vector, expanded along the other dimensions.
+    if call.is_spread:
         steps = with_rows(
             [size > 1 and stride for size, stride in zip(index.shape, index.stride(), strict=True)], axis, 0
         )
@@ -117,13 +119,13 @@ def edge_softmax(step: Any, score: Any, dim: int, index: Tensor, nodes: Tensor) 
 
 @rule("to type type_as float double half bfloat16 contiguous cpu cuda")
 def cast(step: Any, input: Any, *_: Any, **__: Any) -> EdgeValue | None:
-    """The step gives every result the dtype that was traced."""
+    """Nothing is left to do here, since `Step.run` casts every result to the dtype that was traced."""
     return input if isinstance(input, EdgeValue) and step.device == input.device else None
 
 
 @rule("mul")
 def multiply(step: Any, input: Any, other: Any) -> EdgeValue | None:
-    """Factors wait for the sum, unless they are single numbers that would have to be made in any case."""
+    """Put off the product until the sum, unless it is of real numbers for each edge, which gains nothing."""
     if (pair := _operands(step, input, other)) is None:
         return None
     first, second = pair
@@ -179,7 +181,7 @@ def negate(step: Any, input: Any) -> Any:
 
 @rule("sub")
 def subtract(step: Any, input: Any, other: Any) -> EdgeValue | None:
-    """An unsigned tensor has no negative."""
+    """Add the negative. Integer tensors are left to torch, as an unsigned one has no negative."""
     if isinstance(other, Tensor) and not other.is_floating_point():
         return None
     return add(step, input, negate(step, other))
@@ -249,12 +251,9 @@ def times_matrix(step: Any, input: Any, other: Any) -> EdgeValue | None:
 
 @rule("matmul mm")
 def matrix_times(step: Any, input: Any, other: Any) -> EdgeValue | None:
-    """One score for each edge is the same numbers as a row or as a column."""
-    if (
-        not isinstance(other, Transposed)
-        or not isinstance(input, Tensor)
-        or input.shape[:-1] not in ((), (1,))
-    ):
+    """`a @ rows.t()` gives the same scores as `rows @ a`, laid out as a row."""
+    is_one_row = isinstance(input, Tensor) and input.shape[:-1] in ((), (1,))
+    if not (is_one_row and isinstance(other, Transposed)):
         return None
     scores = linear(step, other.inner, input)
     return scores and scores.reshaped((*input.shape[:-1], other.edges), -1)

@@ -40,9 +40,8 @@ def operation(node: Node) -> tuple[str | None, bool]:
         name = str(node.target)
     elif node.op != "call_function":
         return None, False
-    elif str(node.target).startswith(
-        ("aten.", "fastfagcn.")
-    ):  # Their arguments differ, so no rule fits them.
+    elif str(node.target).startswith(("aten.", "fastfagcn.")):
+        # Registered ops take other arguments than the functions of the same name, so no rule may match them.
         name = str(node.target).split(".")[1]
         return f"op {name}", name.endswith("_")
     elif not (name := _public_name(node.target)):
@@ -57,7 +56,11 @@ def operation(node: Node) -> tuple[str | None, bool]:
 
 @lru_cache(maxsize=1024)
 def _public_name(function: Any) -> str:
-    """Not always its own: `torch.linalg.norm` calls itself `linalg_norm`, and PyG wraps `index_select`."""
+    """The name under which torch offers a function, or "".
+
+    That is not always its `__name__`: `torch.linalg.norm` calls itself `linalg_norm`, and PyG wraps
+    `index_select`.
+    """
     own = getattr(function, "__name__", "")
     if any(getattr(home, own, None) is function for home in _NAMESPACES):
         return own

@@ -21,7 +21,8 @@ class Step(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     why_rows_are_made: str
-    takes_real_tensors: bool = False  # Other steps have no work for their rules without an edge value.
+    # Whether the rules apply even if no argument is an edge value, as at a gather.
+    takes_real_tensors: bool = False
     is_made_at_once: bool = False
     is_operand_shared: bool = False  # whether the program may edit it before the backward pass
     is_result_shared: bool = False
@@ -37,11 +38,8 @@ class Step(NamedTuple):
         ):
             try:
                 out = rule(self, *args, **kwargs)
-            except (
-                IndexError,
-                TypeError,
-                ValueError,
-            ) as error:  # If it is the program's, torch raises it too.
+            except (IndexError, TypeError, ValueError) as error:
+                # If the program is at fault, running the operation as written raises torch's own error.
                 note(False, f"the kernels refuse `{self.name}`: {error}")
                 break
             if out is not None:

@@ -55,7 +55,7 @@ def fused_sum(value: EdgeValue, targets: Index) -> Tensor | None:
 
 
 def _needs_wide_weights(factors: Sequence[EdgeValue], terms: Sum) -> bool:
-    """Whether a term has no kernel, and so would make factors as wide as the rows that the sum avoids."""
+    """Whether summing term by term is in vain, as a real term needs a wide factor to be made anyway."""
     has_wide_factor = any(factor.width == terms.width for factor in factors)
     return has_wide_factor and any(isinstance(term, Given) for term in terms.parts)
 
@@ -122,7 +122,8 @@ def _gather(sources: Index, targets: Index, inside: list[EdgeValue], of_targets:
         and len(of_sources) == 1
         and not (weights and tensor.requires_grad)
     )
-    values = of_sources[0].base if is_plain else None  # Then the kernel neither saves it nor computes on it.
+    # A plain spmm neither saves its input nor computes on unread rows, so it needs no safe copy.
+    values = of_sources[0].base if is_plain else None
     out = _fagcn_layer(gate, of_sources, targets, graph) if gate is not None else None
     if out is None:
         values = heads.values(reduce(mul, [r.safe for r in of_sources]) if values is None else values)

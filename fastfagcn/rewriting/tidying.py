@@ -33,7 +33,7 @@ def reads_only_outline(user: Node, node: Node) -> bool:
 
 
 def call_our_ops_directly(graph: Graph) -> None:
-    """A registered op costs several times as much Python as the call that it stands for."""
+    """Replace our registered ops by the calls that they stand for, which cost several times less Python."""
     for node in graph.nodes:
         home, _, name = str(node.target).removesuffix(".default").partition(".")
         if node.op == "call_function" and home == "fastfagcn" and name in DIRECT_ROUTES:
@@ -125,9 +125,8 @@ def _softmax_ending_at(node: Node) -> tuple[tuple[Any, ...], list[Node]] | None:
     if (of_totals := read(GATHERS, gathered_totals)) is None:
         return None
     totals, offset = through("add", of_totals.input, 2)
-    if (
-        totals is None
-    ):  # An offset that guards against 0 is allowed if rounding hides it, as totals are at least 1.
+    # Programs add a tiny offset to guard against 0. Each total is at least 1, so rounding may hide it.
+    if totals is None:
         totals, offset = of_totals.input, 0.0
     score, gathered_peaks = through("sub", through("exp", powers)[0], 2)
     if (of_peaks := read(GATHERS, gathered_peaks)) is None or (summing := read(SCATTERS, totals)) is None:
@@ -175,7 +174,7 @@ def _adds_dimensions(node: Node) -> bool:
 
 
 def _is_same(first: Any, second: Any) -> bool:
-    """A program may write `edge_index[1]` more than once."""
+    """Whether two nodes are one vector, as when a program writes `edge_index[1]` twice."""
     return first is second or (
         operation(first)[0] == operation(second)[0] == "getitem" and first.args == second.args
     )

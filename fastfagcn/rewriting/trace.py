@@ -102,7 +102,7 @@ class Trace:
 
 
 def _memory(value: Any) -> Any:
-    """The pieces of a split are views of one tensor, so the first stands for them all."""
+    """The storage of a traced value. The pieces of a split share one, so the first stands for them all."""
     value = value[0] if isinstance(value, (tuple, list)) and value else value
     is_plain = isinstance(value, Tensor) and not value.is_sparse and not hasattr(value, "__tensor_flatten__")
     return value.untyped_storage() if is_plain else None

@@ -68,8 +68,12 @@ def _call(method: Any, module: Any, args: Any, kwargs: Any) -> Any:
 
 
 def own_copy(function: Any, name: str) -> Any:
-    """The tracer keeps a few traces with each code object, so models that shared one would use them up."""
-    code = function.__code__.replace(co_name=f"{name}_{next(_serials)}")  # by which it remembers sizes
+    """A copy of a function, with a code object and a name of its own.
+
+    The tracer keeps only a few traces for each code object, so models that shared one would use them up. It
+    also remembers by the name which sizes have varied.
+    """
+    code = function.__code__.replace(co_name=f"{name}_{next(_serials)}")
     return FunctionType(code, function.__globals__, name, function.__defaults__, function.__closure__)
 
 
@@ -94,7 +98,7 @@ def _numpy_constant(function: Any, *arguments: Any) -> float | None:
 
 @contextmanager
 def _without_tracers_warnings() -> Iterator[None]:
-    """They give advice on torch.compile, which the user has not called. The report has their cause."""
+    """Hide dynamo's advice on torch.compile, which the user has not called. The report gives the cause."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"torch\._dynamo")
         yield

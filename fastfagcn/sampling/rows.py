@@ -46,7 +46,7 @@ class Rows(NamedTuple):
         return drawn
 
     def without(self, rows: Tensor, neighbors: Tensor) -> Rows:
-        """A copy of rows with edge ids, in which row `rows[k]`, if there is one, lacks `neighbors[k]`."""
+        """A copy in which row `rows[k]` lacks `neighbors[k]`, for each k. These rows must have edge ids."""
         copy = self.draw()
         extension.drop_pairs(copy, (rows.long() << 32 | neighbors).sort().values)
         return copy

@@ -108,7 +108,8 @@ def plan_choice(
     if dataset.x is not None:
         rivals[WITHOUT_GRAPH] = {"model": "mlp"}
     found = {"fagcn": first}
-    # Trials keep the data in its first form too. Where that is tight, FAGCN alone trains, and does not.
+    # During the trials, the data as it was read stays in memory beside each candidate's copy. If there is
+    # little room for that, FAGCN is the only candidate, and trains without a trial.
     for name, own in rivals.items() if has_room(dataset, first, device) else ():
         settings = make_settings({**own, **_depth_of_sample(options), **options, "model": own["model"]})
         can_run = ranks.world_size() == 1 or settings.kind.is_divisible

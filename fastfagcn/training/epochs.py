@@ -121,7 +121,7 @@ class Run:
         return -val_loss if self.settings.select == "loss" else val - TIE_BREAK * val_loss
 
     def has_surpassed(self, saved: SavedModel) -> bool:
-        """Whether this run has trained as long as that model's had, and has an epoch as good."""
+        """Whether this run has trained for as many epochs as the saved model's run, and has one as good."""
         own, other = self.history[self.best_epoch - 1], saved.history[saved.epoch - 1]
         return len(self.history) >= len(saved.history) and self._merit(*own) >= self._merit(*other)
 

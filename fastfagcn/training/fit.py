@@ -84,7 +84,8 @@ class _Keeper:
     def __init__(self, training: Training, task: Task, run: Run, best: SavedModel | None) -> None:
         self._training, self._task, self._run = training, task, run
         self.best, self._finished_epoch = best, 0
-        # Finishing a model takes passes over the graph, which must not make checkpoints rarer.
+        # Saving a model takes passes over the graph, to calibrate it. It has a pace of its own, so that this
+        # time does not make checkpoints rarer.
         self._checkpoints, self._models = _Pace(CHECKPOINT_SECONDS), _Pace(0)
 
     def save_if_due(self) -> None:

@@ -30,7 +30,8 @@ _WEIGHT_COPIES = 7
 _COLUMN_BYTES = 100
 # The estimate may be too high, and must not turn away what would fit.
 _REFUSAL_MARGIN = 1.3
-# It may also be too low, so a model that the user did not ask for is tried only within this share of memory.
+# The estimate may also be too low, so a model that the user did not ask for is tried only within this share
+# of the memory.
 _OPTIONAL_SHARE = 0.5
 # Bytes for each given edge that has a weight, while the directions are merged and afterwards.
 _WEIGHT_BYTES = (48, 16)

@@ -68,7 +68,7 @@ class Request:
         self._new_settings()  # A bad setting is refused before any data is read.
         # A file is not read yet, since the run to resume says how to read it.
         name = name_of_file(self.data) or open_data(self.data, self.tables).name
-        # A command that names no model may be that of a training from when FAGCN was the default.
+        # Version 0.1 named its default folders after FAGCN, so a command without a model looks for those too.
         models = [self._model] + ["fagcn"] * (self._model == AUTO and "model" not in self.options)
         found = (ranks.from_main(latest_folder, parent, f"{name}-{model}") for model in models)
         return next(filter(None, found), None)

@@ -49,7 +49,7 @@ def accelerate(model: Model, *, report: Callable[[Conversion], object] | None = 
         if isinstance(module, MessagePassing):
             findings.add(_switch(name, module))
         is_routed |= route_methods(module, name, findings, is_model=module is model)
-    # Only layers and models of this package have a class from it.
+    # A model with one of this package's layers runs on the kernels already, and needs no warning.
     if not any(
         kind.__module__.startswith("fastfagcn.") for part in model.modules() for kind in type(part).mro()
     ):
@@ -79,7 +79,8 @@ def _how_it_runs(layer: MessagePassing) -> str:
 
 def _convert(layer: MessagePassing) -> None:
     layer.decomposed_layers = 1
-    # That setter and explainers leave one of PyG's two `propagate` functions bound to the instance.
+    # Setting `decomposed_layers`, or explaining the layer, binds one of PyG's two `propagate` functions to
+    # the instance. There it would hide ours.
     bound = getattr(vars(layer).get("propagate"), "__func__", None)
     if bound in (MessagePassing.propagate, type(layer).propagate):
         del layer.propagate

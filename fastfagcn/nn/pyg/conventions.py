@@ -6,7 +6,7 @@ from fastfagcn.graph import conventions as current
 
 
 class Conventions:
-    """Turns what that version stored into the number of nodes and today's `Conventions`."""
+    """Turns what version 0.2 pickled into the number of nodes and today's `Conventions`."""
 
     def __new__(cls, num_nodes: int, self_loops: bool, normalize: bool, reverse: bool, *rest: Any) -> Any:
         direction, (_, loop_weight, _) = current.DIRECTIONS[reverse], rest

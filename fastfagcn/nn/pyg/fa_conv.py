@@ -193,7 +193,7 @@ class FAConv(DropIn, PyGFAConv):
 
 
 def _check_source_of_weights(edge_index: Any, edge_weight: Tensor | None, normalize: bool) -> None:
-    """PyG's FAConv normalises no given weights but a `torch.sparse` matrix's, and needs some otherwise."""
+    """As in PyG, `normalize=False` needs weights, and True takes only those of a `torch.sparse` matrix."""
     if normalize and edge_weight is not None:
         raise ValueError(
             "edge_weight needs normalize=False; to have weights normalised, pass "

@@ -61,7 +61,8 @@ class Inference:
                 f"it needs the {manifest.num_nodes} nodes of {manifest.name} in their order"
             )
         places = folder.places_of(dataset, manifest) if is_given else np.arange(dataset.num_nodes)
-        # Without a sketch, an updated graph passes for another, so its ids may still be those of training.
+        # An older folder has no sketch, and so takes an updated graph for another one. Nodes with training's
+        # ids may then have been trained on after all.
         may_be_same = same_graph is None and not folder.sketch_path.exists()
         if same_graph is None and (same_graph := not is_given or folder.recognises(dataset, places)) is None:
             raise DataError(

@@ -52,7 +52,7 @@ class RunFolder:
         return self.run_file(run, "model.safetensors")
 
     def nodes_path(self, run: int) -> Path:
-        """All candidates share it."""
+        """The file of a run's split, which the trials of all candidates share."""
         return self.path / f"run-{run}" / "nodes.safetensors"
 
     def warn_if_unfinished(self) -> None:

@@ -108,7 +108,7 @@ class Sketch(NamedTuple):
 
 
 def _hashes(places: np.ndarray) -> np.ndarray:
-    """Nodes that training did not know are nobody's least neighbour."""
+    """A hash of each node. New nodes get the largest, so that they are never a node's least neighbour."""
     return np.where(places >= 0, pd.util.hash_array(places.astype(np.int64)).view(np.int64), _NO_NEIGHBOR)
 
 

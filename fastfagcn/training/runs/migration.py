@@ -42,7 +42,7 @@ def manifest_values(values: dict[str, Any], has_model: bool) -> dict[str, Any]:
         "scaling": {**values["scaling"], "curves": []},
         "weighting": "given" if encoding.get("weighted") else "none",
         "profile": Profile.from_ranges(Encoder.from_json(encoder), encoding.get("scales", [])).to_json(),
-        # More epochs used to reopen a choice. If it has models already, it stands.
+        # In format 2, resuming with more epochs reopened the choice. It counts as made if the run has models.
         "choice": choice and {**choice, "is_made": choice["is_made"] or has_model, "num_validation": None},
     }
 

@@ -96,7 +96,8 @@ class FolderWriter(RunFolder):
         for folder in (self.path, *self.path.glob("run-*")):
             remove_drafts(folder, _DESCRIPTIONS | _OUTCOMES)
         migration.rewrite_models(map(self.model_path, runs))
-        # A new folder is claimed first. An older format's manifest stays until what replaces it is complete.
+        # In a new folder the manifest comes first, as it marks the folder as ours. In one of an older format
+        # it comes last, so that a kill leaves the old manifest with all the files that it needs.
         if not self.manifest_path.exists():
             self._write_manifest(manifest)
         save_arrays(self.sketch_path, Sketch.of(dataset)._asdict())
