@@ -23,7 +23,12 @@ STEPS = ("search", "table", "depth", "edges", "figure")
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.accuracy", description=__doc__)
     add = parser.add_argument
-    add("steps", nargs="*", metavar="STEP", help=f"any of {', '.join(STEPS)} (default: all but search)")
+    add(
+        "steps",
+        nargs="*",
+        metavar="STEP",
+        help=f"any of {', '.join(STEPS)}; figure is the two-class experiment (default: all but search)",
+    )
     add("--model", type=patterns, metavar="NAME,...", help=f"only these of {', '.join(PUBLISHED)}")
     add("--graph", type=patterns, metavar="NAME,...", help="only these graphs, in this order")
     add("--runs", type=int, default=10, metavar="N", help="runs behind each figure (default: 10)")
@@ -36,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
         type=Path,
         default=Path("results/accuracy"),
         metavar="FOLDER",
-        help="runs logged here are reused",
+        help="runs logged here in runs.jsonl are reused, so delete that file after changing the code",
     )
     add_device_and_data(add)
     return parser

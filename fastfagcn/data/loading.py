@@ -39,7 +39,7 @@ def load_dataset(
             are settled by the likeliest reading; this is for data that a checksum will confirm.
         tables: `nodes`, a table of ids, labels, splits and features; `id`, `label`, `ends` and `weight`,
             which name columns; the lists `features`, `ignore`, `categorical` and `unlabelled`; and
-            `partial`. docs/data.md describes them.
+            `partial`. `fastfagcn train --help` describes them.
 
     >>> import torch
     >>> from torch_geometric.data import Data

@@ -11,6 +11,7 @@ The trace shows every use of them, which is what makes that safe:
 from collections.abc import Callable
 from functools import partial
 from inspect import signature
+from types import EllipsisType, NoneType
 from typing import Any
 
 import torch
@@ -27,11 +28,12 @@ from fastfagcn.rewriting.indices import known
 from fastfagcn.rewriting.single_calls import outside_single_calls
 from fastfagcn.rewriting.spellings import GATHERS, SCATTERS, keywords, operation, read
 from fastfagcn.rewriting.steps import Step
-from fastfagcn.rewriting.trace import Trace, example, line_of
+from fastfagcn.rewriting.trace import Trace, example, line_of, memory_order
 
 _DEVICES = "cpu", "cuda"
 _SUMS_OF_CHANNELS = {"sum", "mean", "linear", "matmul", "mm", "mv", "addmm"}
 _SUMS_OF_CHANNELS |= {"einsum", "vecdot", "cosine_similarity"}
+_KEEP_OPERANDS = {"add", "sub", "rsub", "mul", "cat", "hstack", "column_stack", "edge_softmax"}
 
 
 def backend(module: GraphModule, _: Any, options: dict[str, Any] | None = None) -> Callable[..., Any]:
@@ -130,6 +132,9 @@ class _Rewriter:
             if operation(node)[1] and (read(SCATTERS, node) is None or self._starts_at_zero(node)):
                 self.trace.edits[self.trace.storage(node)].remove(node)
         steps = {node: self._step(node, found) for node, found in chosen.items()}
+        orders = {node: memory_order(node) for node in steps}
+        if any(list(order) != sorted(order) for order in orders.values()):
+            steps = {node: step._replace(memory_order=orders[node]) for node, step in steps.items()}
         has_gathers = any(
             (step.name in SCATTERS or step.name in _SUMS_OF_CHANNELS)
             and step.rules
@@ -139,10 +144,12 @@ class _Rewriter:
         self.dead_ends = [s for node, s in steps.items() if not s.rules and self._reads(node, self.wide)]
         outlined = {node: self._outlined(node) for node in self.trace.nodes}
         copied = {node: self._copied(node, step) for node, step in steps.items()}
+        exposed = {node: self._exposed(node, step) for node, step in steps.items()}
         for node in self.trace.nodes:
             self._pass_through(node, outlined[node], tidying.outline)
             if (step := steps.get(node)) is not None:
                 self._pass_through(node, copied[node], _copy)
+                self._pass_through(node, exposed[node], _copy_for_backward)
                 if step.starts_at_zero:
                     _leave_unfilled(node.args[0])
                 node.kwargs = keywords(node) if step.rules else node.kwargs
@@ -191,7 +198,26 @@ class _Rewriter:
         scatter = read(SCATTERS, node)
         operands = [scatter.index] if scatter is not None and step.rules else []
         operands = node.all_input_nodes if node in self.waiting else operands
+        # A view must see the edits of what it views.
+        operands = [given for given in operands if self.trace.storage(given) != self.trace.storage(node)]
         return [given for given in operands if self.trace.is_edited_after(given, node)]
+
+    def _exposed(self, node: Node, step: Step) -> list[Node]:
+        """The operands that the kernels may save for the backward pass, and the caller edit before it."""
+        tensors = [given for given in node.all_input_nodes if isinstance(example(given), Tensor)]
+        # Torch's own product saves a factor too, if the other one is trained.
+        is_saved_anyway = step.name == "mul" and any(
+            example(given).requires_grad for given in tensors if given in self.waiting
+        )
+        if node not in self.waiting or step.name not in _KEEP_OPERANDS or is_saved_anyway:
+            return []
+        return [
+            given
+            for given in tensors
+            if self.trace.is_shared(given)
+            and example(given).is_floating_point()
+            and not isinstance(example(given), torch.nn.Parameter)
+        ]
 
     def _is_filled(self, node: Any, fill: float, moment: Node) -> bool:
         edits = self.trace.edits[self.trace.storage(node)] if isinstance(node, Node) else []
@@ -266,10 +292,10 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, Tensor) and value.dtype in (torch.int64, torch.int32)
 
 
-def _picks(keys: Any) -> bool:
-    if isinstance(keys, tuple):
-        return any(map(_picks, keys))
-    return isinstance(example(keys), (Tensor, list, bool))
+def _picks(arguments: tuple[Any, ...]) -> bool:
+    """Whether indexing by these may pick or reorder entries, as a tensor, a list or a range does."""
+    keys = [key for given in arguments for key in (given if isinstance(given, tuple) else [given])]
+    return any(type(example(key)) not in (int, torch.SymInt, slice, NoneType, EllipsisType) for key in keys)
 
 
 def _accepts(rule: rules.Rule, node: Node) -> bool:
@@ -293,6 +319,10 @@ def _call_on(prepare: Any, function: Any, tensor: Tensor, /, *args: Any, **kwarg
 
 def _copy(value: Any) -> Any:
     return value if isinstance(value, (EdgeValue, tuple)) else value.clone()
+
+
+def _copy_for_backward(value: Any) -> Any:
+    return _copy(value) if torch.is_grad_enabled() else value
 
 
 def _leave_unfilled(zeros: Any) -> None:

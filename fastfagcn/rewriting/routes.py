@@ -158,12 +158,13 @@ class Router:
             warnings.warn(f"fastfagcn.accelerate fused nothing in this model.{why}", stacklevel=7)
 
 
-def _size_of(argument: Any) -> int:
+def _size_of(argument: Any, depth: int = 3) -> int:
     """The numbers in a tensor, or in the tensors of a dictionary or of PyG's `Data`."""
     if isinstance(argument, Tensor):
         return argument.numel()
-    parts = argument.values() if isinstance(argument, dict) else getattr(argument, "stores", ())
-    return sum(_size_of(dict(part) if hasattr(part, "to_dict") else part) for part in parts)
+    stores = argument.stores if hasattr(type(argument), "stores") else []
+    mappings = [argument] if isinstance(argument, dict) else stores
+    return sum(_size_of(value, depth - 1) for each in mappings if depth for value in each.values())
 
 
 def _rewrite(module: GraphModule) -> Rewritten:

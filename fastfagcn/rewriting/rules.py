@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fastfagcn.checks import FEATURE_DTYPES, PLAIN_TYPES
 from fastfagcn.rewriting import indices, single_calls
@@ -194,7 +193,7 @@ def subtract_from(step: Any, input: Any, other: Any) -> EdgeValue | None:
 
 @rule("div")
 def divide(step: Any, input: Any, other: Any) -> EdgeValue | None:
-    """A narrower divisor becomes a factor, in a dtype whose range leaves room for its inverse."""
+    """A narrower divisor becomes a factor, if its inverse and that one's gradient are in range."""
     if (
         not isinstance(input, EdgeValue)
         or step.dtype.itemsize < 4
@@ -202,14 +201,18 @@ def divide(step: Any, input: Any, other: Any) -> EdgeValue | None:
     ):
         return None
     input, other = pair
-    if not isinstance(other, EdgeValue):
-        return scaled(input, 1 / other) if isinstance(other, Tensor) or other else None
-    if other.width >= input.width:
+    if not isinstance(other, (EdgeValue, Tensor)):
+        return scaled(input, 1 / other) if other else None
+    if isinstance(other, EdgeValue) and other.width >= input.width:
         return None
-    inverse = (
-        other.computed(1 / other.safe) if isinstance(other, Rows) else Given(1 / other.made(), other.axis)
+    divisor = (other.safe if isinstance(other, Rows) else made(other)).to(step.dtype)
+    if not divisor.detach().abs().min() > math.sqrt(torch.finfo(step.dtype).tiny):
+        return None
+    if isinstance(other, Tensor):
+        return scaled(input, 1 / divisor)
+    return Product(
+        [input, other.computed(1 / divisor) if isinstance(other, Rows) else Given(1 / divisor, other.axis)]
     )
-    return Product([input, inverse])
 
 
 @rule("cat")
@@ -304,7 +307,13 @@ def _total(step: Any, value: EdgeValue | None, dim: Any) -> EdgeValue | None:
 def cosine(step: Any, x1: Any, x2: Any, dim: int = 1, eps: float = 1e-8) -> EdgeValue | None:
     if not all(isinstance(x, Rows) and x.shape == x1.shape and _channel_dims(x, dim) for x in (x1, x2)):
         return None
-    return dot(step, *(x.computed(functional.normalize(x.safe, dim=dim, eps=eps)) for x in (x1, x2)), dim)
+    return dot(step, *(x.computed(_unit_rows(x.safe, dim, eps)) for x in (x1, x2)), dim)
+
+
+def _unit_rows(nodes: Tensor, dim: int, eps: float) -> Tensor:
+    """As in torch's cosine, a norm that is raised to `eps` still has its gradient."""
+    norms = torch.linalg.vector_norm(nodes, dim=dim, keepdim=True)
+    return nodes / (norms + (norms.clamp(min=eps) - norms).detach())
 
 
 @rule("einsum")
@@ -443,9 +452,9 @@ def reduce_nodes(step: Any, input: Any, dim: Any = None, *arguments: Any, **opti
 
 
 @rule("norm vector_norm normalize")
-def norm(step: Any, input: Any, p: Any = 2, dim: Any = None, *arguments: Any, **options: Any) -> Rows | None:
-    dim, p = 1 if dim is None and step.name == "normalize" else dim, options.pop("ord", p)
-    return _across_channels(input, dim, lambda nodes: step.as_written(nodes, p, dim, *arguments, **options))
+def norm(step: Any, input: Any, *arguments: Any, **options: Any) -> Rows | None:
+    dim = arguments[1] if len(arguments) > 1 else options.get("dim", 1 if step.name == "normalize" else None)
+    return _across_channels(input, dim, lambda nodes: step.as_written(nodes, *arguments, **options))
 
 
 @rule("layer_norm rms_norm")

@@ -33,8 +33,10 @@ FEWEST_TO_DROP = 4096  # For fewer numbers, torch's dropout is as quick.
 def dropout(x: Tensor, p: float, training: bool, line: str | None = None) -> Tensor:
     """Code that is recomputed must draw the same mask both times, and so keeps torch's."""
     is_large = type(x) in PLAIN_TYPES and x.is_cpu and x.numel() >= FEWEST_TO_DROP
+    # Torch's result keeps the strides of x, on which a later `view` may depend.
+    has_kernel = is_large and x.layout is torch.strided and x.is_contiguous()
     may_be_recomputed = not torch.is_grad_enabled() or is_checkpointed()
-    if not (training and is_large and type(p) is float and 0 < p < 1) or may_be_recomputed:
+    if not (training and has_kernel and type(p) is float and 0 < p < 1) or may_be_recomputed:
         return functional.dropout(x, p, training)
     note(True, "dropout draws its mask in the same pass", line or _callers_line())
     return feature_dropout.dropout(x, p)

@@ -37,6 +37,7 @@ from fastfagcn.rewriting.indices import Index
 # With a gate for each channel the kernels save memory traffic, but no arithmetic. Torch is faster until the
 # gates outgrow the cache.
 FEWEST_WIDE_GATES = 1 << 22
+_LARGEST_WEIGHT_OF_TERMS = 16
 
 
 def fused_sum(value: EdgeValue, targets: Index) -> Tensor | None:
@@ -45,7 +46,7 @@ def fused_sum(value: EdgeValue, targets: Index) -> Tensor | None:
         return None
     *others, widest = sorted(Product.parts_of(value), key=lambda part: (part.width, isinstance(part, Rows)))
     match widest:
-        case Sum() if not _needs_wide_weights(others, widest):
+        case Sum() if not _needs_wide_weights(others, widest) and not any(map(_magnifies, others)):
             return reduce(add, [_sum(Product.of([*others, term]), targets) for term in widest.parts])
         case Joined() if all(other.shape[-1] == 1 for other in others):
             return torch.cat([_sum(Product.of([*others, part]), targets) for part in widest.parts], -1)
@@ -58,6 +59,11 @@ def _needs_wide_weights(factors: Sequence[EdgeValue], terms: Sum) -> bool:
     """Whether summing term by term is in vain, as a real term needs a wide factor to be made anyway."""
     has_wide_factor = any(factor.width == terms.width for factor in factors)
     return has_wide_factor and any(isinstance(term, Given) for term in terms.parts)
+
+
+def _magnifies(factor: EdgeValue) -> bool:
+    """Whether a weight could blow up the rounding of terms that cancel, as in (x[i] - x[j]) / distance."""
+    return isinstance(factor, Given) and not factor.made().detach().abs().max() <= _LARGEST_WEIGHT_OF_TERMS
 
 
 def _sum(value: EdgeValue, targets: Index) -> Tensor:

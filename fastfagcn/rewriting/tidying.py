@@ -84,6 +84,8 @@ def join_softmaxes(graph: Graph) -> None:
         score, trace = arguments[0], Trace(graph)
         outside = [(user, part) for part in chain for user in part.users if user not in (*chain, node)]
         is_edited = any(trace.is_edited_after(given, chain[-1]) for given in (score, arguments[2]))
+        fills = [given for part in chain for given in part.all_input_nodes if fill_of(given) is not None]
+        is_edited |= any(edit not in chain for fill in fills for edit in trace.edits[trace.storage(fill)])
         if (
             is_edited
             or trace.is_interrupted(score, node)

@@ -3,11 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Hashable
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.nn import functional
 
 from fastfagcn.rewriting.findings import users_line
 from fastfagcn.rewriting.spellings import operation
@@ -19,6 +22,15 @@ _WATCHERS = ("register_hook", "retain_grad", "backward")
 def example(node: Any) -> Any:
     """The tensor without data, or other value, that a node gave while it was traced."""
     return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def memory_order(node: Node) -> tuple[int, ...]:
+    """The dimensions of a node's tensor, from the largest stride to the smallest. Empty if in doubt."""
+    value = example(node)
+    strides = value.stride() if isinstance(value, Tensor) and value.layout is torch.strided else ()
+    ranks = [sum(statically_known_true(stride >= other) for other in strides) for stride in strides]
+    order = tuple(sorted(range(len(strides)), key=lambda dim: -ranks[dim]))
+    return order if all(statically_known_true(strides[a] >= strides[b]) for a, b in pairwise(order)) else ()
 
 
 def line_of(node: Node) -> str:
@@ -33,13 +45,18 @@ def is_opaque(node: Node) -> bool:
 
 
 def edited_by(node: Node) -> list[Node]:
-    name, in_place = operation(node)
+    in_place = operation(node)[1]
     if is_opaque(node) or "out" in node.kwargs:
         return node.all_input_nodes
-    if name == "embedding" and any(isinstance(limit, float) for limit in node.args[3:4]):  # max_norm
+    if node.target is functional.embedding and _max_norm(*node.args, **node.kwargs):
         return node.all_input_nodes
     is_on_a_list = bool(node.args) and isinstance(node.args[0], (list, tuple))
     return [] if not in_place else node.all_input_nodes if is_on_a_list else node.all_input_nodes[:1]
+
+
+def _max_norm(*args: Any, max_norm: Any = None, **_: Any) -> Any:
+    """With this argument, an embedding rescales the rows of its weight in place."""
+    return args[3] if len(args) > 3 else max_norm
 
 
 class Trace:

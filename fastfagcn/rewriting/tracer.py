@@ -47,7 +47,9 @@ class Traced:
     """Calls a method through traces of its own, which `backend` rewrites."""
 
     def __init__(self, name: str, backend: Callable[..., Any], is_whole: bool) -> None:
-        self._function = torch.compile(own_copy(_call, name), backend=backend, fullgraph=is_whole)
+        self._function = torch.compile(
+            own_copy(_call_if_traced if is_whole else _call, name), backend=backend, fullgraph=is_whole
+        )
         self._set_options = _compat.tracer_options(**_OPTIONS, suppress_errors=not is_whole)
         self._calls = 0
 
@@ -64,6 +66,13 @@ class Traced:
 
 
 def _call(method: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    return method(module, *args, **kwargs)
+
+
+def _call_if_traced(method: Any, module: Any, args: Any, kwargs: Any) -> Any:
+    """Torch objects to an untraced call only after running it, when a second try would repeat its effects."""
+    if not torch.compiler.is_compiling():
+        raise RuntimeError("torch's tracer is switched off, or found no tensor to follow")
     return method(module, *args, **kwargs)
 
 

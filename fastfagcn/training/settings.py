@@ -32,7 +32,7 @@ def _with_the_models_own(cls: type) -> type:
 @dataclass(frozen=True)
 @_with_the_models_own
 class Settings:
-    """The checked settings of a training; docs/command-line.md describes each one."""
+    """The checked settings of a training; `fastfagcn train --help` describes each one."""
 
     model: str = setting(
         "fagcn",

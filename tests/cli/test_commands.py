@@ -109,9 +109,11 @@ def test_no_other_column_stands_in_for_an_absent_label_column(cli, nodes, capsys
     assert "the classes are the predicted ones" in capsys.readouterr().err
 
 
-def test_the_manual_lists_every_setting():
-    manual = (ROOT / "docs" / "command-line.md").read_text()
-    assert not [name for name in vars(ff.Settings()) if f"`--{name.replace('_', '-')}" not in manual]
+def test_the_help_lists_every_setting(capsys):
+    with pytest.raises(SystemExit):
+        main(["train", "--help"])
+    text = capsys.readouterr().out
+    assert not [name for name in vars(ff.Settings()) if f"--{name.replace('_', '-')}" not in text]
 
 
 def test_train_needs_no_data_and_never_reuses_a_folder(cli):

@@ -8,6 +8,7 @@ LEFT_OUT = {
         "*compil*",
         "*::test_reduce_overhead_*",
         "*::test_opcheck*",
+        "tests/rewriting/test_spellings.py::*",
         "*::test_registered_op*",
         "tests/nn/test_sata.py::test_draws_follow_the_seed_*",
     ],
@@ -18,6 +19,7 @@ LEFT_OUT = {
         "tests/training/test_partitioned.py::*",
     ],
     "autograd makes the zeros for a missing gradient in C++, where their device cannot be seen": [
+        "tests/ops/test_fa_aggregate.py::test_gradcheck*",
         "tests/ops/test_gated_aggregate.py::test_gradcheck*",
         "*::test_spmm_with_dropout_is_differentiable_twice*",
         "*::test_zero_gradients_that_have_no_memory*",

@@ -6,10 +6,21 @@ import pytest
 import torch
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
+from torch_geometric.data import HeteroData
 from torch_geometric.utils import softmax
 
 import fastfagcn as ff
-from tests.rewriting.harness import NODES, WIDTH, Written, accelerated, compare, example, kernels_in, total
+from tests.rewriting.harness import (
+    NODES,
+    WIDTH,
+    Written,
+    accelerated,
+    assert_same_outcome,
+    compare,
+    example,
+    kernels_in,
+    total,
+)
 
 HAZARDS = {}
 
@@ -187,6 +198,75 @@ def zeros_that_are_used_twice(m, x, j, i):
     return zeros.index_add(0, i, x[j]) + zeros.index_add(0, j, x[i]) + zeros
 
 
+@hazard(False)
+def columns_picked_by_a_tuple_or_a_range(m, x, j, i):
+    return total(x[:, :3][j][:, (2, 0, 1)], i), total(x[j][:, range(WIDTH - 1, -1, -1)], i)
+
+
+@hazard(True)
+def a_norm_over_two_dimensions(m, x, j, i):
+    return total(x[j] * torch.linalg.norm(x[j].view(-1, 3, 4), dim=(1, 2))[:, None], i)
+
+
+@hazard(True)
+def a_copy_of_the_rows_is_edited(m, x, j, i):
+    rows = x[j][:, :6]
+    first, second = rows.contiguous(), rows.to(x.dtype, copy=True)
+    first[:, 0] = second[:, 1] = 0
+    return total(rows.cumsum(1) + first + second, i), total(x[j], i)
+
+
+@hazard(True)
+def a_view_that_needs_the_strides_as_written(m, x, j, i):
+    heads_first = x.view(-1, 3, 4)[j].transpose(0, 1) * m.score(x)[i].view(1, -1, 1)
+    return total(heads_first.erf().transpose(0, 1).view(len(j), -1), i) + total(x[j], i)
+
+
+@hazard(True)
+def a_divisor_of_less_precision(m, x, j, i):
+    return total(x[j] / torch.tensor(3), i) + total(x[j] / torch.tensor(12.0).sqrt(), i)
+
+
+@hazard(False)
+def a_divisor_whose_square_underflows(m, x, j, i):
+    powers = (m.score(x)[j] - 400).exp()
+    return total(powers * x[j] / total(powers, i)[i], i)
+
+
+@hazard(True)
+def a_cosine_of_rows_shorter_than_eps(m, x, j, i):
+    return total(x[j] * F.cosine_similarity(x[i] / 100, x[j] / 100, eps=0.05)[:, None], i)
+
+
+@hazard(False)
+def an_embedding_that_rescales_its_weight(m, x, j, i):
+    table = x.detach().clone()
+    rows = table[j]
+    return total(F.embedding(i, table, max_norm=1), j) + total(rows * x[j], i)
+
+
+@hazard(True)
+def a_softmax_whose_totals_start_above_zero(m, x, j, i):
+    scores = m.score(x)[j].cumsum(1)
+    peaks = scores.new_zeros(NODES, 1).scatter_reduce(0, i[:, None], scores, "amax", include_self=False)
+    powers, totals = (scores - peaks[i]).exp(), scores.new_zeros(NODES, 1)
+    totals[:30] = 1
+    return total(powers / totals.index_add(0, i, powers)[i] * x[j], i)
+
+
+@hazard(False)
+def differences_over_their_lengths(m, x, j, i):
+    """A node's edge to itself has an exact 0 here, times a huge weight."""
+    loops = torch.cat([i[:20], j[20:]])
+    differences = x.detach()[i] - x.detach()[loops]
+    return total(differences / differences.norm(dim=1, keepdim=True).clamp(min=1e-12), i) * x
+
+
+@hazard(True)
+def differences_with_ordinary_weights(m, x, j, i):
+    return total((x[j] - x[i]) * j.double().cos()[:, None], i)
+
+
 def an_error_that_the_model_catches(m, x, j, i):
     try:
         return total(x[j + 1], i)
@@ -224,6 +304,69 @@ def test_the_caller_may_edit_the_input_and_the_result_before_the_backward_pass()
         h += version(h, edge_index).relu_()
         gradients.append(torch.autograd.grad(h.sin().sum(), (x, version.score.weight)))
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        lambda m, x, j, i, e: m.pair_map(torch.cat([x[j], e], 1)),
+        lambda m, x, j, i, e: (m.score(x)[i] + m.score(x)[j] + e[:, :1]).sigmoid() * x[j],
+        lambda m, x, j, i, e: softmax(e[:, :1], i, None, NODES) * x[j],
+        lambda m, x, j, i, e: m.square(x.detach()[j] * e[:, :1].detach()),
+    ],
+    ids=["joined", "in a gate", "in a softmax", "a weight"],
+)
+def test_the_caller_may_edit_the_edges_features_before_the_backward_pass(message):
+    class Layer(Written):
+        def forward(self, x, j, i, e):
+            return total(message(self, x, j, i, e), i)
+
+    model, (x, (j, i)), gradients = Layer(None), example(), []
+    for version in (model, accelerated(model)[0]):
+        e = x[i].cos()
+        e += version(x, j, i, e)[j]
+        trained = x, *version.parameters()
+        gradients.append(torch.autograd.grad(e.sin().sum(), trained, materialize_grads=True))
+    torch.testing.assert_close(*gradients)
+
+
+def test_dropout_keeps_the_strides():
+    def body(m, x, j, i):
+        return total(F.dropout(x.t(), 0.5).t().view(-1).view_as(x)[j], i)
+
+    assert ff.accelerate(Written(body))(*example(width=100)).shape == (NODES, 100)
+
+
+def test_a_rule_that_fails_does_not_restart_the_call():
+    model = Written(lambda m, x, j, i: total(m.norm(x)[j], i) + x[j].split([len(j)])[0].mean(0))
+    assert_same_outcome(accelerated(model)[0], model, *example())
+
+
+@pytest.mark.filterwarnings("ignore:fastfagcn.accelerate fused nothing")
+def test_a_call_runs_once_if_the_tracer_is_switched_off():
+    calls = []
+    model = ff.accelerate(Written(lambda m, x, j, i: calls.append(1) or total(x[j], i)))
+    with torch._dynamo.config.patch(disable=True):
+        model(*example())
+    assert calls == [1]
+
+
+def test_the_arguments_are_only_read():
+    class Config:
+        def to_dict(self):
+            return {}
+
+    class Model(torch.nn.Module):
+        def forward(self, batch):
+            j, i = batch["graph"]["a", "a"].edge_index
+            return total(batch["graph"]["a"].x[j], i)
+
+    graph = HeteroData()
+    graph["a"].x, graph["a", "to", "a"].edge_index = example()
+    batch = {"graph": graph, "config": Config()}
+    batch["itself"] = batch
+    torch.testing.assert_close(ff.accelerate(Model())(batch), Model()(batch))
+    assert graph.node_types == ["a"]
 
 
 @pytest.mark.filterwarnings("ignore:fastfagcn.accelerate fused nothing")

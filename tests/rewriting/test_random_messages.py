@@ -22,6 +22,8 @@ m.square({R}); {R} @ m.square.weight; m.pair_map(torch.cat([{R}, {R}], 1)); F.no
 torch.cat([{R}[:, :2], {R}[..., 2:]], -1); torch.cat({R}.chunk(2, 1)[::-1], 1); {R}.clone().mul_({S})
 ({R} + 0).add_({R}); ({R} * 1).relu_(); {R}.detach(); {R}.to(x.dtype); {R}.t().t(); {R}.clamp(-1, 1)
 ({R}.reshape(-1, 2, 3) * {H}[..., None]).flatten(1); {S}.expand(-1, 6) * {R}; F.dropout({R}, 0.5, False)
+{R}[:, (5, 4, 3, 2, 1, 0)]; edited({R}); {R} / (0.01 + {S}.abs()); ({R}.t() * {S}.t()).erf().t()
+({R}.reshape(-1, 2, 3).transpose(0, 1) * 2).transpose(0, 1).flatten(1)
 ({R}.reshape(-1, 6, 1) * {H}[:, None]).mean(2); torch.einsum("ef,gf->eg", {R}, m.square.weight)
 """
 SCORES = """
@@ -54,6 +56,14 @@ def body(m, x, j, i):
 """
 
 
+def edited(rows):
+    rows = rows * 1
+    view = rows[:, 1:]
+    rows[::2] = 1
+    view.mul_(2)
+    return rows + view[:, :1]
+
+
 def choices(text):
     return st.sampled_from([part.strip() for part in text.strip().replace("\n", ";").split(";")])
 
@@ -71,7 +81,7 @@ def expressions(draw, templates, depth):
 @settings(max_examples=int(os.environ.get("FASTFAGCN_EXAMPLES", "25")))
 @given(st.lists(expressions(RESULTS, 3), min_size=3, max_size=3))
 def test_random_message_functions(results):
-    names = {"torch": torch, "F": F, "scatter": scatter, "softmax": softmax, "__name__": __name__}
+    names = {"torch": torch, "F": F, "scatter": scatter, "softmax": softmax, "edited": edited, "__name__": __name__}
     exec(FUNCTION.format(", ".join(results)), names)
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:
