@@ -50,6 +50,9 @@ def release_saved_tensors(ctx: Any) -> None:
 # How many dispatch modes are active, such as a fake mode or a FLOP counter. Each wants to see every op.
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
+# The functions of `torch` itself, whatever a library has since put in their place, as PyG does.
+BUILT_IN_FUNCTIONS = torch._C._VariableFunctions
+
 # Whether a gradient is a whole batch of them, from `autograd.grad(is_grads_batched=True)`.
 is_batch_of_gradients = torch._C._functorch.is_legacy_batchedtensor
 

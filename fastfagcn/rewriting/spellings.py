@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
+from fastfagcn._compat import BUILT_IN_FUNCTIONS
+
 _NAMESPACES = (torch, Tensor, functional, operator, torch.linalg, torch.special, torch.fft, builtins, math)
 _SYNONYMS = {
     "concat": "cat",
@@ -62,7 +64,7 @@ def _public_name(function: Any) -> str:
     `index_select`.
     """
     own = getattr(function, "__name__", "")
-    if any(getattr(home, own, None) is function for home in _NAMESPACES):
+    if any(getattr(home, own, None) is function for home in (*_NAMESPACES, BUILT_IN_FUNCTIONS)):
         return own
     return next((name for home in _NAMESPACES for name, value in vars(home).items() if value is function), "")
 

@@ -81,7 +81,14 @@ def expressions(draw, templates, depth):
 @settings(max_examples=int(os.environ.get("FASTFAGCN_EXAMPLES", "25")))
 @given(st.lists(expressions(RESULTS, 3), min_size=3, max_size=3))
 def test_random_message_functions(results):
-    names = {"torch": torch, "F": F, "scatter": scatter, "softmax": softmax, "edited": edited, "__name__": __name__}
+    names = {
+        "torch": torch,
+        "F": F,
+        "scatter": scatter,
+        "softmax": softmax,
+        "edited": edited,
+        "__name__": __name__,
+    }
     exec(FUNCTION.format(", ".join(results)), names)
     torch.manual_seed(0)
     with pytest.MonkeyPatch.context() as patch:

@@ -5,6 +5,9 @@ import torch
 from torch.nn import functional as F
 from torch_geometric.utils import scatter, softmax
 
+from fastfagcn._compat import BUILT_IN_FUNCTIONS
+from fastfagcn.rewriting import sums
+from fastfagcn.rewriting.spellings import operation
 from tests.rewriting.harness import (
     NODES,
     WIDTH,
@@ -137,10 +140,17 @@ KINDS = {"spmm": SUMS, "edge_dot": DOTS, "fa_aggregate": FAGCNS, "gated_aggregat
 @pytest.mark.parametrize(
     "kernel, name", [(kernel, name) for kernel, bodies in KINDS.items() for name in bodies]
 )
-def test_a_spelling_reaches_its_kernel(kernel, name):
+def test_a_spelling_reaches_its_kernel(kernel, name, monkeypatch):
+    monkeypatch.setattr(sums, "FEWEST_WIDE_GATES", 0)
     found = compare(Written(KINDS[kernel][name]), *example())
     assert kernels_in(found) == {kernel}
     assert is_wholly_fused(found), [str(finding) for finding in found]
+
+
+def test_a_function_that_pyg_has_replaced_is_still_known():
+    """The tracer sees it behind PyG's wrapper, if it has run before PyG is imported."""
+    node = torch.fx.Graph().call_function(BUILT_IN_FUNCTIONS.index_select)
+    assert operation(node) == ("index_select", False)
 
 
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
