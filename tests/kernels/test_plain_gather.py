@@ -75,7 +75,7 @@ def test_each_loop(instruction_set, nodes, edges, hub, weighting, width, eps):
 
 
 @pytest.mark.parametrize("weighting", WEIGHTINGS)
-@pytest.mark.parametrize(("width", "eps"), [(128, 0.3), (192, 0.0)])
+@pytest.mark.parametrize(("width", "eps"), [(256, 0.3), (320, 0.0)])
 @pytest.mark.parametrize("instruction_set", backends.INSTRUCTION_SETS)
 def test_slabs_of_channels(instruction_set, weighting, width, eps, monkeypatch):
     """With so small a cache the rows are gathered from slabs, unless they have a visiting order."""
