@@ -56,9 +56,18 @@ def fused_sum(value: EdgeValue, targets: Index) -> Tensor | None:
 
 
 def _needs_wide_weights(factors: Sequence[EdgeValue], terms: Sum) -> bool:
-    """Whether summing term by term is in vain, as a real term needs a wide factor to be made anyway."""
-    has_wide_factor = any(factor.width == terms.width for factor in factors)
-    return has_wide_factor and any(isinstance(term, Given) for term in terms.parts)
+    """Whether summing term by term is in vain, as a factor as wide as the terms must be made anyway."""
+    wide = [factor for factor in factors if factor.width == terms.width]
+    has_real_term = any(isinstance(term, Given) for term in terms.parts)
+    are_gates_fused = not _has_few_wide_gates(terms.width, terms.edges)
+    return any(
+        has_real_term or not (isinstance(factor, Rows) or (isinstance(factor, Gate) and are_gates_fused))
+        for factor in wide
+    )
+
+
+def _has_few_wide_gates(width: int, edges: int) -> bool:
+    return MOST_SCORES < width < FEWEST_WIDE_GATES / edges
 
 
 def _magnifies(factor: EdgeValue) -> bool:
@@ -98,7 +107,7 @@ def _gather(sources: Index, targets: Index, inside: list[EdgeValue], of_targets:
     of_sources, weights = _at(sources, inside)
     heads = _Heads(inside, weights)
     gate = next((part for part in weights if _is_fusable(part, targets)), None)
-    if heads.channels == 1 and MOST_SCORES < heads.count < FEWEST_WIDE_GATES / targets.edges:
+    if heads.channels == 1 and _has_few_wide_gates(heads.count, targets.edges):
         return None
     if gate is not None and all(part.width == 1 for part in weights if part is not gate):
         weights = [part for part in weights if part is not gate]
