@@ -14,6 +14,7 @@ import fastfagcn as ff
 
 from .agreement import assert_same
 from .cases import OURS, Case
+from .compiling import ONE_THREAD
 from .graphs import BATCHES, generated_edges
 from .user_models import EPS, FAGCNS, MODELS
 
@@ -27,7 +28,8 @@ def plan(scope):
     for graph in scope.graphs(standard=["minesweeper", "pubmed", "photo", "tolokers"]):
         for width in scope.widths(standard=[64]):
             for model in MODELS:
-                peers = [OURS, WRITTEN, COMPILED] + [OUR_LAYERS] * (model in FAGCNS)
+                peers = [OURS, *[OUR_LAYERS] * (model in FAGCNS), WRITTEN, COMPILED]
+                peers += [] if scope.on_gpu else [COMPILED + ONE_THREAD]
                 yield Case("accelerate", graph, width, dropout=0.5, detail=model), peers
     for group, graph in STREAMS.items():
         for width in scope.widths(standard=[64]) if not scope.own_graphs else ():
@@ -64,9 +66,9 @@ def _loss(out, labels):
 
 
 def _contender(peer, model, edges):
-    if peer == COMPILED:
+    if peer.startswith(COMPILED):
         torch.compiler.reset()
-        return torch.compile(model, dynamic=False)
+        return torch.compile(model, dynamic=False, options={"cpp.threads": 1} if ONE_THREAD in peer else None)
     if peer == OUR_LAYERS:
         return OnOurLayers(model, edges.edge_index, edges.num_nodes)
     return ff.accelerate(model) if peer == OURS else model
