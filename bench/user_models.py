@@ -106,7 +106,7 @@ class AdditiveAttention(Scored):
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
         return self.propagate(edge_index, x=x)
 
-    def message(self, x_i: Tensor, x_j: Tensor, index: Tensor, size_i: Any) -> Tensor:
+    def message(self, x_i: Tensor, x_j: Tensor, index: Tensor, size_i: int) -> Tensor:
         scores = functional.leaky_relu(self.gate(torch.cat([x_i, x_j], dim=-1)), 0.2)
         return x_j * softmax(scores, index, num_nodes=size_i)
 

@@ -24,6 +24,20 @@ def in_transform() -> bool:
     )
 
 
+_TRACES_NAMED_TUPLES = torch.__version__ >= "2.11"
+
+
+def can_read_named_tuples() -> bool:
+    """False inside `torch.compile` up to torch 2.10, which cannot follow their properties and slices."""
+    return _TRACES_NAMED_TUPLES or not torch.compiler.is_dynamo_compiling()
+
+
+def replaced(record: Any, **changes: Any) -> Any:
+    """A named tuple's `_replace`, which `torch.compile` cannot follow in every version."""
+    kind = type(record)
+    return kind(*[changes.get(name, record[place]) for place, name in enumerate(kind._fields)])
+
+
 _HAS_EXPORTING_FLAG = hasattr(torch.compiler, "_is_exporting_flag")  # up to torch 2.15
 
 

@@ -54,6 +54,9 @@ for end in "${ends[@]}"; do
             # PyG 2.6's own to_hetero fails on torch 2.8.
             --deselect=tests/nn/test_drop_ins_tools.py::test_heterogeneous_models
             --deselect=tests/nn/test_fa_conv_unfused.py::test_heterogeneous_models
+            --deselect=tests/rewriting/test_tools.py::test_to_hetero
+            # torch 2.8 cannot trace a mean into a number of rows that the data decides, so it runs as written.
+            "--deselect=tests/rewriting/test_other_styles.py::test_a_style[hypergraph]"
             # Triton 3.4 needs ROCm's linker to compile for AMD.
             --deselect=tests/kernels/test_gather_triton.py
         )

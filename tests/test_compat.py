@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -410,3 +411,15 @@ def test_a_backward_pass_can_release_its_saved_tensors(retain_graph):
 
     Saves.apply(torch.ones((), requires_grad=True)).backward(retain_graph=retain_graph)
     assert still_alive == [retain_graph]
+
+
+def test_a_named_tuple_is_replaced_inside_a_compiled_function():
+    class Pair(NamedTuple):
+        left: torch.Tensor
+        right: torch.Tensor
+
+    def doubled(x):
+        return _compat.replaced(Pair(x, x), left=2 * x)
+
+    left, right = torch.compile(doubled, backend="eager", fullgraph=True)(torch.ones(1))
+    assert (left.item(), right.item()) == (2, 1)

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fastfagcn._compat import TRACING_TENSORS
+from fastfagcn._compat import TRACING_TENSORS, replaced
 from fastfagcn.checks import accumulator_dtype, scale_dtype
 
 Normalization = bool | Literal["mean"]
@@ -76,7 +76,7 @@ class Conventions(NamedTuple):
             if not self.keeps_given_loops:
                 of_loops = torch.cat([weights, of_loops[:1]])[last_loops(index, num_nodes)]
                 weights = weights.masked_fill(index[0] == index[1], 0)
-            index = self._replace(keeps_given_loops=True).with_loops(index, num_nodes)
+            index = replaced(self, keeps_given_loops=True).with_loops(index, num_nodes)
             weights = torch.cat([weights, of_loops])
         if self.normalize:
             roots = inverse_roots(weighted_degrees(index[1], weights, num_nodes), name)

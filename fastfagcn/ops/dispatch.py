@@ -13,7 +13,12 @@ from typing import Any, TypeVar, get_args, get_type_hints
 import torch
 from torch import Tensor
 
-from fastfagcn._compat import apply_outside_transforms, count_dispatch_modes, in_transform
+from fastfagcn._compat import (
+    apply_outside_transforms,
+    can_read_named_tuples,
+    count_dispatch_modes,
+    in_transform,
+)
 from fastfagcn.checks import PLAIN_TYPES
 from fastfagcn.kernels.layout import Layout
 from fastfagcn.kernels.plan import Plan
@@ -68,7 +73,8 @@ def define_op(
             return reference(call)
         plan = find_plan(call, check, make_plan)
         if plan is None:
-            check(call)
+            if can_read_named_tuples():  # If not, the registered op still checks the call as it runs.
+                check(call)
             results = (by_handle if has_handle(call) else registered)(*flatten(call))
         elif function is not None and needs_gradient(*(trained := call[:num_trained])):
             return apply(*trained, call, plan)

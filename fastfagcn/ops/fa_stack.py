@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fastfagcn._compat import apply_outside_transforms, in_transform, release_saved_tensors
+from fastfagcn._compat import apply_outside_transforms, in_transform, release_saved_tensors, replaced
 from fastfagcn.graph.graph import Graph
 from fastfagcn.ops import fa_aggregate as layer
 from fastfagcn.ops.dispatch import Gradients, differentiate
@@ -61,13 +61,13 @@ def _one_by_one(calls: Sequence[layer.Call], x: Tensor, recompute: bool = False)
     h, for_training = x, False
     for call in calls:
         for_training |= call.for_training  # A layer after a trained one must pass its gradient back.
-        call = call._replace(for_training=for_training)
+        call = replaced(call, for_training=for_training)
         h = checkpoint(_apply, call, h, use_reentrant=False) if recompute else _apply(call, h)
     return h
 
 
 def _apply(call: layer.Call, h: Tensor) -> Tensor:
-    return layer.op(call._replace(x=h))
+    return layer.op(replaced(call, x=h))
 
 
 def _trained_in(calls: Sequence[layer.Call]) -> list[Tensor | None]:

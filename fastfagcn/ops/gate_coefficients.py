@@ -30,9 +30,10 @@ def gate_coefficients(
     """
     check_graph(graph)
     named = {"target_score": target_score, "source_score": source_score, "edge_score": edge_score}
-    name, first = next((pair for pair in named.items() if pair[1] is not None), ("", None))
-    if first is None:
+    given = [(name, score) for name, score in named.items() if score is not None]
+    if not given:
         raise ValueError("one of target_score, source_score and edge_score must be given, but all are None")
+    name, first = given[0]
     check_dense(name, first)
     check_floating(name, first)
     if first.dim() not in (1, 2):

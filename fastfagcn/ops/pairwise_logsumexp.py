@@ -67,7 +67,8 @@ _Results = tuple[Tensor, Tensor, Tensor]
 
 def _check(call: _Call) -> None:
     check_matrix("q", call.q)
-    check_matrix("k", call.keys, columns=call.q.shape[1], like=call.q)
+    if call.k is not None:
+        check_matrix("k", call.k, columns=call.q.shape[1], like=call.q)
 
 
 def _reference(call: _Call) -> Tensor:

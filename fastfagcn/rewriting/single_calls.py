@@ -105,14 +105,20 @@ _REPLACEMENTS: dict[Any, Callable[..., Any]] = {functional.dropout: _dropout} | 
 )
 
 
+@torch.compiler.disable
+def _differentiate(function: Any, args: Any, kwargs: Any) -> Any:
+    """If `forward` takes a gradient, the tracer must not follow it into the kernels' backward passes."""
+    return function(*args, **kwargs)
+
+
 class SingleCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (
-            not torch.compiler.is_compiling()
-            and args
-            and (replacement := _REPLACEMENTS.get(func)) is not None
-        ):
+        if torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        if func is torch.autograd.grad or func is Tensor.backward:
+            return _differentiate(func, args, kwargs)
+        if args and (replacement := _REPLACEMENTS.get(func)) is not None:
             out = replacement(func, *args, **kwargs)
             if out is not None:
                 return out

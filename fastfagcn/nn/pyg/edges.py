@@ -8,7 +8,7 @@ from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
-from fastfagcn._compat import in_transform
+from fastfagcn._compat import in_transform, replaced
 from fastfagcn.checks import check_dense, check_vector, checked_edge_index, scale_dtype
 from fastfagcn.graph.cache import find_edge_index, graph_cache
 from fastfagcn.graph.conventions import Conventions, is_readable, non_loops
@@ -153,7 +153,7 @@ class IndexEdges(Edges):
                 return self._prepare_constant(torch.float32 if is_narrow else scale_dtype(x.device))
             # Such weights are normalised on every call, and only the edges are prepared.
             _, weights = conventions.weighed(self._checked_index(), weights, self.num_nodes, _DEGREES)
-            conventions = conventions._replace(normalize=False, keeps_given_loops=True)
+            conventions = replaced(conventions, normalize=False, keeps_given_loops=True)
         graph, nodes = self.graph, (self.num_nodes, self.num_targets)
         if graph is None and is_traced(x):
             graph = TracedGraph(self.index, conventions, *nodes, self.num_final_edges)

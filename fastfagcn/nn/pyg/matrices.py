@@ -7,6 +7,7 @@ from torch import Tensor
 from torch_geometric.typing import SparseTensor
 from torch_geometric.utils import coalesce
 
+from fastfagcn._compat import replaced
 from fastfagcn.checks import scale_dtype
 from fastfagcn.graph.cache import find_edge_index
 from fastfagcn.graph.conventions import Conventions, non_loops, without_loops
@@ -69,7 +70,7 @@ class MatrixEdges(Edges):
         # PyG replaces the diagonal of a SparseTensor, whereas it adds to that of a torch.sparse matrix.
         if self.conventions.self_loops and self.layout == "SparseTensor":
             index, values = without_loops(index), values[non_loops(index)]
-        conventions = self.conventions._replace(keeps_given_loops=True)
+        conventions = replaced(self.conventions, keeps_given_loops=True)
         final = conventions.weighed(index, values, self.num_loops, "the row sums of the matrix edge_index")
         index, weights = self._in_row_major_order(*final)
         return index, weights.to(dtype, copy=True)
