@@ -28,7 +28,8 @@ class Shapes:
     new: Callable[..., Tensor] = staticmethod(Tensor.new_empty)
 
     def __init__(self, graph: Any, x: Tensor, has_heads: bool = False) -> None:
-        *rows, width = x.shape
+        rows = list(x.shape)
+        width = rows.pop()  # With `*rows, width = ...`, older compilers of torch make `rows` a tuple.
         rows[place := 0 if has_heads else -1] = graph.num_targets
         # A table of terms has two numbers, such as a score and a scale, for each row.
         self.targets, self.target_terms = (*rows, width), (*rows, 2)
