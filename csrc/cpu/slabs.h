@@ -20,7 +20,7 @@ inline bool gains_from_slabs(const Aggregate& call, int threads) {
   const int64_t columns = call.adjacency.columns, slab_bytes = columns * kSlabChannels * sizeof(float);
   // A row of two or three slabs is gathered whole as fast as its slabs are, so copying them would only cost.
   return call.batch == 1 && call.width % kSlabChannels == 0 && call.width >= 4 * kSlabChannels &&
-         sums_lists(call) && slab_bytes <= 4 * call.core_cache_bytes &&
+         sums_lists(call) && slab_bytes <= 2 * call.core_cache_bytes &&
          slab_bytes * (call.width / kSlabChannels) > 2 * call.core_cache_bytes &&
          call.adjacency.edges >= 24 * columns * shares_of_a_slab(call, threads);
 }

@@ -79,7 +79,7 @@ def test_each_loop(instruction_set, nodes, edges, hub, weighting, width, eps):
 @pytest.mark.parametrize("instruction_set", backends.INSTRUCTION_SETS)
 def test_slabs_of_channels(instruction_set, weighting, width, eps, monkeypatch):
     """With so small a cache the rows are gathered from slabs, unless they have a visiting order."""
-    monkeypatch.setattr("fastfagcn.kernels.plan.CPU_CACHES", CpuCaches(core=1 << 14))
+    monkeypatch.setattr("fastfagcn.kernels.plan.CPU_CACHES", CpuCaches(core=1 << 15))
     with patch.dict(PLANS, clear=True):
         check(instruction_set, 150, 11_000, 300, weighting, width, eps=eps)
 
