@@ -30,10 +30,10 @@ def gate_coefficients(
     """
     check_graph(graph)
     named = {"target_score": target_score, "source_score": source_score, "edge_score": edge_score}
-    given = [(name, score) for name, score in named.items() if score is not None]
-    if not given:
+    present = [(name, score) for name, score in named.items() if score is not None]
+    if not present:
         raise ValueError("one of target_score, source_score and edge_score must be given, but all are None")
-    name, first = given[0]
+    name, first = present[0]
     check_dense(name, first)
     check_floating(name, first)
     if first.dim() not in (1, 2):

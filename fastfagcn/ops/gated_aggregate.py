@@ -69,7 +69,8 @@ def gated_aggregate(
         "values", values, graph, dropout, backend, count_heads(values)
     )
     options = float(dropout), gate, float(negative_slope), needs_gradient(values, *scores, weights), backend
-    return _op(_Call(values, *scores, weights, layout, seed, *options))
+    fields: tuple[Any, ...] = (values, *scores, weights, layout, seed, *options)
+    return _op(_Call(*fields))
 
 
 def cast_scores(graph: Graph, like: Tensor, scores: Scores, gate: str, negative_slope: float) -> Scores:
