@@ -28,7 +28,7 @@ _TRACES_NAMED_TUPLES = torch.__version__ >= "2.11"
 
 
 def can_read_named_tuples() -> bool:
-    """False inside `torch.compile` up to torch 2.10, which cannot follow their properties and slices."""
+    """False inside `torch.compile` up to torch 2.10, which cannot read a named tuple's properties."""
     return _TRACES_NAMED_TUPLES or not torch.compiler.is_dynamo_compiling()
 
 
